@@ -1,0 +1,1 @@
+"""Train on any GPU, open anywhere."""

@@ -1,0 +1,75 @@
+"""The errors and the warning, and helpers that word them alike everywhere."""
+
+import importlib
+import os
+import pickle
+import sys
+import warnings
+from types import FrameType, ModuleType
+
+
+class GPUPickleError(pickle.PickleError):
+    """The base of every error that gpupickle raises about an object, a file or an option."""
+
+
+class SaveError(GPUPickleError, pickle.PicklingError):
+    """An object cannot be saved. The message gives its path."""
+
+
+class LoadError(GPUPickleError, pickle.UnpicklingError):
+    """A file cannot be loaded."""
+
+
+class DamagedFileError(LoadError):
+    """A file is truncated, fails a checksum or contradicts itself."""
+
+
+class DeviceError(LoadError):
+    """A device is unknown, absent or full."""
+
+
+class MissingCodeError(LoadError):
+    """A file needs classes or functions that this program does not have."""
+
+
+class UnsafeError(LoadError):
+    """Safe mode refused a file."""
+
+
+class GPUPickleWarning(UserWarning):
+    """Something worked, but not quite as the caller may expect."""
+
+
+class EmptyFileError(LoadError, EOFError):
+    """Nothing is left to read. An `EOFError` too, which is how loops over pickles end."""
+
+
+class OptionError(GPUPickleError, ValueError):
+    """An argument has a value that is not among the choices."""
+
+
+class MissingExtraError(GPUPickleError, ImportError):
+    """An optional dependency is not installed."""
+
+
+_PACKAGE = os.path.dirname(__file__) + os.sep
+
+
+def warn(message: str) -> None:
+    """Issue a `GPUPickleWarning` that points at the first caller outside this package."""
+    frame: FrameType | None = sys._getframe()
+    level = 1
+    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame = frame.f_back
+        level += 1
+    warnings.warn(message, GPUPickleWarning, stacklevel=level)
+
+
+def require(module: str, purpose: str, distribution: str | None = None) -> ModuleType:
+    """Import an optional dependency, or fail with the line that installs it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        distribution = distribution or module.partition(".")[0]
+        message = f"{purpose} needs {distribution}: pip install {distribution}"
+        raise MissingExtraError(message) from error

@@ -1,0 +1,1 @@
+"""Bytes only: the layout of our files, checksums, atomic writes and compression."""
