@@ -1,1 +1,46 @@
 """Train on any GPU, open anywhere."""
+
+from gpupickle.errors import (
+    DamagedFileError,
+    DeviceError,
+    GPUPickleError,
+    GPUPickleWarning,
+    LoadError,
+    MissingCodeError,
+    SaveError,
+    UnsafeError,
+)
+from gpupickle.loading import Unpickler, load, loads
+from gpupickle.missing import Missing
+from gpupickle.mixin import PortableNet
+from gpupickle.parameters import set_weights, weights
+from gpupickle.registry import register_array, register_reducer, register_replacement
+from gpupickle.saving import Pickler, dump, dumps
+from gpupickle.version import __version__
+from gpupickle.wrappers import unwrap
+
+__all__ = [
+    "DamagedFileError",
+    "DeviceError",
+    "GPUPickleError",
+    "GPUPickleWarning",
+    "LoadError",
+    "Missing",
+    "MissingCodeError",
+    "Pickler",
+    "PortableNet",
+    "SaveError",
+    "Unpickler",
+    "UnsafeError",
+    "__version__",
+    "dump",
+    "dumps",
+    "load",
+    "loads",
+    "register_array",
+    "register_reducer",
+    "register_replacement",
+    "set_weights",
+    "unwrap",
+    "weights",
+]

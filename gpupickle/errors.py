@@ -48,6 +48,10 @@ class OptionError(GPUPickleError, ValueError):
     """An argument has a value that is not among the choices."""
 
 
+class WeightsError(GPUPickleError, ValueError):
+    """Weights do not fit a model, or cannot be read from it."""
+
+
 class MissingExtraError(GPUPickleError, ImportError):
     """An optional dependency is not installed."""
 

@@ -1,0 +1,184 @@
+"""CuPy's arrays, which on the CPU are NumPy's, and its devices."""
+
+import ctypes
+import dataclasses
+import importlib
+from typing import Any
+
+import numpy as np
+
+from gpupickle.format.arrays import Array, Layout, numpy_dtype
+from gpupickle.format.layout import PIECE
+from gpupickle.libraries import Library, OutOfMemoryError
+from gpupickle.memory import Memory
+from gpupickle.placement import is_host, is_importable
+from gpupickle.records import Bound, Record
+from gpupickle.registry import (
+    ACCESSORS,
+    BINDINGS,
+    LIBRARIES,
+    REDUCERS,
+    REPAIRS,
+    REPLACEMENTS,
+    Accessor,
+    Become,
+)
+from gpupickle.session import current_session
+
+ARRAY_FUNCTIONS = (
+    "cupy._core.core.array",
+    "cupy.core.core.array",
+    "cupy._creation.from_data.array",
+    "cupy.creation.from_data.array",
+)
+_ARRAY_CLASSES = ("cupy.ndarray", "cupy._core.core.ndarray")
+
+
+def _cupy() -> Any:
+    return importlib.import_module("cupy")
+
+
+def on_device(device: str) -> Any:
+    return _cupy().cuda.Device(int(device.partition(":")[2]))
+
+
+@dataclasses.dataclass(frozen=True)
+class _DeviceMemory(Memory):
+    device: str
+
+    def synchronize(self) -> None:
+        on_device(self.device).synchronize()
+
+    def read(self, start: int, address: int, nbytes: int) -> None:
+        cuda = _cupy().cuda
+        with on_device(self.device):
+            stage = cuda.alloc_pinned_memory(PIECE)  # from a pool, so each is used again
+            cuda.runtime.memcpy(stage.ptr, start, nbytes, cuda.runtime.memcpyDefault)
+            ctypes.memmove(address, stage.ptr, nbytes)
+
+
+class CuPy(Library):
+    """A block is a memory pointer."""
+
+    package = "cupy"
+    numpy_on_cpu = True
+
+    def devices(self) -> list[str]:
+        if not is_importable("cupy"):
+            return []
+        try:
+            return [f"cuda:{index}" for index in range(_cupy().cuda.runtime.getDeviceCount())]
+        except RuntimeError:  # no driver, or no device
+            return []
+
+    def streams_to(self, device: str) -> bool:
+        return True
+
+    def empty(self, nbytes: int, device: str) -> Any:
+        try:
+            with on_device(device):
+                return _cupy().cuda.alloc(nbytes)
+        except MemoryError as error:
+            raise OutOfMemoryError.on(device, nbytes) from error
+
+    def write(self, block: Any, start: int, address: int, nbytes: int) -> None:
+        cuda = _cupy().cuda
+        with cuda.Device(block.device_id):
+            stage = cuda.alloc_pinned_memory(PIECE)
+            for done in range(0, nbytes, PIECE):
+                size = min(PIECE, nbytes - done)
+                ctypes.memmove(stage.ptr, address + done, size)
+                target = block.ptr + start + done
+                cuda.runtime.memcpy(target, stage.ptr, size, cuda.runtime.memcpyDefault)
+
+    def view(self, block: Any, layout: Layout, offset: int, device: str) -> Any:
+        dtype = numpy_dtype(layout.dtype)
+        with on_device(device):
+            if 0 in layout.shape:
+                return _cupy().empty(layout.shape, dtype)
+            return _cupy().ndarray(layout.shape, dtype, block + offset, layout.strides)
+
+    def synchronize(self, device: str) -> None:
+        on_device(device).synchronize()
+
+    def release(self) -> None:
+        for device in self.devices():
+            with on_device(device):
+                _cupy().get_default_memory_pool().free_all_blocks()
+
+
+LIBRARIES.builtin["cupy"] = CuPy()
+
+# Arrays
+
+
+@REDUCERS.add(*_ARRAY_CLASSES)
+def record_of(array: Any) -> Record:
+    device = f"cuda:{max(array.device.id, 0)}"
+    return Record(Layout.of(array), "cupy", device, _DeviceMemory(device), array.data.ptr, array)
+
+
+@REPLACEMENTS.add(*ARRAY_FUNCTIONS)
+def rebuild_array(host: Any) -> Any:
+    return current_session().array(host, "cupy")
+
+
+def _assign(array: Any, values: Array) -> None:
+    with array.device:
+        if array.flags.c_contiguous or array.flags.f_contiguous:
+            array.set(np.asarray(values, array.dtype, "C" if array.flags.c_contiguous else "F"))
+        else:
+            array[...] = _cupy().asarray(values.astype(array.dtype))
+
+
+ACCESSORS.add(*_ARRAY_CLASSES)(Accessor(lambda array: record_of(array).to_numpy(), _assign))
+
+# Devices
+
+
+class HostDevice(str):
+    """What a `cupy.cuda.Device` becomes on the CPU: "cpu", but still good for ``with``."""
+
+    id = -1
+
+    def __enter__(self) -> "HostDevice":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        pass
+
+    def use(self) -> "HostDevice":
+        return self
+
+    def synchronize(self) -> None:
+        pass
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, ("cpu",)
+
+
+@REDUCERS.add("cupy.cuda.device.Device")
+def reduce_device(device: Any) -> Bound:
+    return Bound("cpu", "cupy.device", f"cuda:{device.id}")
+
+
+@BINDINGS.add("cupy.device")
+def bind_device(on_host: str, device: str, extra: None) -> Any:
+    target = current_session().follow(device, "cupy")
+    return HostDevice(on_host) if is_host(target) else on_device(target)
+
+
+@REPLACEMENTS.add("cupy.cuda.device.Device")
+class _PickledDevice:
+    """A device in a plain pickle, until its state arrives."""
+
+
+@REPLACEMENTS.add("cupy.cuda.device.__pyx_unpickle_Device")
+def rebuild_device(cls: Any, checksum: int, state: Any) -> Any:
+    return _PickledDevice() if state is None else repair_device(None, state).value
+
+
+@REPAIRS.add(f"{__name__}._PickledDevice")
+def repair_device(device: Any, state: Any) -> Become:
+    index = next(field for field in state if type(field) is int)
+    return Become(current_session().bind(Bound("cpu", "cupy.device", f"cuda:{index}")))

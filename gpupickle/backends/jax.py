@@ -1,0 +1,171 @@
+"""JAX. Its arrays are immutable, so they are made from whole host arrays."""
+
+import importlib
+from typing import Any
+
+import numpy as np
+
+from gpupickle.errors import SaveError, warn
+from gpupickle.format.arrays import Array, Layout, dtype_name, view
+from gpupickle.libraries import Library, OutOfMemoryError
+from gpupickle.memory import Deferred
+from gpupickle.placement import is_host, normalize
+from gpupickle.records import Bound, Record
+from gpupickle.registry import ACCESSORS, BINDINGS, LIBRARIES, REDUCERS, REPLACEMENTS, Accessor
+from gpupickle.session import current_session
+
+_ARRAYS = ("jaxlib._jax.ArrayImpl", "jaxlib.xla_extension.ArrayImpl")
+_KEYS = "jax._src.prng.PRNGKeyArray"
+_KINDS = {"gpu": "cuda", "rocm": "cuda", "metal": "mps"}
+_WARNED = "JAX precision"
+
+
+def _jax() -> Any:
+    return importlib.import_module("jax")
+
+
+def _devices() -> dict[str, Any]:
+    """This process's devices by our names, the default one first."""
+    found = {}
+    for devices in (_jax().local_devices(), _host_devices()):
+        for index, device in enumerate(devices):
+            kind = _KINDS.get(device.platform.lower(), device.platform)
+            found[normalize(f"{kind}:{index}")] = device
+    return found
+
+
+def _host_devices() -> Any:
+    try:
+        return _jax().local_devices(backend="cpu")
+    except RuntimeError:  # JAX_PLATFORMS leaves it out
+        return []
+
+
+def _name(device: Any) -> str:
+    return next(name for name, found in _devices().items() if found == device)
+
+
+class Jax(Library):
+    package = "jax"
+
+    def devices(self) -> list[str]:
+        return [name for name in _devices() if name != "cpu"]
+
+    def view(self, block: Any, layout: Layout, offset: int, device: str) -> Any:
+        jax, host, devices = _jax(), view(block, layout, offset), _devices()
+        if jax.dtypes.canonicalize_dtype(host.dtype) != host.dtype:
+            if current_session().notes.setdefault(_WARNED, host) is host:
+                warn(f"JAX would round {host.dtype} without jax_enable_x64, so it stays NumPy")
+            return host
+        # An array on the default device stays uncommitted, free to meet arrays from any other.
+        target = None if device == next(iter(devices)) else devices.get(device)
+        try:
+            return jax.device_put(np.asarray(host, order="C"), target).block_until_ready()
+        except RuntimeError as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            raise OutOfMemoryError.on(device, host.nbytes) from error
+
+
+LIBRARIES.builtin["jax"] = Jax()
+
+
+@REDUCERS.add(*_ARRAYS)
+def reduce_array(array: Any) -> Any:
+    if not array.is_fully_addressable:
+        raise SaveError(
+            "parts of this array are on other hosts; gather it first, "
+            "with jax.experimental.multihost_utils.process_allgather"
+        )
+    array.block_until_ready()
+    device = _name(min(array.devices(), key=lambda device: device.id))
+    layout = Layout.dense(dtype_name(array.dtype), array.shape)
+    if is_host(device) and len(array.devices()) == 1:
+        record = Record.of(np.asarray(array), "jax", device, array)
+    else:
+        record = Record(layout, "jax", device, Deferred(lambda: _to_host(array)), 0, array)
+    extra = {"weak_type": array.weak_type, "sharding": _describe(array.sharding)}
+    return Bound(record, "jax.array", device, extra) if any(extra.values()) else record
+
+
+def _to_host(array: Any) -> Array:
+    """`np.asarray` would leave a host copy cached on the live array."""
+    host = np.empty(array.shape, array.dtype)
+    for shard in array.addressable_shards:
+        if shard.replica_id == 0:
+            host[shard.index] = _jax().device_put(shard.data, *_host_devices()[:1])
+    return host
+
+
+def _describe(sharding: Any) -> dict[str, Any] | None:
+    if not isinstance(sharding, _jax().sharding.NamedSharding):
+        return None
+    mesh = sharding.mesh
+    return {
+        "devices": [_name(device) for device in mesh.devices.flat],
+        "shape": mesh.devices.shape,
+        "axes": mesh.axis_names,
+        "types": [kind.name for kind in getattr(mesh, "axis_types", None) or ()],
+        "spec": tuple(sharding.spec),
+    }
+
+
+def _sharding(description: dict[str, Any]) -> Any:
+    """The sharding over the devices that the saved ones map to, if those are all distinct."""
+    sharding, session = _jax().sharding, current_session()
+    names = [normalize(session.follow(name, "jax")) for name in description["devices"]]
+    if len(set(names)) < len(names):
+        return None
+    devices = np.array([_devices()[name] for name in names]).reshape(description["shape"])
+    options = {}
+    if description["types"] and hasattr(sharding, "AxisType"):
+        options["axis_types"] = tuple(sharding.AxisType[name] for name in description["types"])
+    mesh = sharding.Mesh(devices, description["axes"], **options)
+    return sharding.NamedSharding(mesh, sharding.PartitionSpec(*description["spec"]))
+
+
+@BINDINGS.add("jax.array")
+def bind_array(array: Any, device: str, extra: dict[str, Any]) -> Any:
+    if isinstance(array, np.ndarray):
+        return array
+    if extra["weak_type"]:
+        lax = importlib.import_module("jax._src.lax.lax")
+        array = lax._convert_element_type(array, array.dtype, weak_type=True)
+    sharding = extra["sharding"] and _sharding(extra["sharding"])
+    return _jax().device_put(array, sharding) if sharding else array
+
+
+@REDUCERS.add(_KEYS)
+def reduce_key(key: Any) -> Bound:
+    random = _jax().random
+    return Bound(random.key_data(key), "jax.key", "cpu", str(random.key_impl(key)))
+
+
+@BINDINGS.add("jax.key")
+def bind_key(data: Any, device: str, algorithm: str) -> Any:
+    if isinstance(data, np.ndarray):
+        return data
+    return _jax().random.wrap_key_data(data, impl=algorithm)
+
+
+@REPLACEMENTS.add(
+    "jax._src.array._reconstruct_array", "jax._src.device_array.reconstruct_device_array"
+)
+def rebuild_array(function: Any, args: Any, state: Any, aval: Any) -> Any:
+    """JAX's own pickles, of any age. They name no device, and go to the default one."""
+    session = current_session()
+    host = np.empty(0)  # all that `function`, which is NumPy's `_reconstruct`, would give
+    host.__setstate__(state)
+    device = next(iter(_devices())) if session.has("jax") else "cpu"
+    array = session.array(host, "jax", device)
+    if not aval.get("weak_type"):
+        return array
+    return session.bind(Bound(array, "jax.array", device, {"weak_type": True, "sharding": None}))
+
+
+def _remake(array: Any, values: Array) -> Any:
+    sharding = array.sharding if array.committed else None
+    return _jax().device_put(np.array(values, array.dtype), sharding)
+
+
+ACCESSORS.add(*_ARRAYS)(Accessor(np.array, remake=_remake))

@@ -1,0 +1,153 @@
+"""NumPy. Arrays and scalars are spelled with public names that hold from 1.22 to 2.x."""
+
+from typing import Any
+
+import numpy as np
+
+from gpupickle.format.arrays import Array, dtype_name, numpy_dtype
+from gpupickle.libraries import Held
+from gpupickle.machine import raw_bytes
+from gpupickle.records import Name, Record
+from gpupickle.registry import (
+    ACCESSORS,
+    FALLBACKS,
+    REDUCERS,
+    REPAIRS,
+    REPLACEMENTS,
+    RESOLVERS,
+    Accessor,
+)
+from gpupickle.session import current_session
+
+_VIEW = Name("numpy", "ndarray.view")
+_TAKE = Name("numpy", "take")
+_BOOL = Name("numpy", "bool_")  # NumPy 2 calls it `bool`, which NumPy 1 does not know
+_CORE = "numpy._core" if hasattr(np, "_core") and np.__version__ >= "2" else "numpy.core"
+_PICKLING_METHODS = ("__reduce__", "__reduce_ex__", "__setstate__")
+
+# Saving
+
+
+@REDUCERS.add("numpy.ndarray")
+def reduce_array(array: Array) -> Any:
+    cls = type(array)
+    if isinstance(array, Held):
+        return _values(np.asarray(array), array.library, array.device)
+    if any(getattr(cls, name) is not getattr(np.ndarray, name) for name in _PICKLING_METHODS):
+        return NotImplemented
+    cls = np.ndarray if cls is np.memmap else cls
+    if array.dtype.hasobject or array.dtype.kind == "T":  # pointers, not values
+        empty = np.ndarray, ((0,), "b")
+        make = empty if cls is np.ndarray else (_VIEW, (Name("numpy", "ndarray")(*empty[1]), cls))
+        return *make, np.ndarray.__reduce__(array)[2]
+    if cls is not np.ndarray:
+        return _VIEW, (np.asarray(array), cls)
+    return _values(array, "numpy", "cpu")
+
+
+def _values(array: Array, library: str, device: str) -> Any:
+    if not array.dtype.itemsize:
+        return np.ndarray, (array.shape, array.dtype)
+    record = Record.of(array, library, device, array)
+    if numpy_dtype(record.layout.dtype) == array.dtype and not array.dtype.metadata:
+        return record
+    return _VIEW, (record, array.dtype)  # such as a structured one, which a name cannot describe
+
+
+@REDUCERS.add("numpy.generic")
+def reduce_scalar(scalar: Any) -> Any:
+    cls, dtype = type(scalar), scalar.dtype
+    if cls is not dtype.type or dtype.hasobject:
+        return NotImplemented
+    if cls.__module__ == "numpy" and dtype_name(dtype)[0] not in "<>|" and scalar == scalar:
+        return _BOOL if cls is np.bool_ else cls, (scalar.item(),)
+    if dtype.kind in "SU":
+        return cls, (scalar.item(),)
+    return _TAKE, (np.array(scalar, ndmin=1), 0)
+
+
+@REDUCERS.add("builtins.type")
+def reduce_type(cls: type) -> Any:
+    return _BOOL if cls is np.bool_ else NotImplemented
+
+
+@REDUCERS.add("numpy.random.mtrand.RandomState", "numpy.random._mtrand.RandomState")
+def reduce_random_state(random: Any) -> Any:
+    """Its own spelling differs between versions, and many an estimator holds one."""
+    state = random.get_state(legacy=False)
+    if type(random) is not np.random.RandomState or state["bit_generator"] != "MT19937":
+        return NotImplemented
+    return Name("numpy.random", "RandomState"), (), state
+
+
+# Loading
+
+
+@RESOLVERS.add("numpy")
+def resolve(module: str, qualname: str) -> Any:
+    """NumPy 2 renamed `core` to `_core`."""
+    package = ".".join(module.split(".")[:2])
+    if package not in ("numpy.core", "numpy._core") or package == _CORE:
+        return NotImplemented
+    return current_session().find(_CORE + module[len(package) :], qualname)
+
+
+@REPLACEMENTS.add(f"{_CORE}.multiarray.scalar")
+def scalar(dtype: Any, data: Any) -> Any:
+    if dtype.hasobject:
+        return data[()] if dtype.names else data
+    if not dtype.itemsize:
+        return dtype.type()
+    return np.frombuffer(raw_bytes(current_session(), data), dtype, 1)[0]
+
+
+@REPLACEMENTS.add(f"{_CORE}.numeric._frombuffer")
+def from_buffer(data: Any, dtype: Any, shape: Any, order: Any, axes: Any = None) -> Array:
+    """Protocol 5's spelling, which would keep a read-only array so."""
+    flat = np.frombuffer(bytearray(data) if memoryview(data).readonly else data, dtype)
+    if order == "K" and axes is not None:
+        return flat.reshape(shape).transpose(axes)
+    array: Array = flat.reshape(shape, order=order)
+    return array
+
+
+@REPAIRS.add("numpy.ndarray")
+def repair_array(array: Array, state: Any) -> Any:
+    """Python 2 wrote the bytes as a string."""
+    if type(state) is tuple and len(state) in (4, 5):
+        return (*state[:-1], raw_bytes(current_session(), state[-1]))
+    return state
+
+
+FALLBACKS.builtin.update(
+    {
+        "numpy.ndarray": np.ndarray,
+        "numpy.ndarray.view": np.ndarray.view,
+        "numpy.dtype": np.dtype,
+        "numpy.take": np.take,
+        f"{_CORE}.multiarray._reconstruct": np.empty(0).__reduce__()[0],
+    }
+)
+
+
+@RESOLVERS.add("ml_dtypes")
+def resolve_extra_dtype(module: str, qualname: str) -> Any:
+    """Even an inert load needs these, to read an array of one."""
+    try:
+        return numpy_dtype(qualname).type if module == "ml_dtypes" else NotImplemented
+    except ValueError:
+        return NotImplemented
+
+
+# Weights
+
+
+def _assign(array: Array, values: Array) -> None:
+    np.copyto(array, values, casting="unsafe")
+
+
+ACCESSORS.builtin["numpy.ndarray"] = Accessor(
+    get=np.array,
+    assign=_assign,
+    refusal=lambda array: None if array.flags.writeable else "is read-only",
+)

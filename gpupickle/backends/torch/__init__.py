@@ -1,0 +1,5 @@
+"""PyTorch."""
+
+from gpupickle.backends.torch import modules, storage, tensors, weights
+
+__all__ = ["modules", "storage", "tensors", "weights"]

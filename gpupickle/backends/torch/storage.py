@@ -1,0 +1,179 @@
+"""Move bytes in and out of torch storages, on any device, without running a kernel."""
+
+import contextlib
+import ctypes
+import functools
+import importlib
+from collections.abc import Iterator
+from typing import Any
+
+from gpupickle.format.arrays import Array, Layout, extent
+from gpupickle.format.layout import PIECE
+from gpupickle.libraries import Library, OutOfMemoryError
+from gpupickle.memory import HOST, Deferred, Memory, bytes_at
+from gpupickle.placement import kind_of, normalize
+from gpupickle.records import Record
+from gpupickle.registry import LIBRARIES
+
+_ADDRESSABLE = ("cuda", "mps", "xpu")  # the kinds of device whose storages can be sliced
+_OWNED_BELOW = 64 << 10  # borrowed memory cannot be resized, as quantization observers need
+
+
+@functools.cache
+def import_torch() -> Any:
+    return importlib.import_module("torch")
+
+
+def record_of(tensor: Any, dtype: Any = None) -> Record:
+    """The record of a strided tensor's bytes, read as its own dtype or as `dtype`."""
+    layout, low, high, itemsize = _measure(dtype or tensor.dtype, tensor.shape, tensor.stride())
+    on_host = tensor.is_cpu
+    device = "cpu" if on_host else normalize(str(tensor.device))
+    if not on_host and kind_of(device) not in _ADDRESSABLE:
+        dense = Layout.dense(layout.dtype, layout.shape)
+        return Record(dense, "torch", device, Deferred(lambda: _host_bytes(tensor)), 0, tensor)
+    storage = tensor.untyped_storage()
+    offset = tensor.storage_offset() * itemsize
+    if high > low and offset + high > storage.nbytes():
+        raise ValueError("its storage has been freed, as it is for the shards that a rank lacks")
+    if not on_host:
+        return Record(layout, "torch", device, _DeviceMemory(storage), offset, tensor)
+    address = tensor.data_ptr()
+    if address % itemsize:  # no tensor could be laid over a payload that it shared with others
+        return record_of(tensor.detach().clone())
+    return Record(layout, "torch", device, HOST, address, tensor, storage)
+
+
+@functools.lru_cache(maxsize=4096)
+def _measure(dtype: Any, shape: Any, strides: tuple[int, ...]) -> tuple[Layout, int, int, int]:
+    size = dtype.itemsize
+    layout = Layout(
+        str(dtype).removeprefix("torch."), tuple(shape), tuple(size * s for s in strides)
+    )
+    low, high, _, _ = extent(layout)
+    return layout, low, high, size
+
+
+def _host_bytes(tensor: Any) -> Array:
+    host: Array = tensor.detach().cpu().reshape(-1).contiguous().view(import_torch().uint8).numpy()
+    return host
+
+
+def _bytes_of(storage: Any) -> Any:
+    torch = import_torch()
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+@contextlib.contextmanager
+def _stage(device: Any) -> Iterator[Any]:
+    """A piece's worth of host memory. torch keeps pinned blocks, so each is used again."""
+    torch = import_torch()
+    pinned = device.type == "cuda"
+    # A new thread's current device is the first, on which pinning would start a context.
+    with torch.cuda.device(device) if pinned else contextlib.nullcontext():
+        yield torch.empty(PIECE, dtype=torch.uint8, device="cpu", pin_memory=pinned)
+
+
+def _synchronize(device: Any) -> None:
+    module = getattr(import_torch(), device.type)
+    module.synchronize(*[] if device.type == "mps" else [device])
+
+
+class _DeviceMemory(Memory):
+    def __init__(self, storage: Any) -> None:
+        self._storage = storage
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _DeviceMemory) and other._storage._cdata == self._storage._cdata
+
+    def __hash__(self) -> int:
+        return hash(self._storage._cdata)
+
+    def synchronize(self) -> None:
+        _synchronize(self._storage.device)
+
+    def read(self, start: int, address: int, nbytes: int) -> None:
+        with _stage(self._storage.device) as stage:
+            stage[:nbytes].copy_(_bytes_of(self._storage)[start : start + nbytes])
+            ctypes.memmove(address, stage.data_ptr(), nbytes)
+
+
+class Torch(Library):
+    """A block is an untyped storage."""
+
+    package = "torch"
+    required = True
+
+    def devices(self) -> list[str]:
+        modules = {kind: getattr(import_torch(), kind, None) for kind in _ADDRESSABLE}
+        return [
+            f"{kind}:{index}"
+            for kind, module in modules.items()
+            if hasattr(module, "is_available") and module.is_available()  # type: ignore[union-attr]
+            for index in range(module.device_count())  # type: ignore[union-attr]
+        ]
+
+    def streams_to(self, device: str) -> bool:
+        return device != "cpu"
+
+    def adopt(self, host: Array) -> Any:
+        torch = import_torch()
+        if host.nbytes >= _OWNED_BELOW:
+            return torch.from_numpy(host).untyped_storage()
+        storage = self.empty(host.nbytes, "cpu")
+        if host.nbytes:
+            bytes_at(storage.data_ptr(), host.nbytes)[:] = host
+        return storage
+
+    def empty(self, nbytes: int, device: str) -> Any:
+        torch = import_torch()
+        if device == "cpu":
+            return torch.UntypedStorage(nbytes)
+        try:
+            return torch.empty(nbytes, dtype=torch.uint8, device=device).untyped_storage()
+        except RuntimeError as error:
+            if "out of memory" not in str(error):
+                raise
+            raise OutOfMemoryError.on(device, nbytes) from error
+
+    def write(self, block: Any, start: int, address: int, nbytes: int) -> None:
+        device = block.device
+        if device == _device("cpu"):
+            ctypes.memmove(block.data_ptr() + start, address, nbytes)
+            return
+        with _stage(device) as stage:
+            for done in range(0, nbytes, PIECE):
+                size = min(PIECE, nbytes - done)
+                ctypes.memmove(stage.data_ptr(), address + done, size)
+                _bytes_of(block)[start + done : start + done + size].copy_(stage[:size])
+
+    def view(self, block: Any, layout: Layout, offset: int, device: str) -> Any:
+        empty, itemsize, shape, strides = _geometry(layout, device)
+        return empty().set_(block, offset // itemsize, shape, strides)
+
+    def synchronize(self, device: str) -> None:
+        if device != "cpu":
+            _synchronize(_device(device))
+
+    def release(self) -> None:
+        for kind in {kind_of(device) for device in self.devices()}:
+            getattr(import_torch(), kind).empty_cache()
+
+
+@functools.cache
+def _device(name: str) -> Any:
+    return import_torch().device(name)
+
+
+@functools.lru_cache(maxsize=4096)
+def _geometry(layout: Layout, device: str) -> tuple[Any, int, tuple[int, ...], tuple[int, ...]]:
+    torch = import_torch()
+    dtype = vars(torch).get(layout.dtype)
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(f"torch {torch.__version__} has no dtype {layout.dtype}")
+    empty = functools.partial(torch.empty, 0, dtype=dtype, device=_device(device))
+    strides = tuple(stride // dtype.itemsize for stride in layout.strides)
+    return empty, dtype.itemsize, layout.shape, strides
+
+
+LIBRARIES.builtin["torch"] = Torch()

@@ -1,0 +1,132 @@
+"""Save tensors, storages, devices and generators."""
+
+from typing import Any
+
+import numpy as np
+
+from gpupickle.backends.torch.storage import import_torch, record_of
+from gpupickle.libraries import ACCELERATORS
+from gpupickle.placement import kind_of
+from gpupickle.records import Bound, Call, Name
+from gpupickle.registry import BINDINGS, REDUCERS
+from gpupickle.session import current_session
+
+_PARAMETER = Name("torch.nn", "Parameter")
+_AS_SUBCLASS = Name("torch", "Tensor.as_subclass")
+_REQUIRES_GRAD = Name("torch", "Tensor.requires_grad_")
+_CONJUGATE = Name("torch", "conj")
+_NEGATE = Name("torch", "_neg_view")
+_PER_TENSOR = Name("torch", "_make_per_tensor_quantized_tensor")
+_PER_CHANNEL = Name("torch", "_make_per_channel_quantized_tensor")
+_DEVICE = Name("torch", "device")
+_GENERATOR = Name("torch", "Generator")
+_SET_STATE = Name("torch", "Generator.set_state")
+_MANUAL_SEED = Name("torch", "Generator.manual_seed")
+_FROM_NUMPY = Name("torch", "from_numpy")
+_IGNORE = Name("_operator", "is_")  # a state setter for a state that has done its work by then
+_INTEGERS = {"torch.qint8": "int8", "torch.quint8": "uint8", "torch.qint32": "int32"}
+
+
+@REDUCERS.add("torch.Tensor")
+def reduce_tensor(tensor: Any) -> Any:
+    """Hooks and `.grad` are dropped, as torch drops them."""
+    torch, cls = import_torch(), type(tensor)
+    if cls is torch.Tensor:
+        values = _values(tensor)
+        if not (tensor.requires_grad or tensor.__dict__):
+            return values
+        made = _REQUIRES_GRAD(values, tensor.requires_grad)
+    elif cls is torch.nn.Parameter:
+        made = _PARAMETER(_values(tensor), tensor.requires_grad)
+    elif _pickles_itself(cls):
+        return NotImplemented
+    else:
+        with torch._C.DisableTorchFunctionSubclass():
+            made = _REQUIRES_GRAD(_AS_SUBCLASS(_values(tensor), cls), tensor.requires_grad)
+    return *made.reduced, *_state(tensor)
+
+
+def _pickles_itself(cls: Any) -> bool:
+    """A subclass with a reduction of its own, or one that only wraps other tensors."""
+    torch = import_torch()
+    standard = (torch.Tensor.__reduce_ex__, torch.nn.Parameter.__reduce_ex__)
+    wraps = cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return wraps or cls.__reduce_ex__ not in standard
+
+
+def _state(tensor: Any) -> tuple[Any, ...]:
+    """The end of a reduce tuple. `Tensor.__setstate__` takes no attributes, hence `setattr`."""
+    torch = import_torch()
+    state = torch._utils._get_obj_state(tensor)
+    if type(tensor).__setstate__ is not torch.Tensor.__setstate__:
+        return (state,)
+    parts = state if isinstance(state, tuple) else (state,)
+    calls = [Call(setattr, tensor, *item) for part in parts for item in (part or {}).items()]
+    return (calls, None, None, _IGNORE) if calls else ()
+
+
+def _values(tensor: Any) -> Any:
+    """A plain tensor of the same values, which needs no gradient."""
+    torch = import_torch()
+    if tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_nested):
+        if not tensor.is_quantized:
+            values: Any = record_of(tensor)
+            values = _CONJUGATE(values) if tensor.is_conj() else values
+            return _NEGATE(values) if tensor.is_neg() else values
+        if str(tensor.dtype) in _INTEGERS:
+            return _quantized(tensor)
+    function, args = tensor.detach()._reduce_ex_internal(5)
+    return Call(function, *args)
+
+
+def _quantized(tensor: Any) -> Call:
+    integers = record_of(tensor, getattr(import_torch(), _INTEGERS[str(tensor.dtype)]))
+    if tensor.qscheme() == import_torch().per_tensor_affine:
+        return _PER_TENSOR(integers, tensor.q_scale(), tensor.q_zero_point())
+    scales, zeros = tensor.q_per_channel_scales(), tensor.q_per_channel_zero_points()
+    return _PER_CHANNEL(integers, scales, zeros, tensor.q_per_channel_axis())
+
+
+@REDUCERS.add("torch.storage.UntypedStorage", "torch.storage.TypedStorage")
+def reduce_storage(storage: Any) -> Any:
+    torch = import_torch()
+    typed = isinstance(storage, torch.TypedStorage)
+    untyped = storage._untyped_storage if typed else storage
+    dtype = storage.dtype if typed else torch.uint8
+    if untyped.device.type == "meta" or str(dtype).startswith("torch.q"):
+        return NotImplemented
+    tensor = torch.empty(0, dtype=dtype, device=untyped.device).set_(untyped)
+    return Name("torch", "Tensor.storage" if typed else "Tensor.untyped_storage"), (tensor,)
+
+
+@REDUCERS.add("torch.device")
+def reduce_device(device: Any) -> Any:
+    if device.type != "cpu" and device.type not in ACCELERATORS:
+        return NotImplemented
+    return Bound(_DEVICE("cpu"), "torch.device", str(device))
+
+
+@BINDINGS.add("torch.device")
+def bind_device(on_host: Any, device: str, extra: None) -> Any:
+    return import_torch().device(current_session().follow(device, "torch"))
+
+
+@REDUCERS.add("torch._C.Generator")
+def reduce_generator(generator: Any) -> Any:
+    """The state is not a tensor here, so that no mapping of "cpu" can move it."""
+    state = np.array(generator.get_state().tolist(), np.uint8)
+    if generator.device.type == "cpu":
+        return _SET_STATE(_GENERATOR(), _FROM_NUMPY(state))
+    reseeded = _MANUAL_SEED(_GENERATOR(), generator.initial_seed())
+    return Bound(reseeded, "torch.generator", str(generator.device), state.tobytes())
+
+
+@BINDINGS.add("torch.generator")
+def bind_generator(on_host: Any, device: str, state: bytes) -> Any:
+    """Each kind of device has an algorithm of its own, so only the seed carries to another."""
+    torch = import_torch()
+    target = current_session().follow(device, "torch")
+    generator = torch.Generator(target)
+    if kind_of(target) != kind_of(device):
+        return generator.manual_seed(on_host.initial_seed())
+    return generator.set_state(torch.tensor(list(state), dtype=torch.uint8, device="cpu"))

@@ -1,0 +1,109 @@
+"""Name, read and write the tensors in modules, live or made of stand-ins."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from gpupickle.backends.torch.storage import import_torch, record_of
+from gpupickle.format.arrays import Array, dtype_name
+from gpupickle.naming import attributes_of, parts_of
+from gpupickle.registry import ACCESSORS, NAMERS, Accessor, Part
+
+
+class _Computed:
+    """An entry of a state dict that a hook made up, so that writing to it would do nothing."""
+
+    def __init__(self, tensor: Any) -> None:
+        self.tensor = tensor
+        self.shape = tensor.shape
+
+
+@NAMERS.add("torch.nn.modules.module.Module")
+def name_module(module: Any) -> Iterator[Part]:
+    torch = import_torch()
+    own = {id(tensor) for tensor in (*module.parameters(), *module.buffers())}
+
+    def entries(name: str, value: Any) -> Iterator[Part]:
+        if isinstance(value, torch.Tensor):
+            yield Part(name, value if id(value) in own else _Computed(value))
+        elif isinstance(value, tuple):  # as quantized layers have
+            for index, item in enumerate(value):
+                yield from entries(f"{name}.{index}", item)
+        else:
+            yield Part(name, value, aside=True)
+
+    for name, value in module.state_dict(keep_vars=True).items():
+        yield from entries(name, value)
+    yield from (part for part in name_stored_module(module) if part.aside)
+
+
+@NAMERS.add("torch._parameters")
+def name_stored_module(root: Any) -> Iterator[Part]:
+    """What `state_dict` would give, from the attributes alone; and the rest, set aside."""
+    pending: list[tuple[str, Any, tuple[int, ...]]] = [("", root, ())]
+    while pending:
+        prefix, module, ancestors = pending.pop()
+        state = attributes_of(module)
+        tables = [state.pop(key, None) for key in ("_parameters", "_buffers", "_modules")]
+        parameters, buffers, children = (t if isinstance(t, dict) else None for t in tables)
+        if parameters is None or buffers is None or children is None:
+            yield from (part._replace(name=prefix + part.name) for part in parts_of(module))
+            continue
+        transient = state.pop("_non_persistent_buffers_set", ())
+        transient = next(iter(getattr(transient, "__args__", [transient])))  # a stand-in for set
+        for name, value in (*parameters.items(), *buffers.items()):
+            yield Part(f"{prefix}{name}", value, aside=name in transient)
+        yield from (Part(f"{prefix}{name}", value, aside=True) for name, value in state.items())
+        ancestors += (id(module),)
+        pending += [
+            (f"{prefix}{name}.", child, ancestors)
+            for name, child in reversed(children.items())
+            if child is not None and id(child) not in ancestors
+        ]
+
+
+@NAMERS.add("torch.optim.optimizer.Optimizer", "torch.param_groups")
+def name_optimizer(optimizer: Any) -> Iterator[Part]:
+    return (part._replace(aside=True) for part in parts_of(optimizer))
+
+
+def _get(tensor: Any) -> Array:
+    torch = import_torch()
+    tensor = tensor.detach()
+    if tensor.is_meta:
+        raise ValueError("a tensor on the meta device has no values")
+    if tensor.is_quantized:
+        tensor = tensor.dequantize()
+    if tensor.layout is not torch.strided:
+        tensor = tensor.cpu().to_dense()
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise ValueError(f"a {type(tensor).__name__} only wraps other tensors")
+    values = record_of(tensor).to_numpy()
+    values = values.conj() if tensor.is_conj() else values
+    return np.negative(values) if tensor.is_neg() else values
+
+
+def _assign(tensor: Any, values: Array) -> None:
+    torch = import_torch()
+    values = np.array(values, values.dtype.newbyteorder("="), order="C")
+    host = torch.empty(values.shape, dtype=getattr(torch, dtype_name(values.dtype)), device="cpu")
+    if values.size:
+        host.view(-1).view(torch.uint8).copy_(torch.from_numpy(values.reshape(-1).view(np.uint8)))
+    if tensor.layout is not torch.strided:
+        host = host.to_sparse(layout=tensor.layout)
+    with torch.no_grad():
+        tensor.copy_(host.to(tensor.dtype))
+
+
+def _refusal(tensor: Any) -> str | None:
+    if tensor.is_meta:
+        return "is on the meta device"
+    return "is quantized" if tensor.is_quantized else None
+
+
+ACCESSORS.builtin["torch.Tensor"] = Accessor(_get, _assign, refusal=_refusal)
+ACCESSORS.builtin[f"{__name__}._Computed"] = Accessor(
+    get=lambda entry: _get(entry.tensor),
+    refusal=lambda _: "is computed by a hook, so only load_state_dict can set it",
+)

@@ -1,0 +1,77 @@
+"""Open what callers pass as `file`: a path, a binary file object or an fsspec URL."""
+
+import contextlib
+import io
+import os
+from collections.abc import Iterator, Mapping
+from typing import IO, Any
+
+from gpupickle.errors import LoadError, OptionError
+from gpupickle.format.atomic import atomic_write
+from gpupickle.format.source import Source
+
+File = str | os.PathLike[str] | IO[bytes]
+StorageOptions = Mapping[str, Any] | None
+
+
+def is_path(file: object) -> bool:
+    """Whether `file` names a file, here or elsewhere, and is not an open one."""
+    return isinstance(file, str | os.PathLike)
+
+
+@contextlib.contextmanager
+def open_source(file: File, storage_options: StorageOptions = None) -> Iterator[Source]:
+    """Open a file to read. A `LoadError` that is raised meanwhile is given the file's name."""
+    with contextlib.ExitStack() as stack:
+        if isinstance(file, str | os.PathLike):
+            path = os.fsdecode(file)
+            stream = stack.enter_context(open(path, "rb"))
+            source = Source(stream, path, os.path.dirname(os.path.abspath(path)))
+        else:
+            _check_open_file(file, "read", "loads")
+            source = Source(file, *_whereabouts(file))
+        with naming_errors(source.name):
+            yield source
+
+
+@contextlib.contextmanager
+def naming_errors(name: str) -> Iterator[None]:
+    try:
+        yield
+    except LoadError as error:
+        if not str(error).startswith("cannot load "):
+            error.args = (f"cannot load {name}: {error}",)
+        raise
+
+
+@contextlib.contextmanager
+def open_sink(
+    file: File, fsync: bool | None = None, storage_options: StorageOptions = None
+) -> Iterator[Any]:
+    """Open a file to write. What a path named before stays whole unless the block succeeds."""
+    if isinstance(file, str | os.PathLike):
+        with atomic_write(file, fsync) as stream:
+            yield stream
+        return
+    _check_open_file(file, "write", "dumps")
+    yield file
+    if fsync:
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _check_open_file(file: object, method: str, alternative: str) -> None:
+    if isinstance(file, io.TextIOBase):
+        raise OptionError(f"the file is open in text mode: open it with '{method[0]}b'")
+    if not hasattr(file, method):
+        raise OptionError(
+            f"file must be a path, a URL or a binary file, not {type(file).__name__}; "
+            f"for bytes in memory there is {alternative}"
+        )
+
+
+def _whereabouts(file: object) -> tuple[str, str | None]:
+    name = getattr(file, "name", None)
+    if isinstance(name, str) and os.path.isfile(name):
+        return name, os.path.dirname(os.path.abspath(name))
+    return "the file", None

@@ -1,0 +1,90 @@
+"""The index: what the payloads are, and which values the graph takes from the table."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from gpupickle.errors import DamagedFileError
+from gpupickle.format.arrays import Layout, check_bounds
+
+
+class Payload(NamedTuple):
+    """A run of raw bytes, and where it lived."""
+
+    nbytes: int
+    library: str
+    device: str
+
+
+class View(NamedTuple):
+    """An array: a layout laid over a payload."""
+
+    payload: int
+    offset: int
+    layout: Layout
+
+
+class Global(NamedTuple):
+    """A class or function, which the writer need not have been able to import."""
+
+    module: str
+    qualname: str
+
+
+Entry = View | Global | str  # a string names a device
+
+
+@dataclass
+class Index:
+    payloads: list[Payload]
+    entries: list[Entry]
+    writer: dict[str, str] = field(default_factory=dict)  # versions, of Python and of libraries
+    relayed: bool = False  # holds objects that the writer had only stand-ins for
+
+    def encode(self) -> bytes:
+        layouts: dict[Layout, int] = {}
+        entries = [
+            (entry[0], entry[1], layouts.setdefault(entry[2], len(layouts)))
+            if isinstance(entry, View)
+            else entry
+            for entry in self.entries
+        ]
+        fields = {
+            "writer": self.writer,
+            "relayed": self.relayed,
+            "payloads": self.payloads,
+            "layouts": list(layouts),
+            "entries": entries,
+        }
+        return json.dumps(fields, separators=(",", ":"), check_circular=False).encode()
+
+    @classmethod
+    def decode(cls, data: bytes) -> "Index":
+        """Parse an index, and check that each array lies within its payload."""
+        try:
+            fields = json.loads(data)
+            payloads = [_payload(*row) for row in fields["payloads"]]
+            layouts = [Layout(d, tuple(n), tuple(s)) for d, n, s in fields["layouts"]]
+            entries = [_entry(row, payloads, layouts) for row in fields["entries"]]
+            writer = {name: str(version) for name, version in fields["writer"].items()}
+            return cls(payloads, entries, writer, bool(fields["relayed"]))
+        except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+            raise DamagedFileError(f"the index is not valid: {error}") from error
+
+
+def _payload(nbytes: Any, library: Any, device: Any) -> Payload:
+    if (type(nbytes), type(library), type(device)) != (int, str, str) or nbytes < 0:
+        raise ValueError("a payload needs a size, a library and a device")
+    return Payload(nbytes, library, device)
+
+
+def _entry(row: Any, payloads: list[Payload], layouts: list[Layout]) -> Entry:
+    if type(row) is str:
+        return row
+    if len(row) == 2 and type(row[0]) is type(row[1]) is str:
+        return Global(*row)
+    payload, offset, layout = row
+    if not (type(payload) is type(offset) is type(layout) is int) or payload < 0 or layout < 0:
+        raise ValueError("an array needs a payload, an offset and a layout")
+    check_bounds(layouts[layout], offset, payloads[payload].nbytes)
+    return View(payload, offset, layouts[layout])

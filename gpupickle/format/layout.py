@@ -1,0 +1,142 @@
+"""Where each part of a file of ours lies. docs/format.rst describes the same in prose."""
+
+import pickle as op
+import struct
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import xxhash
+
+from gpupickle.errors import DamagedFileError, LoadError
+
+VERSION = 1
+ALIGNMENT = 64
+PIECE = 2 << 20  # each has a checksum, and is small enough to be hashed while still in cache
+RUN = PIECE + 2 * ALIGNMENT  # a piece and its lead-in
+
+# Every version keeps the signature, the header's size and the places of the version, the flags
+# and the header's checksum, so that an old reader can tell a new file from a damaged one.
+_FIELDS = struct.Struct("<2I7Q")
+_MAGIC = b"\x89gpupickle\r\n\x1a\n\0\0"
+_BODY = len(_MAGIC) + _FIELDS.size + 8
+SIGNATURE = op.PROTO + b"\x05" + op.SHORT_BINBYTES + bytes([_BODY]) + _MAGIC
+HEADER_SIZE = 4 + _BODY + 1
+_END_MAGIC = b"\x89end gpupickle\0\0" + op.POP + op.STOP
+END_SIZE = 16 + len(_END_MAGIC)
+_BYTES_OVERHEAD = 9  # BINBYTES8 and its length
+
+checksum = xxhash.xxh3_64_intdigest
+
+
+class Header(NamedTuple):
+    """Sizes and checksums of the parts, each counted with the opcodes around it."""
+
+    version: int
+    flags: int  # features that a reader must have; none exists yet
+    total: int
+    index_size: int
+    table_size: int
+    graph_size: int
+    index_checksum: int
+    table_checksum: int
+    graph_checksum: int
+
+    def encode(self) -> bytes:
+        start = SIGNATURE + _FIELDS.pack(*self)
+        return start + struct.pack("<Q", checksum(start)) + op.POP
+
+    @classmethod
+    def decode(cls, data: bytes) -> "Header":
+        header = cls(*_FIELDS.unpack_from(data, len(SIGNATURE)))
+        if header.encode() != data:
+            raise DamagedFileError("the header fails its checksum")
+        if header.version != VERSION or header.flags:
+            raise LoadError(
+                f"it has format version {header.version} and feature flags {header.flags:#x}, "
+                f"but this gpupickle reads only version {VERSION} with none: upgrade gpupickle"
+            )
+        return header
+
+
+def begins_ours(head: bytes) -> bool:
+    """Whether a file begins with our signature, even with a byte or two of it damaged."""
+    matches = sum(a == b for a, b in zip(head, SIGNATURE, strict=False))
+    return matches >= len(SIGNATURE) - 2
+
+
+def ends_ours(tail: bytes, total: int) -> bool:
+    """Whether `tail` is the end of a file of ours that is `total` bytes long."""
+    return tail.endswith(_END_MAGIC) and tail[-END_SIZE:][:8] == struct.pack("<Q", total)
+
+
+def _popped(data: bytes) -> bytes:
+    return op.BINBYTES8 + struct.pack("<Q", len(data)) + data + op.POP
+
+
+def wrap_index(index: bytes) -> bytes:
+    return _popped(index) + op.MARK  # the table gathers the payloads above this mark
+
+
+def unwrap_index(part: bytes) -> bytes:
+    index = part[_BYTES_OVERHEAD:-2]
+    if wrap_index(index) != part:
+        raise DamagedFileError("the index is not framed as the format demands")
+    return index
+
+
+def trailer(checksums: list[int], total: int) -> bytes:
+    listed = struct.pack(f"<{len(checksums)}Q", *checksums)
+    ending = struct.pack("<2Q", total, checksum(listed)) + _END_MAGIC[:-2]
+    return _popped(listed + ending) + op.STOP
+
+
+def trailer_size(pieces: int) -> int:
+    return _BYTES_OVERHEAD + 8 * pieces + END_SIZE
+
+
+def parse_trailer(data: bytes, pieces: int, total: int) -> list[int]:
+    checksums = list(struct.unpack_from(f"<{pieces}Q", data, _BYTES_OVERHEAD))
+    if trailer(checksums, total) != data:
+        raise DamagedFileError("the trailer fails its checksum")
+    return checksums
+
+
+# A piece is (its payload, its start within that, its size, its place in the run, its lead-in).
+# The lead-in lies just before the piece, and only a payload's first piece has one.
+Piece = tuple[int, int, int, int, bytes]
+
+
+class Run(NamedTuple):
+    """Neighbouring pieces, read or written in one call."""
+
+    start: int
+    nbytes: int
+    pieces: list[Piece]
+
+
+_PADDINGS = [
+    op.SHORT_BINBYTES + bytes([n]) + bytes(n) + op.POP + op.BYTEARRAY8 for n in range(ALIGNMENT)
+]
+_SHORTEST_LEAD_IN = len(_PADDINGS[0]) + 8
+
+
+def plan(sizes: Iterable[int], position: int) -> tuple[list[Run], int]:
+    """Lay out payloads from `position` on. Returns their runs and where the last one ends."""
+    runs = []
+    start = position
+    pieces: list[Piece] = []
+    for payload, nbytes in enumerate(sizes):
+        lead_in = _PADDINGS[-(position + _SHORTEST_LEAD_IN) % ALIGNMENT]
+        lead_in += nbytes.to_bytes(8, "little")
+        for begin in range(0, nbytes or 1, PIECE):
+            size = min(PIECE, nbytes - begin)
+            if position + len(lead_in) + size - start > RUN:
+                runs.append(Run(start, position - start, pieces))
+                start, pieces = position, []
+            position += len(lead_in)
+            pieces.append((payload, begin, size, position - start, lead_in))
+            position += size
+            lead_in = b""
+    if pieces:
+        runs.append(Run(start, position - start, pieces))
+    return runs, position

@@ -1,0 +1,132 @@
+"""Read a file of ours, and check it."""
+
+from collections.abc import Callable, Mapping
+
+from gpupickle.errors import DamagedFileError
+from gpupickle.format import layout, table
+from gpupickle.format.index import Index
+from gpupickle.format.layout import Header, Run, checksum
+from gpupickle.format.source import Source
+from gpupickle.format.workers import Progress, Stage, map_runs
+
+Store = Callable[[int, int, int, int], object]  # (payload, start within it, host address, size)
+
+
+def is_ours(source: Source) -> bool:
+    """Either end marks a file as ours, so that damage to one cannot switch the checks off."""
+    if layout.begins_ours(source.head()):
+        return True
+    total = (source.size or 0) - source.position
+    if total < layout.END_SIZE:
+        return False
+    start, tail = source.position, bytearray(layout.END_SIZE)
+    source.read_at(start + total - layout.END_SIZE, memoryview(tail))
+    source.seek(start)
+    return layout.ends_ours(bytes(tail), total)
+
+
+class Reader:
+    """Reads the index at once; then `read_payloads` (optional) and `finish`, in that order."""
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.start = source.position
+        self.header = header = Header.decode(source.read(layout.HEADER_SIZE))
+        source.need(header.total - layout.HEADER_SIZE)
+        part = source.read(header.index_size)
+        _check(part, header.index_checksum, "index")
+        self.index = Index.decode(layout.unwrap_index(part))
+
+        sizes = [payload.nbytes for payload in self.index.payloads]
+        if sum(sizes) > header.total:
+            raise DamagedFileError("the index lists more data than the file holds")
+        self._runs, self._end = layout.plan(sizes, layout.HEADER_SIZE + header.index_size)
+        self._pieces = [piece for run in self._runs for piece in run.pieces]
+        back = header.table_size + header.graph_size + layout.trailer_size(len(self._pieces))
+        if self._end + back != header.total:
+            raise DamagedFileError("the index and the header disagree about the file's size")
+        self._found: list[int] = []
+        self.damaged: list[tuple[int, int, int]] = []  # payload, start, stop; set by `finish`
+
+    def offsets(self) -> list[int]:
+        """Where each payload begins in the source."""
+        return [
+            self.start + run.start + at
+            for run in self._runs
+            for _, begin, _, at, _ in run.pieces
+            if not begin
+        ]
+
+    def read_payloads(
+        self,
+        store: Store | None = None,
+        in_place: Mapping[int, memoryview] | None = None,
+        progress: Progress | None = None,
+    ) -> None:
+        """Hand each piece to `store`, or where it saves a copy, read it into `in_place`."""
+        source = self.source.buffered(self.start + self._end - self.source.position)
+        in_place = in_place or {}
+
+        def read_run(run: Run, stage: Stage) -> list[int]:
+            view, address = stage
+            position = self.start + run.start
+            payload, begin, size, at, lead_in = run.pieces[0]
+            if len(run.pieces) == 1 and payload in in_place:
+                source.read_at(position, view[:at])
+                _check_lead_in(view[:at], lead_in)
+                target = in_place[payload][begin : begin + size]
+                source.read_at(position + at, target)
+                return [checksum(target)]
+            source.read_at(position, view[: run.nbytes])
+            found: list[int] = []
+            for payload, begin, size, at, lead_in in run.pieces:
+                _check_lead_in(view[at - len(lead_in) : at], lead_in)
+                found.append(checksum(view[at : at + size]))
+                if store:
+                    store(payload, begin, address + at, size)
+            return found
+
+        threaded = source.descriptor is not None
+        self._found = map_runs(read_run, self._runs, threaded=threaded, progress=progress)
+
+    def check_lead_ins(self, mapped: memoryview) -> None:
+        """In place of `read_payloads`, check only the bytes between the payloads."""
+        for run in self._runs:
+            for _, _, _, at, lead_in in run.pieces:
+                end = self.start + run.start + at
+                _check_lead_in(mapped[end - len(lead_in) : end], lead_in)
+
+    def finish(self, *, compare_table: bool = False) -> bytes:
+        """Read the rest, note the damaged pieces, and return the graph."""
+        header = self.header
+        self.source.seek(self.start + self._end)
+        rest = self.source.buffered(header.total - self._end)
+        spelled = rest.read(header.table_size)
+        _check(spelled, header.table_checksum, "table")
+        if compare_table and spelled != table.spell(self.index):
+            raise DamagedFileError(
+                "the table is not the one that the index implies: "
+                "pickle.load would run something that gpupickle does not show"
+            )
+        graph = rest.read(header.graph_size)
+        _check(graph, header.graph_checksum, "object graph")
+        trailer = rest.read(layout.trailer_size(len(self._pieces)))
+        expected = layout.parse_trailer(trailer, len(self._pieces), header.total)
+        if self._found != expected:
+            pieces = zip(self._pieces, self._found, expected, strict=False)
+            self.damaged = [
+                (payload, begin, begin + size)
+                for (payload, begin, size, _, _), found, wanted in pieces
+                if found != wanted
+            ]
+        return graph
+
+
+def _check(part: bytes, expected: int, name: str) -> None:
+    if checksum(part) != expected:
+        raise DamagedFileError(f"the {name} fails its checksum")
+
+
+def _check_lead_in(found: memoryview, expected: bytes) -> None:
+    if found.tobytes() != expected:
+        raise DamagedFileError("the padding before a payload is damaged")

@@ -1,0 +1,233 @@
+"""A binary file being read, whether it can be mapped, can seek or can only stream."""
+
+import io
+import mmap
+import os
+import pickletools
+import shutil
+import stat
+import tempfile
+from collections.abc import Callable
+from typing import Any
+
+from gpupickle.errors import DamagedFileError, LoadError
+
+HEAD = 512  # enough to tell any container, tar being the last to show itself
+_GULP = 8 << 20
+_LOCAL_FILES = (io.BufferedReader, io.BufferedRandom, io.FileIO)
+# These claim to seek, but do it by decompressing everything again.
+_SLOW_TO_SEEK = ("gzip", "bz2", "lzma", "zipfile", "lz4", "compression")
+
+
+class Source:
+    """Reads exactly what is asked for, never further, and checks sizes before it allocates.
+
+    `size` is where the file ends, if it can seek. `folder` is where its companion files
+    would be. `allowance` gives how far a stream of unknown size may go on.
+    """
+
+    def __init__(
+        self,
+        file: Any,
+        name: str = "the file",
+        folder: str | None = None,
+        allowance: Callable[[], int] | None = None,
+    ) -> None:
+        self.file = file
+        self.name = name
+        self.folder = folder
+        self.allowance = allowance
+        self.position = 0
+        self.size: int | None = None
+        self.descriptor = _descriptor(file)
+        self._ahead = b""
+        if _seeks(file):
+            self.position = file.tell()
+            file.seek(0, os.SEEK_END)
+            self.size = file.tell()
+            file.seek(self.position)
+
+    @classmethod
+    def of(cls, data: Any, name: str = "the data") -> "Source":
+        """A source over bytes in memory."""
+        return cls(io.BytesIO(data), name)
+
+    def head(self) -> bytes:
+        """The next bytes, left unread. On a stream it stops at the end of a short pickle."""
+        if self.size is not None:
+            head = self.read_some(HEAD)
+            self.seek(self.position - len(head))
+            return head
+        while len(self._ahead) < HEAD and not _is_whole_pickle(self._ahead):
+            byte = self.file.read(1)
+            if not byte:
+                break
+            self._ahead += byte
+        return self._ahead
+
+    def need(self, nbytes: int) -> None:
+        """Refuse a declared size that the file cannot hold, or that is past the limit."""
+        end = self.position + nbytes
+        if self.size is not None and end > self.size:
+            raise _truncated(self.size, end)
+        if self.allowance is not None and end > self.allowance():
+            raise LoadError(
+                f"it decompresses to more than the limit of {self.allowance():,} bytes; "
+                "if that is expected, pass limits={'decompressed_bytes': ...}"
+            )
+
+    def read_some(self, nbytes: int) -> bytes:
+        """Read `nbytes`, or fewer if the file ends first."""
+        if self._ahead:
+            data, self._ahead = self._ahead[:nbytes], self._ahead[nbytes:]
+        else:  # a stream's bytes must turn up before room is made for them
+            data = self.file.read(nbytes if self.size is not None else min(nbytes, _GULP)) or b""
+        if len(data) < nbytes:
+            gathered = io.BytesIO(data)
+            gathered.seek(0, os.SEEK_END)
+            while (rest := nbytes - gathered.tell()) and (more := self.file.read(min(rest, _GULP))):
+                gathered.write(more)
+            data = gathered.getvalue()
+        self.position += len(data)
+        return data
+
+    def read(self, nbytes: int) -> bytes:
+        """Read exactly `nbytes`."""
+        if nbytes > 1:
+            self.need(nbytes)
+        data = self.read_some(nbytes)
+        if len(data) < nbytes:
+            raise _truncated(self.position, self.position + nbytes - len(data))
+        return data
+
+    def readline(self) -> bytes:
+        """Read a line, with its end."""
+        line = self.read(self._ahead.find(b"\n") + 1 or len(self._ahead))
+        parts = [line]
+        while not line.endswith(b"\n"):
+            self.need(1)
+            line = (
+                self.file.readline(_GULP) if hasattr(self.file, "readline") else self.file.read(1)
+            )
+            if not line:
+                raise _truncated(self.position, self.position + 1)
+            self.position += len(line)
+            parts.append(line)
+        return b"".join(parts)
+
+    def readinto(self, buffer: Any) -> None:
+        """Fill a buffer of bytes."""
+        view = memoryview(buffer)
+        self.need(len(view))
+        while view:
+            if self._ahead or not hasattr(self.file, "readinto"):
+                data = self.read_some(min(len(view), _GULP))
+                count = len(data)
+                view[:count] = data
+            else:
+                count = self.file.readinto(view[: 4 * _GULP]) or 0
+                self.position += count
+            if not count:
+                raise _truncated(self.position, self.position + len(view))
+            view = view[count:]
+
+    def seek(self, position: int) -> None:
+        """Go to `position`. A stream can only go forward."""
+        if self.size is not None:
+            self.file.seek(position)
+            self.position = position
+        while self.position < position:
+            self.read(min(position - self.position, _GULP))
+
+    def read_at(self, position: int, view: memoryview) -> None:
+        """Fill `view` from `position`. Threads may share a source that has a descriptor."""
+        if self.descriptor is None:
+            self.seek(position)
+            self.readinto(view)
+            return
+        while view:
+            count = os.preadv(self.descriptor, [view], position)
+            if not count:
+                raise _truncated(position, position + len(view))
+            view, position = view[count:], position + count
+
+    def map(self) -> mmap.mmap | None:
+        """The whole file as copy-on-write memory, if it is a local one."""
+        if type(self.file) not in _LOCAL_FILES or not self.size:
+            return None
+        try:
+            return mmap.mmap(self.file.fileno(), 0, access=mmap.ACCESS_COPY)
+        except OSError:
+            return None
+
+    def buffered(self, nbytes: int) -> "Source":
+        """A source for the next `nbytes` that takes them from this one in a few large reads."""
+        if self.descriptor is not None or type(self.file) is io.BytesIO:
+            return self
+        window = io.BufferedReader(Window(self, nbytes), min(max(nbytes, 1), _GULP))
+        source = Source(window, self.name)
+        source.position = self.position
+        return source
+
+    def spooled(self) -> "Source":
+        """The rest of this source as one that can seek, by way of a temporary file if need be."""
+        if self.size is not None:
+            return self
+        spool = tempfile.TemporaryFile()  # noqa: SIM115 - it lasts as long as the new source
+        shutil.copyfileobj(Window(self), spool, _GULP)
+        spool.seek(0)
+        return Source(spool, self.name, self.folder)
+
+
+class Window(io.RawIOBase):
+    """The next `nbytes` of a source, or all that is left of it, as an ordinary stream."""
+
+    def __init__(self, source: Source, nbytes: int | None = None) -> None:
+        self._source = source
+        self._end = None if nbytes is None else source.position + nbytes
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        view = memoryview(buffer)
+        if self._end is not None:
+            view = view[: self._end - self._source.position]
+            self._source.readinto(view)
+            return len(view)
+        data = self._source.read_some(len(view))
+        self._source.need(0)
+        view[: len(data)] = data
+        return len(data)
+
+
+def _seeks(file: Any) -> bool:
+    if type(file).__module__.partition(".")[0] in _SLOW_TO_SEEK:
+        return False
+    try:
+        return bool(file.seekable())
+    except (AttributeError, OSError):
+        return False
+
+
+def _descriptor(file: Any) -> int | None:
+    if type(file) not in _LOCAL_FILES or not hasattr(os, "preadv"):
+        return None
+    if type(getattr(file, "raw", file)) is not io.FileIO:
+        return None
+    file.flush()
+    descriptor: int = file.fileno()
+    return descriptor if stat.S_ISREG(os.fstat(descriptor).st_mode) else None
+
+
+def _is_whole_pickle(data: bytes) -> bool:
+    if len(data) < 2 or not data.endswith(b"."):
+        return False
+    try:
+        return [position for _, _, position in pickletools.genops(data)][-1] == len(data) - 1
+    except (ValueError, DeprecationWarning):
+        return False
+
+
+def _truncated(size: int, needed: int) -> DamagedFileError:
+    return DamagedFileError(f"it is truncated: it has {size:,} bytes, and needs {needed:,} or more")

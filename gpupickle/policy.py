@@ -1,0 +1,70 @@
+"""The caller's choices for a load, checked once."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from gpupickle.errors import OptionError
+from gpupickle.placement import AUTO
+
+_FREE_BYTES = 1 << 30
+_FREE_RATIO = 200
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Bounds far above real use, which keep a hostile file from exhausting the machine."""
+
+    nesting: int = 32  # of archives, compressed streams and pickles within one another
+    decompressed_bytes: int | None = None  # by default 1 GiB and 200 times the compressed size
+
+    @classmethod
+    def of(cls, limits: "Mapping[str, int] | Limits | None") -> "Limits":
+        if isinstance(limits, Limits):
+            return limits
+        names = [limit.name for limit in fields(cls)]
+        if limits is not None and not (
+            isinstance(limits, Mapping)
+            and all(name in names and type(n) is int and n >= 0 for name, n in limits.items())
+        ):
+            raise OptionError(f"limits must map some of {names} to whole numbers, not {limits!r}")
+        return cls(**(limits or {}))
+
+    def decompressed(self, compressed: int) -> int:
+        """The most that `compressed` bytes may expand to."""
+        if self.decompressed_bytes is not None:
+            return self.decompressed_bytes
+        return _FREE_BYTES + _FREE_RATIO * compressed
+
+
+@dataclass(frozen=True)
+class Policy:
+    """Steers a load, and every load nested in it. Most fields are `load`'s arguments."""
+
+    device: Any = AUTO
+    mmap: bool = False
+    missing: str = "error"
+    rename: Mapping[str, Any] = field(default_factory=dict)
+    safe: bool = False
+    trusted: Collection[Any] = ()
+    encoding: str | None = None
+    progress: bool = False
+    limits: Limits = Limits()
+    inert: bool = False  # import and call nothing: objects are stand-ins, and arrays `Held`
+    values: bool = True  # False lets an inert load leave arrays unread, and full of zeros
+    find_class: Callable[[str, str], Any] | None = None  # these two are an `Unpickler`'s
+    persistent_load: Callable[[Any], Any] | None = None
+
+    def __post_init__(self) -> None:
+        if self.missing not in ("error", "stub"):
+            raise OptionError(f"missing must be 'error' or 'stub', not {self.missing!r}")
+        if not isinstance(self.rename, Mapping) or not all(type(k) is str for k in self.rename):
+            raise OptionError(
+                "rename must map dotted names to names or objects, "
+                f"as {{'__main__.Net': Net, 'old.pkg': 'new.pkg'}} does, not {self.rename!r}"
+            )
+        if self.encoding not in (None, "bytes"):
+            try:
+                "".encode(str(self.encoding))
+            except LookupError:
+                raise OptionError(f"unknown encoding {self.encoding!r}") from None

@@ -1,0 +1,264 @@
+"""One load in progress: it resolves names and places arrays as its policy says."""
+
+import contextlib
+import contextvars
+import importlib
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpupickle.errors import LoadError, MissingCodeError
+from gpupickle.format.arrays import Array, Layout, check_bounds
+from gpupickle.libraries import NUMPY, Holding, Library
+from gpupickle.memory import address_of
+from gpupickle.missing import construct, is_stand_in, stand_in
+from gpupickle.placement import Placement, is_importable, normalize
+from gpupickle.policy import Policy
+from gpupickle.records import Bound, pick
+from gpupickle.registry import BINDINGS, FALLBACKS, LIBRARIES, REPLACEMENTS, RESOLVERS
+
+_ACTIVE: contextvars.ContextVar["Session | None"] = contextvars.ContextVar("load", default=None)
+_NOTHING = object()
+_BOUND = stand_in("gpupickle", "Bound")
+
+
+def active_session() -> "Session | None":
+    return _ACTIVE.get()
+
+
+def current_session() -> "Session":
+    """The load that is running, for the functions that backends put in place of a file's."""
+    session = _ACTIVE.get()
+    if session is None:
+        raise LoadError("this function works only while gpupickle is loading a file")
+    return session
+
+
+def import_name(module: str, qualname: str) -> Any:
+    found = importlib.import_module(module)
+    for name in qualname.split("."):
+        found = getattr(found, name)
+    return found
+
+
+def imported(module: str, qualname: str) -> Any:
+    """What a name stands for if its module has been imported, or else None."""
+    found = sys.modules.get(module)
+    for name in qualname.split("."):
+        found = getattr(found, name, None)
+    return found
+
+
+class Block(NamedTuple):
+    """Bytes that have been placed. Its views share them."""
+
+    library: Library
+    handle: Any
+    device: str
+    nbytes: int
+
+    def view(self, layout: Layout, offset: int = 0) -> Any:
+        check_bounds(layout, offset, self.nbytes)
+        return self.library.view(self.handle, layout, offset, self.device)
+
+
+class Session:
+    """Used as a context manager, whose end runs what was put off and reports what was missing."""
+
+    def __init__(self, policy: Policy | None = None) -> None:
+        self.policy = policy = policy or Policy()
+        self.placement = Placement("auto" if policy.inert else policy.device)
+        self.runs_code = not (policy.inert or policy.safe)  # whether stored bytecode may run
+        self.lacking: dict[str, str] = {}  # each name that was not to be had, and why
+        self.names: dict[tuple[str, str], Any] = {}  # what each pickled name resolved to
+        self.notes: dict[str, Any] = {}  # for backends and containers, each under its own key
+        self._locations: dict[tuple[str, str], tuple[Library, str]] = {}
+        self._later: list[Callable[[], object]] = []
+        self._depth = 0
+
+    def __enter__(self) -> "Session":
+        self._token = _ACTIVE.set(self)
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        try:
+            if self.doomed and (error is None or isinstance(error, Exception)):
+                raise self._complaint() from None
+            if error is None:
+                for action in self._later:  # which may put off more
+                    action()
+                self.placement.conclude()
+        finally:
+            _ACTIVE.reset(self._token)
+            self._later.clear()
+            self.notes.clear()
+
+    def later(self, action: Callable[[], object]) -> None:
+        """Do something once the whole object is built, when every neighbour has its state."""
+        self._later.append(action)
+
+    @contextlib.contextmanager
+    def nested(self) -> Iterator[None]:
+        """Count one more container or pickle within another."""
+        self._depth += 1
+        try:
+            if self._depth > self.policy.limits.nesting:
+                raise LoadError(
+                    f"it nests files more than {self.policy.limits.nesting} deep; "
+                    "if that is expected, pass limits={'nesting': ...}"
+                )
+            yield
+        finally:
+            self._depth -= 1
+
+    # Names
+
+    @property
+    def doomed(self) -> bool:
+        """Whether the load will fail, and goes on only to list everything that is missing."""
+        return bool(self.lacking) and self.policy.missing == "error" and not self.policy.inert
+
+    def find(self, module: str, qualname: str) -> Any:
+        """What a pickled name stands for; a stand-in if it is not to be had."""
+        if (module, qualname) not in self.names:
+            renamed = self.renamed(module, qualname)
+            found = self._resolve(*renamed) if type(renamed) is tuple else renamed
+            self.names[module, qualname] = found
+        return self.names[module, qualname]
+
+    def renamed(self, module: str, qualname: str) -> Any:
+        """A name's (module, qualname) after `rename=`, or the object that it was mapped to."""
+        name, rename = f"{module}.{qualname}", self.policy.rename
+        matches = [old for old in rename if name == old or name.startswith(f"{old}.")]
+        if not matches:
+            return module, qualname
+        old = max(matches, key=len)
+        new, rest = rename[old], name[len(old) :]
+        if isinstance(new, type(sys)):
+            new = new.__name__
+        if not isinstance(new, str):
+            for attribute in rest.split(".")[1:]:
+                new = getattr(new, attribute)
+            return new
+        if len(old) <= len(module):
+            return new + module[len(old) :], qualname
+        new_module, _, new_name = new.rpartition(".")
+        return new_module or module, new_name + rest
+
+    def substitute(self, module: str, qualname: str, *, alive: bool) -> Any:
+        """What is to be used in place of code that was stored by value, or None.
+
+        That is whatever the caller named, or with `alive`, this program's own of that name.
+        """
+        if self.policy.inert:
+            return None
+        named = f"{module}.{qualname}" in REPLACEMENTS.user
+        if named or self.renamed(module, qualname) != (module, qualname):
+            return self.find(module, qualname)
+        return (
+            self.find(module, qualname) if alive and callable(imported(module, qualname)) else None
+        )
+
+    def lack_code(self, module: str, qualname: str, reason: str) -> None:
+        """Note that a name, or the code stored under it, is not to be had."""
+        self.lacking.setdefault(f"{module}.{qualname}", reason)
+
+    def has(self, package: str) -> bool:
+        """Whether this load may use a library, and can."""
+        return not self.policy.inert and is_importable(package)
+
+    def _resolve(self, module: str, qualname: str) -> Any:
+        name = f"{module}.{qualname}"
+        if name in REPLACEMENTS.user and not self.policy.inert:
+            return REPLACEMENTS.user[name]
+        resolver = RESOLVERS.named(module.partition(".")[0])
+        found = REPLACEMENTS.builtin.get(name, NotImplemented)
+        if found is NotImplemented and resolver:
+            found = resolver(module, qualname)
+        if found is not NotImplemented:
+            return found
+        if not self.policy.inert:
+            try:
+                return import_name(module, qualname)
+            except (ImportError, AttributeError) as error:
+                absent = isinstance(error, ModuleNotFoundError | AttributeError)
+                self.lack_code(module, qualname, "" if absent else repr(error))
+            except Exception as error:
+                self.lack_code(module, qualname, f"importing it raised {error!r}")
+        found = FALLBACKS.builtin.get(name, _NOTHING)
+        return stand_in(module, qualname) if found is _NOTHING else found
+
+    def _complaint(self) -> Exception:
+        lines = [f"  {name}  ({why})" if why else f"  {name}" for name, why in self.lacking.items()]
+        return MissingCodeError(
+            "it needs code that this program does not have:\n" + "\n".join(sorted(lines)) + "\n"
+            f"Make that code importable, or say where it is now with "
+            f'rename={{"{min(self.lacking)}": ...}}, or pass missing="stub" to get '
+            "inert stand-ins that still hold the arrays."
+        )
+
+    # Arrays
+
+    def locate(self, name: str, device: str) -> tuple[Library, str]:
+        """The library and the device for an array that library `name` had on `device`."""
+        if (name, device) not in self._locations:
+            self._locations[name, device] = self._locate(name, normalize(device))
+        return self._locations[name, device]
+
+    def _locate(self, name: str, device: str) -> tuple[Library, str]:
+        if name == "numpy":
+            self.placement.saw_numpy = True
+            return NUMPY, "cpu"
+        if self.policy.inert:
+            return Holding(name), device
+        library = self._library(name)
+        target = self.placement.of_array(device, library)
+        return (NUMPY, "cpu") if library.numpy_on_cpu and target == "cpu" else (library, target)
+
+    def _library(self, name: str) -> Library:
+        if "." in name and name not in LIBRARIES.user and self.runs_code:
+            is_importable(name.rpartition(".")[0])  # which may be what registers the type
+        library = LIBRARIES.named(name) or NUMPY
+        if library.numpy_on_cpu or is_importable(library.package):
+            return library
+        if library.required:
+            self.lacking.setdefault(library.package, "")
+        return NUMPY
+
+    def block(self, host: Array, library: str, device: str) -> Block:
+        """Place some bytes, a one-dimensional uint8 array, which the block may keep."""
+        found, target = self.locate(library, device)
+        if not found.streams_to(target):
+            handle = found.adopt(host if host.flags.writeable else host.copy())
+        else:
+            handle = found.empty(host.nbytes, target)
+            found.synchronize(target)
+            found.write(handle, 0, address_of(host), host.nbytes)
+        return Block(found, handle, target, host.nbytes)
+
+    def array(self, host: Any, library: str, device: str = "cuda:0") -> Any:
+        """Place the values of a NumPy array. Most libraries' own pickles forget the device."""
+        if not isinstance(host, np.ndarray) or host.dtype.hasobject:
+            raise LoadError(f"expected an array of numbers, not {type(host).__name__}")
+        order: Any = "F" if host.flags.fnc else "C"
+        host = np.asarray(host, host.dtype.newbyteorder("="), order)
+        data = host.reshape(-1, order=order).view(np.uint8)
+        return self.block(data, library, device).view(Layout.of(host))
+
+    def bind(self, bound: Bound) -> Any:
+        """The value that a `Bound` has in this load. An inert one keeps a stand-in for it."""
+        if self.policy.inert:
+            return construct(pick, (tuple(bound), 0), None, "call", like=_BOUND)
+        on_host, kind, device, extra = bound
+        binding = BINDINGS.named(kind)
+        return on_host if not binding or is_stand_in(on_host) else binding(on_host, device, extra)
+
+    def follow(self, device: str, library: str) -> str:
+        """Where a value that names one of a library's devices is to point."""
+        return self.placement.of_value(device, self._library(library))
+
+    def release(self) -> None:
+        for library, _ in self._locations.values():
+            library.release()

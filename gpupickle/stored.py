@@ -1,0 +1,115 @@
+"""Every name of ours that a file may contain.
+
+Files outlive releases: nothing public here may be renamed, moved or given another signature.
+"""
+
+import io
+import pickle
+import platform
+import sys
+import weakref
+from typing import Any
+
+from gpupickle.errors import LoadError, MissingCodeError
+from gpupickle.missing import stand_in
+from gpupickle.records import Call
+from gpupickle.session import Session, active_session, import_name
+
+PYTHON = f"{platform.python_implementation()} {sys.version_info[0]}.{sys.version_info[1]}"
+SELF = -1  # the persistent id by which stored code refers to what it defines
+
+TOKENS: "weakref.WeakKeyDictionary[type, str]" = weakref.WeakKeyDictionary()
+ORIGINALS: "weakref.WeakValueDictionary[str, type]" = weakref.WeakValueDictionary()
+
+
+class Definition:
+    """A class or function stored by value. `code.py` writes these.
+
+    It complains only when it is used: a helper of a class that is alive here is not needed.
+    `token` is None for a function.
+    """
+
+    def __init__(
+        self,
+        module: str,
+        qualname: str,
+        python: str,
+        token: str | None,
+        skeleton: bytes,
+        outside: list[Any],
+    ) -> None:
+        self._args = module, qualname, python, token, skeleton, outside
+        self._body: tuple[bytes, list[Any]] | None = None
+        self._name = f"{module}.{qualname}"
+        self._session = session = active_session() or Session()
+        self._problem = ""
+        self._used = self._building = False
+        runnable = python == PYTHON and session.runs_code
+        # A function's stored code comes first, unlike a class's: nothing tests for its identity.
+        self._value = session.substitute(module, qualname, alive=bool(token) or not runnable)
+        if self._value is None and token and session.runs_code:
+            self._value = ORIGINALS.get(token)
+        if self._value is not None:
+            return
+        if python != PYTHON:
+            self._problem = f"stored as bytecode of {python}, which {PYTHON} cannot run"
+        elif not runnable:
+            self._problem = "stored as bytecode, which this load does not run"
+        else:
+            self._value = self._run(skeleton, outside, lambda make, args: make(*args))
+            self._building = self._value is not None
+            if self._building and token:
+                TOKENS[self._value] = token
+
+    def __setstate__(self, body: tuple[bytes, list[Any]]) -> None:
+        self._body = body
+        if self._building:
+            self._building = False
+            self._run(*body, lambda fill, state: fill(self._value, state))
+            if self._problem and self._used:
+                raise MissingCodeError(f"it needs {self._name}, {self._problem}")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Definition, self._args, self._body
+
+    def _run(self, data: bytes, outside: list[Any], apply: Any) -> Any:
+        try:
+            return apply(*_CodeUnpickler(data, outside, self).load())
+        except Exception as error:
+            self._problem = f"whose stored code cannot be rebuilt here: {error!r}"
+            return None
+
+    def _get(self) -> Any:
+        self._used = True
+        if self._problem:
+            raise MissingCodeError(f"it needs {self._name}, {self._problem}")
+        return self._value
+
+
+def use(definition: Definition) -> Any:
+    """The class or function that a definition stands for."""
+    if type(definition) is not Definition:
+        raise LoadError(f"expected stored code, not {type(definition).__name__}")
+    session = definition._session
+    if not definition._problem or session is not active_session():
+        return definition._get()
+    module, qualname = definition._args[:2]
+    session.lack_code(module, qualname, definition._problem)
+    return stand_in(module, qualname, Call(use, definition))
+
+
+class _CodeUnpickler(pickle.Unpickler):
+    def __init__(self, data: bytes, outside: list[Any], definition: Definition) -> None:
+        super().__init__(io.BytesIO(data))
+        self._outside = outside
+        self._definition = definition
+
+    def persistent_load(self, number: Any) -> Any:
+        if number == SELF:
+            return self._definition._value
+        value = self._outside[number]
+        return value._get() if type(value) is Definition else value
+
+    def find_class(self, module: str, qualname: str) -> Any:
+        renamed = self._definition._session.renamed(module, qualname)
+        return import_name(*renamed) if type(renamed) is tuple else renamed
