@@ -1,5 +1,8 @@
 """Train on any GPU, open anywhere."""
 
+import importlib
+from types import ModuleType
+
 from gpupickle.errors import (
     DamagedFileError,
     DeviceError,
@@ -44,3 +47,10 @@ __all__ = [
     "unwrap",
     "weights",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Import `gpupickle.keras` when it is first used."""
+    if name != "keras":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module(f"{__name__}.{name}")

@@ -12,6 +12,7 @@ from gpupickle.format.arrays import Array
 from gpupickle.format.source import Source
 from gpupickle.naming import Found, Survey
 from gpupickle.policy import Limits, Policy
+from gpupickle.registry import FITTERS
 from gpupickle.session import Session
 from gpupickle.wrappers import WRAPPER_NAMES
 
@@ -29,7 +30,11 @@ def weights(
     """
     if not _is_file(source):
         return {name: _get(found) for name, found in Survey(source).weights.items()}
+    from gpupickle.keras import files as keras_files
+
     with open_source(source, storage_options) as opened:
+        if keras_files.is_keras_file(opened):
+            return keras_files.read_weights(opened, limits=limits)
         contents = read_inertly(opened, Policy(inert=True, limits=Limits.of(limits)))
     return {name: np.asarray(found.array) for name, found in Survey(contents).arrays.items()}
 
@@ -62,7 +67,10 @@ def set_weights(
     """
     survey = Survey(model)
     targets = survey.weights
-    offered = _align(weights(source, storage_options=storage_options, limits=limits), targets)
+    offered = weights(source, storage_options=storage_options, limits=limits)
+    if fit := FITTERS.for_class(type(model)):
+        offered = fit(model, offered, source if isinstance(source, Mapping) else offered)
+    offered = _align(offered, targets)
     problems = dict(_mismatches(targets, offered, survey.asides))
     if problems and strict:
         lines = "".join(f"\n  {name}: {problem}" for name, problem in problems.items())

@@ -134,6 +134,8 @@ BINDINGS: Table[Callable[[Any, str, Any], Any]] = Table()
 # Weights. A namer, by class or by marker, gives an object's parts as its users know them.
 NAMERS: Table[Callable[[Any], Iterable[Part]]] = Table()
 ACCESSORS: Table[Accessor] = Table()
+# (model, weights, the mapping that they came from) -> the weights as that model needs them.
+FITTERS: Table[Callable[[Any, dict[str, Array], object], dict[str, Array]]] = Table()
 # By class: what a wrapper, live or a stand-in, wraps.
 WRAPPERS: Table[Callable[[Any], Any]] = Table()
 

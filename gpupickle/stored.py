@@ -98,6 +98,13 @@ def use(definition: Definition) -> Any:
     return stand_in(module, qualname, Call(use, definition))
 
 
+def keras_model(parts: dict[str, Any]) -> Any:
+    """A Keras model, from the parts that `backends/keras/snapshot.py` lists."""
+    from gpupickle.backends.keras import revive
+
+    return revive(parts)
+
+
 class _CodeUnpickler(pickle.Unpickler):
     def __init__(self, data: bytes, outside: list[Any], definition: Definition) -> None:
         super().__init__(io.BytesIO(data))

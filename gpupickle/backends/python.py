@@ -11,7 +11,7 @@ from typing import Any
 from gpupickle import state, stored
 from gpupickle.missing import Missing, construct, is_stand_in
 from gpupickle.records import Name
-from gpupickle.registry import FALLBACKS, REDUCERS, REPAIRS, REPLACEMENTS
+from gpupickle.registry import FALLBACKS, NAMERS, REDUCERS, REPAIRS, REPLACEMENTS
 
 
 @REDUCERS.add("builtins.module")
@@ -39,6 +39,13 @@ def reconstruct(cls: Any, base: Any, value: Any) -> Any:
     if value is None:
         return construct(cls, (), None, "new")
     return construct(Name("copyreg", "_reconstructor"), (cls, base, value), None, "call", like=cls)
+
+
+@NAMERS.add("gpupickle.stored.keras_model")
+def name_keras_model(stand_in: Any) -> Any:
+    from gpupickle.backends.keras import name_stored_model
+
+    return name_stored_model(stand_in)
 
 
 @REPAIRS.add(f"gpupickle.{state.KEY}")

@@ -1,0 +1,238 @@
+"""Read what an old Keras stored, from HDF5 or from a Keras 2.2 pickle, running none of it."""
+
+import contextlib
+import io
+import json
+import pickle
+import pickletools
+import re
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpupickle.errors import DamagedFileError, LoadError, require
+
+HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
+Arrays = list[tuple[str, NDArray[Any]]]
+
+_PICKLE_HEAD = 4096
+_FIRST_KEYS = {"_is_group", "keras_version", "model_weights", "optimizer_weights"}
+_BOOKKEEPING = re.compile("PROTO|FRAME|MEMOIZE|.*PUT|.*UNICODE|MARK|.*TUPLE|NONE")
+_OPENING = re.compile("((STACK_)?GLOBAL NEWOBJ|(GLOBAL ){3}REDUCE) (EMPTY_)?DICT ")
+
+
+@dataclass
+class Archive:
+    """A file's content, before any of it is interpreted."""
+
+    version: str
+    config: Any
+    training: Any
+    groups: dict[str, Arrays]  # every top-level layer, with its arrays in stored order
+    has_optimizer_state: bool
+    from_theano: bool
+
+    @property
+    def release(self) -> tuple[int, ...]:
+        return tuple(int(number) for number in re.findall(r"\d+", self.version)[:3])
+
+
+def is_standalone(version: str) -> bool:
+    """Whether the old `keras` package wrote a file, and not TensorFlow's copy of it."""
+    return not version.endswith("-tf") and version < "2.4"
+
+
+def is_keras(file: BinaryIO) -> bool:
+    """Whether `read` is the way to read a file. The position is kept."""
+    start = file.tell()
+    try:
+        head = file.read(_PICKLE_HEAD)
+        if not head.startswith(HDF5_MAGIC):
+            return is_model_pickle(head)
+        with require("h5py", "reading an HDF5 file").File(file, "r") as root:
+            return bool({"model_config", "layer_names", "layer_names0"} & set(root.attrs))
+    except OSError:
+        return False
+    finally:
+        file.seek(start)
+
+
+def read(file: BinaryIO, check_size: Callable[[int], None]) -> Archive:
+    """Read a whole file. `check_size` sees the running total of bytes before they are allocated."""
+    start = file.tell()
+    head = file.read(_PICKLE_HEAD)
+    file.seek(start)
+    if head.startswith(HDF5_MAGIC):
+        with require("h5py", "reading a Keras file").File(file, "r") as root:
+            return _archive(_Group(root, _Budget(check_size)))
+    if is_model_pickle(head):
+        return _archive(_Dict(_InertUnpickler(file).load().state))
+    raise LoadError(
+        "this is neither a Keras HDF5 file nor a Keras 2.2 pickle. "
+        "Open a .keras file or a SavedModel with Keras itself."
+    )
+
+
+def _archive(root: "_Group | _Dict") -> Archive:
+    config, training = root.value("model_config"), root.value("training_config")
+    weights = root.group("model_weights") if config is not None else root
+    if config is None and not _names(weights, "layer_names"):
+        raise LoadError("this HDF5 file holds neither a Keras model nor Keras weights.")
+    groups = {}
+    for layer in _names(weights, "layer_names"):
+        group = weights.group(layer)
+        groups[layer] = [(_unmangled(x), group.array(x)) for x in _names(group, "weight_names")]
+    names = [name for arrays in groups.values() for name, _ in arrays]
+    version = _text(root.value("keras_version") or "1")  # Keras 1 stamped no weights-only file
+    backend = root.value("backend")
+    return Archive(
+        version=version,
+        config=None if config is None else json.loads(_text(config)),
+        training=None if training is None else json.loads(_text(training)),
+        groups=groups,
+        has_optimizer_state=root.has("optimizer_weights"),
+        # Keras 1 names no backend, but only TensorFlow ends a variable's name with ":0".
+        from_theano=_text(backend) == "theano" if backend else not any(":" in n for n in names),
+    )
+
+
+def _names(group: "_Group | _Dict", key: str) -> list[str]:
+    """Read a list of names, which Keras splits over numbered attributes when it is long."""
+    whole = group.value(key)
+    chunks = [] if whole is None else [whole]
+    while whole is None and (chunk := group.value(f"{key}{len(chunks)}")) is not None:
+        chunks.append(chunk)
+    return [_text(name) for chunk in chunks for name in chunk]
+
+
+def _unmangled(name: str) -> str:
+    """Keras 2.3 stores a second `fc/bias:0` as `b'fc/bias:0'_2`. Number the scope instead."""
+    return re.sub(r"^b'(.*)(/[^/]*)'(_\d+)$", r"\1\3\2", name)
+
+
+def _text(value: Any) -> str:
+    return value.decode() if isinstance(value, bytes) else str(value)
+
+
+def _numeric(dtype: Any, name: str) -> None:
+    if dtype.kind not in "biufc":
+        raise DamagedFileError(f"the Keras array {name!r} is not numeric: its dtype is {dtype}.")
+
+
+@dataclass
+class _Budget:
+    check: Callable[[int], None]
+    spent: int = 0
+
+    def spend(self, size: int) -> None:
+        self.spent += size
+        self.check(self.spent)
+
+
+@dataclass
+class _Group:
+    """An HDF5 group, without the links by which a file can make its reader open other files."""
+
+    node: Any
+    budget: _Budget
+
+    def has(self, key: str) -> bool:
+        return key in self.node
+
+    def value(self, key: str) -> Any:
+        return self.node.attrs.get(key)
+
+    def group(self, key: str) -> "_Group":
+        return _Group(self._child(key), self.budget)
+
+    def array(self, key: str) -> NDArray[Any]:
+        dataset = self._child(key)
+        if dataset.is_virtual or dataset.external:
+            raise LoadError(f"the Keras array {key!r} is stored in another file.")
+        _numeric(dataset.dtype, key)
+        self.budget.spend(dataset.nbytes)
+        return np.asarray(dataset[()])
+
+    def _child(self, path: str) -> Any:
+        node = self.node
+        for step in filter(None, path.split("/")):
+            link = node.get(step, getlink=True)
+            if link is None:
+                raise DamagedFileError(f"the Keras file lists {path!r}, but does not hold it.")
+            if type(link).__name__ != "HardLink":
+                raise LoadError(f"{path!r} is a link, which Keras never writes.")
+            node = node[step]
+        return node
+
+
+@dataclass
+class _Dict:
+    """The same tree as a pickle holds it. Each array is a second pickle, under a marked key."""
+
+    node: Mapping[str, Any]
+
+    def has(self, key: str) -> bool:
+        return key in self.node
+
+    def value(self, key: str) -> Any:
+        return self.node.get(key)
+
+    def group(self, key: str) -> "_Dict":
+        return _Dict(self.node[key])
+
+    def array(self, key: str) -> NDArray[Any]:
+        stored = self.node[key]
+        if isinstance(stored, str):
+            stored = stored.encode("latin1")
+        if isinstance(stored, bytes):
+            stored = _InertUnpickler(io.BytesIO(stored)).load()
+        if stored.state is None:  # a NumPy scalar
+            shape, (dtype, data), fortran = (), stored.args, False
+        else:
+            shape, dtype, fortran, data = stored.state[-4:]
+        dtype = np.dtype(str(dtype.args[0])).newbyteorder(dtype.state[1])
+        _numeric(dtype, key)
+        flat = np.frombuffer(data.encode("latin1") if isinstance(data, str) else data, dtype)
+        return flat.reshape(shape, order="F" if fortran else "C").copy()
+
+
+class _Inert:
+    """Stands for every class and function that a pickle names, and records what it is given."""
+
+    args: tuple[Any, ...] = ()
+    state: Any = None
+
+    def __new__(cls, *args: Any) -> "_Inert":
+        self = super().__new__(cls)
+        self.args = args
+        return self
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+
+class _InertUnpickler(pickle.Unpickler):
+    def __init__(self, file: BinaryIO) -> None:
+        super().__init__(file, encoding="latin1")
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("_codecs", "encode"):  # how protocols 0 to 2 spell bytes
+            return lambda text, encoding: text.encode("latin1")
+        return type("Inert", (_Inert,), {})  # a fresh class, since a pickle can alter one
+
+
+def is_model_pickle(head: bytes) -> bool:
+    """Whether a pickle is one object whose state opens as that of a Keras 2.2 model does."""
+    steps = ""
+    with contextlib.suppress(ValueError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about escapes in what may be any kind of file
+        for opcode, argument, _ in pickletools.genops(head):
+            if steps.endswith("DICT ") and isinstance(argument, str):
+                return argument in _FIRST_KEYS and bool(_OPENING.fullmatch(steps))
+            if not _BOOKKEEPING.fullmatch(opcode.name):
+                steps += opcode.name + " "
+    return False

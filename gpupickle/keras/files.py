@@ -1,0 +1,131 @@
+"""What the rest of gpupickle asks of Keras files. None of it imports Keras."""
+
+import contextlib
+import pickle
+from collections.abc import Iterator, Mapping
+
+from gpupickle.errors import DamagedFileError, GPUPickleError, LoadError, OptionError, warn
+from gpupickle.files import File, StorageOptions, open_sink, open_source
+from gpupickle.format.source import Source
+from gpupickle.keras import archive, keras3, masks, recovery, unattached, usercode, writer
+from gpupickle.keras.archive import Archive
+from gpupickle.keras.recovery import Architecture, Recovered
+from gpupickle.keras.transfer import FileWeights
+from gpupickle.policy import Limits
+
+_SYMPTOMS = (
+    *(LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RuntimeError),
+    *(EOFError, pickle.UnpicklingError),
+)
+
+
+def is_keras_file(source: File | Source) -> bool:
+    """Whether this is a Keras HDF5 file or a Keras 2.2 pickle. Nothing of it is consumed."""
+    with _opened(source, None) as opened:
+        if opened.size is None:  # a stream cannot be searched, so any HDF5 file may be one
+            head = opened.head()
+            return head.startswith(archive.HDF5_MAGIC) or archive.is_model_pickle(head)
+        return archive.is_keras(opened.file)
+
+
+def convert(
+    src: File | Source,
+    dst: File,
+    *,
+    keras: int = 3,
+    architecture: Architecture = None,
+    storage_options: StorageOptions = None,
+    limits: Mapping[str, int] | Limits | None = None,
+) -> None:
+    """Write the single-device model as an HDF5 file for Keras 3, or for tf_keras with `keras=2`."""
+    check_target(keras)
+    stored = recovery.read_architecture(architecture)
+    with reading(src, storage_options, limits) as content:
+        if content.config is None and stored is None:
+            image = writer.image(content.version, unattached.groups(content, keras))
+        else:
+            found = recovery.recover(content, stored, keras)
+            _prepare_for_keras(found)
+            groups = writer.groups_of(found.model)
+            image = writer.image(writer.VERSIONS[keras], groups, found.config(), found.training)
+    with open_sink(dst, storage_options=storage_options) as file:
+        file.write(image)
+
+
+def _prepare_for_keras(found: Recovered) -> None:
+    """Allow for what `load_model` sees to, but Keras's own loader does not."""
+    if found.needs:
+        warn(f"The model uses code that a file cannot carry:\n{usercode.describe(found.needs)}")
+    if found.keras == 3:
+        keras3.thaw_conv_lstms(found.model)
+        return
+    for layer in masks.repeating(found.model):
+        warn(
+            f"At padded steps {layer.name!r} repeated its last output, and tf_keras will give "
+            "zeros. Keras 3 and gpupickle.keras.load_model keep the old outputs."
+        )
+
+
+def read_weights(
+    src: File | Source,
+    architecture: Architecture = None,
+    *,
+    storage_options: StorageOptions = None,
+    limits: Mapping[str, int] | Limits | None = None,
+) -> FileWeights:
+    """Return the single-device model's weights, named as those of a live model are."""
+    stored = recovery.read_architecture(architecture)
+    with reading(src, storage_options, limits) as content:
+        if content.config is None and stored is None:
+            return FileWeights(unattached.model(content), content, is_guessed=True)
+        return FileWeights(recovery.single_device(content, stored)[0], content, is_guessed=False)
+
+
+def check_target(keras: int) -> None:
+    if keras not in (2, 3):
+        raise OptionError(f"keras must be 3, or 2 for tf_keras, not {keras!r}")
+
+
+@contextlib.contextmanager
+def reading(
+    file: File | Source, storage_options: StorageOptions, limits: Mapping[str, int] | Limits | None
+) -> Iterator[Archive]:
+    """Read a file. What goes wrong while the block takes it at its word is the file's fault."""
+    bounds = Limits.of(limits)
+    with _opened(file, storage_options) as opened:
+        source = opened.spooled()
+        allowed = bounds.decompressed(source.size or 0)
+
+        def check_size(size: int) -> None:
+            if size > allowed:
+                raise LoadError(
+                    f"its arrays take more than the limit of {allowed:,} bytes; "
+                    "if that is expected, pass limits={'decompressed_bytes': ...}"
+                )
+
+        with _blaming_the_file(OSError), contextlib.ExitStack() as stack:
+            if source is not opened:
+                stack.enter_context(source.file)
+            content = archive.read(source.file, check_size)
+        with _blaming_the_file():
+            yield content
+
+
+@contextlib.contextmanager
+def _blaming_the_file(*others: type[Exception]) -> Iterator[None]:
+    try:
+        yield
+    except GPUPickleError:
+        raise
+    except (*_SYMPTOMS, *others) as error:
+        detail = f"{type(error).__name__}: {error!s:.200}"
+        raise DamagedFileError(f"it is damaged, or not as Keras writes files ({detail})") from error
+
+
+@contextlib.contextmanager
+def _opened(file: File | Source, storage_options: StorageOptions) -> Iterator[Source]:
+    if isinstance(file, Source):
+        yield file
+    else:
+        with open_source(file, storage_options) as source:
+            yield source

@@ -1,0 +1,160 @@
+"""From a file's content to the single-device model, step by step."""
+
+import copy
+import json
+import os
+from collections.abc import Container, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from gpupickle.errors import LoadError, OptionError, warn
+from gpupickle.keras import configs, idioms, keras1, keras2, keras3, masks, matching, training
+from gpupickle.keras.archive import Archive, Arrays
+from gpupickle.keras.graph import Layer, parse, refusal
+from gpupickle.keras.towers import remove_towers
+from gpupickle.keras.usercode import Need, find_needs, refuse_bytecode
+
+Config = dict[str, Any]
+Architecture = str | bytes | os.PathLike[str] | Mapping[str, Any] | None
+
+PASS_IT = "Pass architecture=, the result of to_json() on the single-device model or a path to it."
+
+
+@dataclass
+class Recovered:
+    model: Layer
+    keras: int
+    needs: dict[str, Need]
+    training: dict[str, Any] | None
+    native: dict[str, Any] | None = None  # a config that Keras 3 wrote, and that stays as it is
+
+    def config(self) -> dict[str, Any]:
+        return copy.deepcopy(self.native or configs.spell(self.model, self.keras))
+
+
+def recover(
+    archive: Archive, architecture: Config | None, keras: int, supplied: Container[str] = ()
+) -> Recovered:
+    """Return the model in the terms of Keras 2 or 3. `supplied` names the user's own objects."""
+    stored = _stored_config(archive, architecture)
+    model, old_outputs = single_device(archive, architecture)
+    if archive.has_optimizer_state:
+        warn("The optimizer's state was left out, so further training starts it afresh.")
+    if _is_keras3(stored):
+        if keras != 3:
+            raise LoadError("a model that Keras 3 described cannot be built in tf_keras.")
+        refuse_bytecode(model, stored)
+        adapt_arrays(model, archive)
+        return Recovered(
+            model, keras, {}, archive.training if architecture is None else None, stored
+        )
+    if archive.release < (2,):
+        keras1.upgrade_graphs(model)
+    keras2.upgrade_layers(model, archive.version)
+    for layer in model.walk():  # the user may bring back a class that Keras 3 dropped
+        layer.custom |= layer.kind in supplied and bool(keras3.REMOVED.fullmatch(layer.kind))
+    idioms.replace_known(model, supplied)
+    needs = find_needs(model, supplied)
+    masks.preserve(model, archive.version, keras)
+    if keras == 3:
+        keras3.upgrade(model)
+    for graph in model.graphs():
+        graph.sort()
+    new_outputs = training.output_names(model)
+    settings = None
+    if archive.training and architecture is None:
+        settings = training.upgrade(archive.training, old_outputs, new_outputs, keras)
+    return Recovered(model, keras, needs, settings)
+
+
+def single_device(archive: Archive, architecture: Config | None) -> tuple[Layer, list[str]]:
+    """Return the model without its towers, and the names that its outputs had with them."""
+    stored = _stored_config(archive, architecture)
+    model = _parsed(stored)
+    outputs = training.output_names(model)
+    if architecture is None:
+        matching.attach(model, groups_of(archive))
+        _upgrade_arrays(model, archive)
+        return remove_towers(model), outputs
+    model = remove_towers(model)
+    fill(model, archive)
+    return model, outputs
+
+
+def fill(model: Layer, archive: Archive) -> None:
+    """Give a file's arrays to layers that come from elsewhere."""
+    groups = groups_of(archive)
+    if archive.config is not None:
+        stored, _ = single_device(archive, None)
+        groups = {layer.name: _flat(layer) for layer in stored.children}
+    matching.attach_to_architecture(model, groups)
+    if archive.config is None:
+        _upgrade_arrays(model, archive)
+
+
+def adapt_arrays(model: Layer, archive: Archive) -> None:
+    """Make a file's arrays right for layers that are already those of Keras 3."""
+    for leaf in model.leaves() if archive.release < (3,) else []:
+        keras3.steepen_arrays(leaf)
+
+
+def _flat(layer: Layer) -> Arrays:
+    return [pair for leaf in layer.leaves() for pair in leaf.arrays]
+
+
+def groups_of(archive: Archive) -> dict[str, Arrays]:
+    if archive.release >= (2,):
+        return archive.groups
+    return {name: keras1.upgrade_names(arrays) for name, arrays in archive.groups.items()}
+
+
+def _upgrade_arrays(model: Layer, archive: Archive) -> None:
+    for leaf in model.leaves() if archive.from_theano else []:
+        if any(array.ndim > 2 for _, array in leaf.arrays):
+            raise refusal(leaf, "was trained with Theano, whose convolutions are mirrored")
+    if archive.release < (2,):
+        keras1.upgrade_arrays(model)
+    keras2.upgrade_arrays(model)
+
+
+def _parsed(stored: Mapping[str, Any]) -> Layer:
+    model = parse(stored, wired=not _is_keras3(stored))
+    if model.graph is None:
+        raise LoadError(f"the config of {model.kind!r} lists no layers, so it cannot be rebuilt.")
+    if (shape := model.config.pop("build_input_shape", None)) and model.graph.inputs:
+        start = model.graph.inputs[0].call.layer.config
+        start["batch_input_shape"] = start.get("batch_input_shape") or [None, *shape[1:]]
+    for layer in model.walk():
+        if layer.kind == "Merge":
+            keras1.upgrade_merge(layer)
+    if keras1.is_old(model):
+        keras1.upgrade_configs(model)
+    keras2.upgrade_kinds(model)
+    return model
+
+
+def _is_keras3(stored: Mapping[str, Any]) -> bool:
+    text = json.dumps(stored)
+    return any(sign in text for sign in ('"batch_shape":', '"keras_history":', '"DTypePolicy"'))
+
+
+def _stored_config(archive: Archive, architecture: Config | None) -> Config:
+    if architecture is None and archive.config is None:
+        raise LoadError(f"it holds weights but no model. {PASS_IT}")
+    return copy.deepcopy(architecture or archive.config)
+
+
+def read_architecture(architecture: Architecture) -> Config | None:
+    config: Any = architecture
+    if config is None:
+        return None
+    if isinstance(config, os.PathLike) or (isinstance(config, str) and config.lstrip()[:1] != "{"):
+        with open(config, "rb") as file:
+            config = file.read()
+    try:
+        config = json.loads(config if isinstance(config, str | bytes) else json.dumps(config))
+    except (ValueError, TypeError):
+        config = None
+    if not isinstance(config, dict) or not {"class_name", "config"} <= config.keys():
+        raise OptionError("architecture must be what a model's to_json() returns, or a path to it")
+    return config
