@@ -19,6 +19,7 @@ BACKENDS = {
     "keras": "keras",
     "tf_keras": "keras",
     "tensorflow": "keras",
+    "theano": "theano",
     "builtins": "python",
     "copyreg": "python",
     "collections": "python",
