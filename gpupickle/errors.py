@@ -44,6 +44,10 @@ class EmptyFileError(LoadError, EOFError):
     """Nothing is left to read. An `EOFError` too, which is how loops over pickles end."""
 
 
+class TruncatedError(DamagedFileError):
+    """A file ends before it should."""
+
+
 class OptionError(GPUPickleError, ValueError):
     """An argument has a value that is not among the choices."""
 

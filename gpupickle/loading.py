@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import io
 import pickle
 import traceback
 from collections.abc import Collection, Mapping
@@ -9,7 +10,7 @@ from typing import IO, Any
 
 from gpupickle import containers, wrappers
 from gpupickle.errors import OptionError, warn
-from gpupickle.files import File, StorageOptions, is_path, naming_errors, open_source
+from gpupickle.files import File, StorageOptions, is_path, open_source, resume, suspend
 from gpupickle.format.source import Source
 from gpupickle.libraries import OutOfMemoryError
 from gpupickle.placement import AUTO
@@ -60,8 +61,7 @@ def loads(data: bytes | bytearray | memoryview, /, **options: Any) -> Any:
     """Load from bytes. The options are those of `load`."""
     if not isinstance(data, bytes | bytearray | memoryview):
         raise OptionError(f"loads takes bytes, not {type(data).__name__}; for a file there is load")
-    with naming_errors("the data"):
-        return load(Source.of(data).file, **options)
+    return load(io.BytesIO(data), **options)
 
 
 class Unpickler(pickle.Unpickler):
@@ -108,8 +108,11 @@ def load_source(source: Source, policy: Policy, *, whole: bool = False) -> Any:
     session = Session(_inherit(policy))
     try:
         with session:
-            obj, rest = containers.read(source, session)
-            if whole and rest.read_some(1):
+            source, rest = resume(source)
+            obj, rest = containers.read(rest, session)
+            if not whole:
+                suspend(source, rest)
+            elif rest.read_some(1):
                 warn(
                     f"{source.name} holds more after its first object; to get each in turn, "
                     "open it and call load on the file object until EOFError"

@@ -10,9 +10,10 @@ import itertools
 import pickle
 import struct
 from collections.abc import Callable
+from types import CodeType
 from typing import Any, ClassVar
 
-from gpupickle import missing
+from gpupickle import bytecode, missing
 from gpupickle.errors import DamagedFileError, GPUPickleError, LoadError
 from gpupickle.format.source import Source
 from gpupickle.missing import ENTRIES, ITEMS, Missing, StandIn, is_stand_in, name_of
@@ -21,7 +22,10 @@ from gpupickle.registry import REPAIRS, Become
 from gpupickle.session import Session
 
 _PythonUnpickler: Any = pickle._Unpickler
-_Unframer: Any = pickle._Unframer  # type: ignore[attr-defined]
+_OVERRIDDEN = (
+    *("reduce", "newobj", "newobj_ex", "build", "append", "appends", "setitem", "setitems"),
+    *("bytearray8", "frame", "pop"),
+)
 _LONGEST_PLACE = 8
 _DECODED = "Python 2 strings"
 
@@ -37,17 +41,18 @@ class Machine(_PythonUnpickler):  # type: ignore[misc]
         session: Session,
         persistent_load: Callable[[Any], Any] | None = None,
         *,
-        foreign: bool = True,
+        repairs: bool = True,
+        placed: bool = False,
     ) -> None:
-        """With `foreign` false, states are today's, and device strings have been placed."""
+        """With `placed`, the pickle is a graph of ours, in which what names a device is marked."""
         super().__init__(source)
         self.source = source
         self.session = session
-        self.foreign = foreign
+        self.repairs = repairs
+        self.placed = placed
         self._persistent_load = persistent_load or session.policy.persistent_load
         self._repairs: dict[type, list[Callable[[Any, Any], Any]]] = {}
-        self._unframer = _Unframer(source.read, source.readline)
-        self.read, self.readline = self._unframer.read, self._unframer.readline
+        self.read, self.readline = source.read, source.readline
         self.metastack: list[list[Any]] = []
         self.stack: list[Any] = []
         self.append = self.stack.append
@@ -55,16 +60,20 @@ class Machine(_PythonUnpickler):  # type: ignore[misc]
 
     def load(self) -> Any:
         read, dispatch = self.read, self.dispatch
+        outer, self.session.machine = self.session.machine, self
         try:
-            while (opcode := read(1)) != pickle.STOP:
-                dispatch.get(opcode[0], _unknown_opcode)(self)
+            with self.session.nested():
+                while (opcode := read(1)) != pickle.STOP:
+                    dispatch.get(opcode[0], _unknown_opcode)(self)
             return self.stack.pop()
         except (GPUPickleError, OSError):
             raise
         except Exception as error:
-            raise DamagedFileError(f"the pickle is damaged {self._place()}: {error!r}") from error
+            raise DamagedFileError(f"the pickle is damaged {self.place()}: {error!r}") from error
+        finally:
+            self.session.machine = outer
 
-    def _place(self) -> str:
+    def place(self) -> str:
         """The keys and attributes that were being filled, as far as the stacks tell."""
         keys = []
         below: Any = None
@@ -84,12 +93,12 @@ class Machine(_PythonUnpickler):  # type: ignore[misc]
         if self.proto < 3:
             modern = _compat_pickle.IMPORT_MAPPING.get(module, module), qualname
             module, qualname = _compat_pickle.NAME_MAPPING.get((module, qualname), modern)
-        return (self.session.policy.find_class or self.session.find)(module, qualname)
+        return self.session.find_class(module, qualname)
 
     def persistent_load(self, pid: Any) -> Any:
         if self._persistent_load is None:
             raise LoadError(
-                f"it refers to an object outside the file {self._place()}; "
+                f"it refers to an object outside the file {self.place()}; "
                 "subclass gpupickle.Unpickler and give it a persistent_load method"
             )
         return self._attempt("fetching a stored object", self._persistent_load, pid)
@@ -97,27 +106,35 @@ class Machine(_PythonUnpickler):  # type: ignore[misc]
     def call(self, function: Any, args: tuple[Any, ...]) -> Any:
         if is_stand_in(function):
             return missing.construct(function, args, None, "call")
+        if function is CodeType and (writer := bytecode.foreign_writer(args)):
+            return self._lack_bytecode(writer, args)
         stubs = [arg for arg in args if is_stand_in(arg)]
         try:
-            return self._attempt(f"calling {_name(function)}", function, *args)
-        except LoadError:
-            if not stubs:
+            return self._attempt(f"calling {describe(function)}", function, *args)
+        except LoadError as error:
+            if not stubs or type(error) is not LoadError:
                 raise
             return missing.construct(function, args, None, "call", like=stubs[0])
+
+    def _lack_bytecode(self, writer: str, args: tuple[Any, ...]) -> Any:
+        name = next((arg for arg in reversed(args[8:13]) if type(arg) is str), "a function")
+        reason = f"stored as bytecode of {writer}, which {bytecode.HERE} cannot run"
+        self.session.lack_code("<code>", name, reason)
+        return missing.stand_in("types", "CodeType")(*args)
 
     def new(self, cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if is_stand_in(cls):
             return missing.construct(cls, args, kwargs, "new")
-        return self._attempt(f"making {_name(cls)}", lambda: cls.__new__(cls, *args, **kwargs))
+        return self._attempt(f"making {describe(cls)}", lambda: cls.__new__(cls, *args, **kwargs))
 
     def build(self, obj: Any, state: Any) -> Any:
         """Give `obj` its state. Returns the object, or another that takes its place."""
-        what = f"restoring {_name(type(obj))}"
-        for repair in self._repairs_for(obj, state) if self.foreign else ():
+        what = f"restoring {describe(type(obj))}"
+        for repair in self._repairs_for(obj, state) if self.repairs else ():
             state = self._attempt(what, repair, obj, state)
             if type(state) is Become:
                 return state.value
-        if self.foreign and not self.session.policy.inert:
+        if not (self.placed or self.session.policy.inert):
             self._follow_texts(obj, state)
         self._attempt(what, self.set_state, obj, state)
         return obj
@@ -131,6 +148,12 @@ class Machine(_PythonUnpickler):  # type: ignore[misc]
                 _PythonUnpickler.load_build(self)
             finally:
                 self.stack.pop()
+
+    def check_own(self, obj: Any) -> None:
+        """Refuse to modify `obj`, if the policy forbids it. For replacements that do that."""
+
+    def check_attribute(self, obj: Any, name: Any, value: Any) -> None:
+        """The same for one attribute."""
 
     def extend(self, obj: Any, items: list[Any]) -> None:
         if isinstance(obj, Missing):
@@ -156,7 +179,7 @@ class Machine(_PythonUnpickler):  # type: ignore[misc]
         except Exception as error:
             if self.session.doomed:  # most likely over a stand-in; the list of those matters more
                 return missing.stand_in("failed", "call")()
-            raise LoadError(f"{what} failed {self._place()}: {error!r}") from error
+            raise LoadError(f"{what} failed {self.place()}: {error!r}") from error
 
     def _repairs_for(self, obj: Any, state: Any) -> list[Callable[[Any, Any], Any]]:
         cls = type(obj)
@@ -248,17 +271,15 @@ class Machine(_PythonUnpickler):  # type: ignore[misc]
         (nbytes,) = struct.unpack("<Q", self.read(8))
         self.append(bytearray(self.read(nbytes)))  # read first: the size is the file's word
 
-    for _name in [
-        "reduce",
-        "newobj",
-        "newobj_ex",
-        "build",
-        "append",
-        "appends",
-        "setitem",
-        "setitems",
-        "bytearray8",
-    ]:
+    def load_frame(self) -> None:
+        """Frames only let a reader fetch ahead, which the source sees to."""
+        self.source.need(int.from_bytes(self.read(8), "little"))
+
+    def load_pop(self) -> None:
+        missing.note_effect(self.stack[-1] if self.stack else None)
+        super().load_pop()
+
+    for _name in _OVERRIDDEN:
         dispatch[getattr(pickle, _name.upper())[0]] = locals()[f"load_{_name}"]
 
 
@@ -271,10 +292,10 @@ def raw_bytes(session: Session, value: Any) -> Any:
 
 
 def _unknown_opcode(machine: Machine) -> None:
-    raise DamagedFileError(f"the pickle has an unknown opcode {machine._place()}")
+    raise DamagedFileError(f"the pickle has an unknown opcode {machine.place()}")
 
 
-def _name(value: Any) -> str:
-    return (
-        name_of(value) if isinstance(value, type) else getattr(value, "__qualname__", "an object")
-    )
+def describe(value: Any) -> str:
+    if isinstance(value, type):
+        return name_of(value)
+    return str(getattr(value, "__qualname__", f"a {type(value).__name__}"))

@@ -4,18 +4,12 @@ import copyreg
 import reprlib
 from typing import Any
 
-from gpupickle.errors import MissingCodeError
-from gpupickle.records import Name
+from gpupickle.errors import MissingCodeError, SaveError
+from gpupickle.records import IGNORE, Name
 
 # A stand-in's `__dict__` holds the attributes from the file, and where there are any, these.
-ARGS, KWARGS, STATE, ITEMS, ENTRIES = (
-    "__args__",
-    "__kwargs__",
-    "__state__",
-    "__items__",
-    "__entries__",
-)
-PARTS = (ARGS, KWARGS, STATE, ITEMS, ENTRIES)
+PARTS = ("__args__", "__kwargs__", "__state__", "__items__", "__entries__", "__effects__")
+ARGS, KWARGS, STATE, ITEMS, ENTRIES, EFFECTS = PARTS
 
 
 class StandIn(type):
@@ -109,10 +103,17 @@ def set_state(stub: Missing, state: Any) -> None:
         stub.__dict__[STATE] = state
 
 
+def note_effect(discarded: Any) -> None:
+    """A call whose result is discarded was made to modify its first argument, which keeps it."""
+    args = vars(discarded).get(ARGS) if isinstance(discarded, Missing) else None
+    if args and isinstance(args[0], Missing):
+        vars(args[0]).setdefault(EFFECTS, []).append(discarded)
+
+
 def reduce(stub: Missing) -> tuple[Any, ...]:
     """The reduce tuple that the stand-in was made from, with its attributes as they now are."""
     attributes = dict(stub.__dict__)
-    args, kwargs, state, items, entries = (attributes.pop(part, None) for part in PARTS)
+    args, kwargs, state, items, entries, effects = (attributes.pop(part, None) for part in PARTS)
     if state is None and (attributes or stub.__slotted__ is not None):
         slots = {key: attributes.pop(key) for key in stub.__slotted__ or () if key in attributes}
         state = (attributes or None, slots) if slots else attributes
@@ -122,7 +123,12 @@ def reduce(stub: Missing) -> tuple[Any, ...]:
         # A pickler turns these two into opcodes, which only an object's own class may go into.
         new = getattr(copyreg, name) if maker is type(stub) else Name("copyreg", name)
         maker, args = new, (maker, args, kwargs) if kwargs else (maker, *args)
-    return maker, args, state, items and iter(items), entries and iter(entries.items())
+    contents = items and iter(items), entries and iter(entries.items())
+    if not effects:
+        return maker, args, state, *contents
+    if state is not None:
+        raise SaveError(f"this stand-in for {name_of(stub)} has two states, and room for one")
+    return maker, args, effects, *contents, IGNORE
 
 
 def _brief(value: Any) -> str:

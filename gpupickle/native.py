@@ -16,12 +16,12 @@ from gpupickle.format.layout import ALIGNMENT, PIECE
 from gpupickle.format.reader import Reader
 from gpupickle.format.source import Source
 from gpupickle.libraries import Held, Library
-from gpupickle.machine import Machine
 from gpupickle.memory import allocate
 from gpupickle.naming import named_arrays
 from gpupickle.policy import Policy
 from gpupickle.progress import progress_bar
 from gpupickle.records import Bound
+from gpupickle.safety.guard import machine_for
 from gpupickle.session import Session
 
 _SLOT = "memo slot"  # a module name that no real module has
@@ -36,8 +36,13 @@ def load_native(source: Source, session: Session) -> Any:
     """Read and check the whole file, and only then run its graph."""
     reader = Reader(source)
     index = reader.index
+    session.findings.writer.update(index.writer)
+    session.findings.checksums.append("xxh3")
     places = [session.locate(library, device) for _, library, device in index.payloads]
     blocks = _read_blocks(reader, places, session.policy) if session.policy.values else None
+    if blocks is None and session.policy.verifies:
+        with progress_bar(session.policy.progress, "Checking", reader.header.total) as progress:
+            reader.read_payloads(progress=progress)
     graph = reader.finish(compare_table=session.policy.inert)
     if reader.damaged:
         raise _damage(reader, graph)
@@ -137,33 +142,36 @@ def run_graph(
 ) -> Any:
     """Build the table, with `array` for each of its arrays, and run the graph over it."""
     policy = session.policy
-    find_class = policy.find_class or session.find
     persistent_load = persistent_load or policy.persistent_load
 
     def value(entry: Entry) -> Any:
         if isinstance(entry, View):
             return array(entry)
         if isinstance(entry, Global):
-            return find_class(*entry)
+            return session.find_class(*entry)
         return entry if policy.inert else session.placement.of_text(entry) or entry
 
     def pick(bound: tuple[Any, ...], _: int) -> Any:
         return session.bind(Bound(*bound))
 
     slots: list[Any] = [None] * table.SLOTS
-    slots[table.ENTRY], slots[table.PICK] = operator.getitem, pick
+    slots[table.ENTRY] = session.vouch(operator.getitem, "_operator.getitem")
+    slots[table.PICK] = session.vouch(pick)
     try:
         slots[table.TABLE] = list(map(value, index.entries))
     except (TypeError, ValueError, RuntimeError) as error:
         raise LoadError(f"an array cannot be made here: {error}") from error
 
+    stubs = policy.missing == "stub"
+
     def run_slowly() -> Any:
         source = Source.of(_PROTO + graph + pickle.STOP)
-        machine = Machine(source, session, persistent_load, foreign=index.relayed or policy.inert)
+        repairs = index.relayed or not session.runs_code or bool(session.lacking) or stubs
+        machine = machine_for(source, session, persistent_load, repairs=repairs, placed=True)
         machine.memo = dict(enumerate(slots))
         return machine.load()
 
-    if index.relayed or not session.runs_code or policy.missing == "stub" or session.lacking:
+    if index.relayed or not session.runs_code or stubs or session.lacking:
         return run_slowly()
     try:
         return _FastUnpickler(graph, slots, session, persistent_load).load()
@@ -191,7 +199,7 @@ class _FastUnpickler(pickle.Unpickler):
     def find_class(self, module: str, qualname: str) -> Any:
         if module == _SLOT:
             return self._slots[int(qualname)]
-        found = (self._session.policy.find_class or self._session.find)(module, qualname)
+        found = self._session.find_class(module, qualname)
         if self._session.lacking:
             raise ImportError(f"{module}.{qualname}")
         return found

@@ -9,7 +9,6 @@ from gpupickle import containers
 from gpupickle.errors import WeightsError
 from gpupickle.files import StorageOptions, is_path, open_source
 from gpupickle.format.arrays import Array
-from gpupickle.format.source import Source
 from gpupickle.naming import Found, Survey
 from gpupickle.policy import Limits, Policy
 from gpupickle.registry import FITTERS
@@ -30,23 +29,16 @@ def weights(
     """
     if not _is_file(source):
         return {name: _get(found) for name, found in Survey(source).weights.items()}
-    from gpupickle.keras import files as keras_files
-
     with open_source(source, storage_options) as opened:
-        if keras_files.is_keras_file(opened):
-            return keras_files.read_weights(opened, limits=limits)
-        contents = read_inertly(opened, Policy(inert=True, limits=Limits.of(limits)))
+        contents = containers.read_all(opened, Session(Policy(inert=True, limits=Limits.of(limits))))
+    return arrays_of(contents)
+
+
+def arrays_of(contents: Any) -> dict[str, Array]:
+    """Every array in what an inert load gave."""
+    if isinstance(contents, containers.Named):
+        return contents.arrays
     return {name: np.asarray(found.array) for name, found in Survey(contents).arrays.items()}
-
-
-def read_inertly(source: Source, policy: Policy) -> Any:
-    """The object in a file, or a list of them if it has several."""
-    objects: list[Any] = []
-    with Session(policy) as session:
-        while not objects or source.head():
-            obj, source = containers.read(source, session)
-            objects.append(obj)
-    return objects if len(objects) > 1 else objects[0]
 
 
 def set_weights(

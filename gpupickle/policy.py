@@ -52,6 +52,7 @@ class Policy:
     limits: Limits = Limits()
     inert: bool = False  # import and call nothing: objects are stand-ins, and arrays `Held`
     values: bool = True  # False lets an inert load leave arrays unread, and full of zeros
+    verifies: bool = False  # test every checksum, and note the arrays that fail
     find_class: Callable[[str, str], Any] | None = None  # these two are an `Unpickler`'s
     persistent_load: Callable[[Any], Any] | None = None
 
@@ -63,6 +64,8 @@ class Policy:
                 "rename must map dotted names to names or objects, "
                 f"as {{'__main__.Net': Net, 'old.pkg': 'new.pkg'}} does, not {self.rename!r}"
             )
+        if self.trusted and not self.safe:
+            raise OptionError("trusted has no effect without safe=True")
         if self.encoding not in (None, "bytes"):
             try:
                 "".encode(str(self.encoding))

@@ -82,6 +82,7 @@ class Call:
 
 
 GETITEM = Name("_operator", "getitem")
+IGNORE = Name("_operator", "is_")  # a state setter for a state that has done its work by then
 
 
 def first(value: Any, *others: Any) -> Call:

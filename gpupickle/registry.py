@@ -127,6 +127,8 @@ RESOLVERS: Table[Callable[[str, str], Any]] = Table()
 # For other tools' files, by class or by marker: (obj, state) -> the state to set, or a
 # `Become`. `obj` may be a stand-in.
 REPAIRS: Table[Callable[[Any, Any], Any]] = Table()
+# By name, where a file's code is not trusted: (*args) -> whether it may be called with them.
+GUARDS: Table[Callable[..., bool]] = Table()
 LIBRARIES: Table[Library] = Table()
 # By the kind of a `Bound`: (on_host, device, extra) -> the value for this load.
 BINDINGS: Table[Callable[[Any, str, Any], Any]] = Table()

@@ -5,7 +5,8 @@ import contextvars
 import importlib
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -16,8 +17,13 @@ from gpupickle.memory import address_of
 from gpupickle.missing import construct, is_stand_in, stand_in
 from gpupickle.placement import Placement, is_importable, normalize
 from gpupickle.policy import Policy
+from gpupickle.presence import imported, is_present
 from gpupickle.records import Bound, pick
 from gpupickle.registry import BINDINGS, FALLBACKS, LIBRARIES, REPLACEMENTS, RESOLVERS
+from gpupickle.safety.trust import Trust, name_of_code
+
+if TYPE_CHECKING:
+    from gpupickle.machine import Machine
 
 _ACTIVE: contextvars.ContextVar["Session | None"] = contextvars.ContextVar("load", default=None)
 _NOTHING = object()
@@ -43,14 +49,6 @@ def import_name(module: str, qualname: str) -> Any:
     return found
 
 
-def imported(module: str, qualname: str) -> Any:
-    """What a name stands for if its module has been imported, or else None."""
-    found = sys.modules.get(module)
-    for name in qualname.split("."):
-        found = getattr(found, name, None)
-    return found
-
-
 class Block(NamedTuple):
     """Bytes that have been placed. Its views share them."""
 
@@ -64,6 +62,18 @@ class Block(NamedTuple):
         return self.library.view(self.handle, layout, offset, self.device)
 
 
+@dataclass
+class Findings:
+    """What the containers have learnt about a file."""
+
+    containers: list[str] = field(default_factory=list)  # outermost first
+    writer: dict[str, str] = field(default_factory=dict)
+    checksums: list[str] = field(default_factory=list)  # the kinds that cover its arrays
+    objects: int = 1
+    code: list[str] = field(default_factory=list)  # what it stores as bytecode
+    damaged: list[Array] = field(default_factory=list)  # bytes that failed one
+
+
 class Session:
     """Used as a context manager, whose end runs what was put off and reports what was missing."""
 
@@ -73,10 +83,20 @@ class Session:
         self.runs_code = not (policy.inert or policy.safe)  # whether stored bytecode may run
         self.lacking: dict[str, str] = {}  # each name that was not to be had, and why
         self.names: dict[tuple[str, str], Any] = {}  # what each pickled name resolved to
+        self.needed: set[tuple[str, str]] = set()  # those for which we have no replacement
+        self.vouched: dict[int, tuple[str, Any]] = {}  # by id: what may be called, and its name
+        self.trust = Trust(policy.trusted) if policy.safe else None
+        self.machine: Machine = None  # type: ignore[assignment]  # the innermost that is running
+        self.findings = Findings()
         self.notes: dict[str, Any] = {}  # for backends and containers, each under its own key
         self._locations: dict[tuple[str, str], tuple[Library, str]] = {}
         self._later: list[Callable[[], object]] = []
         self._depth = 0
+
+    @staticmethod
+    def idle() -> "Session":
+        """A session for looking at opcodes, which resolves and places nothing."""
+        return Session(Policy(inert=True))
 
     def __enter__(self) -> "Session":
         self._token = _ACTIVE.set(self)
@@ -93,6 +113,7 @@ class Session:
         finally:
             _ACTIVE.reset(self._token)
             self._later.clear()
+            self.vouched.clear()
             self.notes.clear()
 
     def later(self, action: Callable[[], object]) -> None:
@@ -118,13 +139,28 @@ class Session:
     @property
     def doomed(self) -> bool:
         """Whether the load will fail, and goes on only to list everything that is missing."""
+        if self.trust and self.trust.refused:
+            return True
         return bool(self.lacking) and self.policy.missing == "error" and not self.policy.inert
+
+    def find_class(self, module: str, qualname: str) -> Any:
+        """`find`, or the method of an `Unpickler` that overrides it."""
+        found = (self.policy.find_class or self.find)(module, qualname)
+        return self.vouch(found, f"{module}.{qualname}")
+
+    def vouch(self, function: Any, name: str = "") -> Any:
+        """Let even a file that is not trusted call `function`."""
+        self.vouched.setdefault(id(function), (name, function))
+        return function
 
     def find(self, module: str, qualname: str) -> Any:
         """What a pickled name stands for; a stand-in if it is not to be had."""
         if (module, qualname) not in self.names:
             renamed = self.renamed(module, qualname)
-            found = self._resolve(*renamed) if type(renamed) is tuple else renamed
+            if type(renamed) is tuple:
+                found = self.vouch(self._resolve(*renamed), ".".join(renamed))
+            else:
+                found = self._admitted(renamed, module, qualname)
             self.names[module, qualname] = found
         return self.names[module, qualname]
 
@@ -157,13 +193,19 @@ class Session:
         named = f"{module}.{qualname}" in REPLACEMENTS.user
         if named or self.renamed(module, qualname) != (module, qualname):
             return self.find(module, qualname)
-        return (
-            self.find(module, qualname) if alive and callable(imported(module, qualname)) else None
-        )
+        if self.trust and (module, qualname) in self.trust.objects:
+            return self.find(module, qualname)
+        alive = alive and callable(imported(module, qualname))
+        return self.find(module, qualname) if alive else None
 
     def lack_code(self, module: str, qualname: str, reason: str) -> None:
         """Note that a name, or the code stored under it, is not to be had."""
         self.lacking.setdefault(f"{module}.{qualname}", reason)
+
+    def stand_in_for(self, name: str) -> Any:
+        """A stand-in for a dotted name that this load has looked up."""
+        module, qualname = next((key for key in self.names if ".".join(key) == name), ("", name))
+        return stand_in(module, qualname)
 
     def has(self, package: str) -> bool:
         """Whether this load may use a library, and can."""
@@ -172,14 +214,22 @@ class Session:
     def _resolve(self, module: str, qualname: str) -> Any:
         name = f"{module}.{qualname}"
         if name in REPLACEMENTS.user and not self.policy.inert:
-            return REPLACEMENTS.user[name]
+            return self._admitted(REPLACEMENTS.user[name], module, qualname)
         resolver = RESOLVERS.named(module.partition(".")[0])
         found = REPLACEMENTS.builtin.get(name, NotImplemented)
         if found is NotImplemented and resolver:
             found = resolver(module, qualname)
-        if found is not NotImplemented:
-            return found
-        if not self.policy.inert:
+        return self.original(module, qualname) if found is NotImplemented else found
+
+    def original(self, module: str, qualname: str) -> Any:
+        """The very thing that a name stands for, if the policy allows it and it is there."""
+        self.needed.add((module, qualname))
+        if self.trust and (module, qualname) in self.trust.objects:
+            return self.trust.objects[module, qualname]
+        if self.trust and not self.trust.allows(module, qualname):
+            if self.policy.missing == "error" or is_present(module, qualname):
+                self.trust.refused.setdefault(f"{module}.{qualname}", "")
+        elif not self.policy.inert:
             try:
                 return import_name(module, qualname)
             except (ImportError, AttributeError) as error:
@@ -187,10 +237,20 @@ class Session:
                 self.lack_code(module, qualname, "" if absent else repr(error))
             except Exception as error:
                 self.lack_code(module, qualname, f"importing it raised {error!r}")
-        found = FALLBACKS.builtin.get(name, _NOTHING)
+        found = FALLBACKS.builtin.get(f"{module}.{qualname}", _NOTHING)
         return stand_in(module, qualname) if found is _NOTHING else found
 
+    def _admitted(self, chosen: Any, module: str, qualname: str) -> Any:
+        """What the caller put in place of a name. A safe load judges it by its own name."""
+        name = name_of_code(chosen) or (module, qualname)
+        if self.trust and not self.trust.allows(*name):
+            self.trust.refused.setdefault(".".join(name), "")
+            return stand_in(*name)
+        return self.vouch(chosen, ".".join(name))
+
     def _complaint(self) -> Exception:
+        if self.trust and self.trust.refused:
+            return self.trust.complaint()
         lines = [f"  {name}  ({why})" if why else f"  {name}" for name, why in self.lacking.items()]
         return MissingCodeError(
             "it needs code that this program does not have:\n" + "\n".join(sorted(lines)) + "\n"

@@ -20,11 +20,12 @@ from gpupickle.naming import Survey
 from gpupickle.native import run_graph
 from gpupickle.pickler import Hooks, pickle_graph
 from gpupickle.placement import is_host
+from gpupickle.presence import imported
 from gpupickle.records import Bound, DeviceText, Name, Record
 from gpupickle.reduction import Reducer
 from gpupickle.registry import REDUCERS
 from gpupickle.saving import index_of
-from gpupickle.session import Session, active_session, imported
+from gpupickle.session import Session, active_session
 from gpupickle.walking import holders, parts
 
 VERSION = 1

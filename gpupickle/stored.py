@@ -42,6 +42,7 @@ class Definition:
         self._body: tuple[bytes, list[Any]] | None = None
         self._name = f"{module}.{qualname}"
         self._session = session = active_session() or Session()
+        session.findings.code.append(self._name)
         self._problem = ""
         self._used = self._building = False
         runnable = python == PYTHON and session.runs_code
@@ -94,6 +95,9 @@ def use(definition: Definition) -> Any:
     if not definition._problem or session is not active_session():
         return definition._get()
     module, qualname = definition._args[:2]
+    if session.trust and session.policy.missing == "error":
+        remark = "stored as bytecode, which safe mode never runs: trust a class of your own"
+        session.trust.refused.setdefault(f"{module}.{qualname}", remark)
     session.lack_code(module, qualname, definition._problem)
     return stand_in(module, qualname, Call(use, definition))
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from gpupickle.backends.numpy import array_from
 from gpupickle.errors import SaveError, warn
 from gpupickle.format.arrays import Array, Layout, dtype_name, view
 from gpupickle.libraries import Library, OutOfMemoryError
@@ -154,8 +155,7 @@ def bind_key(data: Any, device: str, algorithm: str) -> Any:
 def rebuild_array(function: Any, args: Any, state: Any, aval: Any) -> Any:
     """JAX's own pickles, of any age. They name no device, and go to the default one."""
     session = current_session()
-    host = np.empty(0)  # all that `function`, which is NumPy's `_reconstruct`, would give
-    host.__setstate__(state)
+    host = array_from(state)  # `function` is NumPy's `_reconstruct`, and need not be called
     device = next(iter(_devices())) if session.has("jax") else "cpu"
     array = session.array(host, "jax", device)
     if not aval.get("weak_type"):

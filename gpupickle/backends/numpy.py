@@ -1,5 +1,6 @@
 """NumPy. Arrays and scalars are spelled with public names that hold from 1.22 to 2.x."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -7,15 +8,18 @@ import numpy as np
 from gpupickle.format.arrays import Array, dtype_name, numpy_dtype
 from gpupickle.libraries import Held
 from gpupickle.machine import raw_bytes
+from gpupickle.missing import is_stand_in
 from gpupickle.records import Name, Record
 from gpupickle.registry import (
     ACCESSORS,
     FALLBACKS,
+    GUARDS,
     REDUCERS,
     REPAIRS,
     REPLACEMENTS,
     RESOLVERS,
     Accessor,
+    Become,
 )
 from gpupickle.session import current_session
 
@@ -23,6 +27,7 @@ _VIEW = Name("numpy", "ndarray.view")
 _TAKE = Name("numpy", "take")
 _BOOL = Name("numpy", "bool_")  # NumPy 2 calls it `bool`, which NumPy 1 does not know
 _CORE = "numpy._core" if hasattr(np, "_core") and np.__version__ >= "2" else "numpy.core"
+_ALIGNED = 0x80  # among the flags of a structured dtype
 _PICKLING_METHODS = ("__reduce__", "__reduce_ex__", "__setstate__")
 
 # Saving
@@ -111,21 +116,80 @@ def from_buffer(data: Any, dtype: Any, shape: Any, order: Any, axes: Any = None)
     return array
 
 
+@REPLACEMENTS.add(f"{_CORE}.multiarray._reconstruct")
+def reconstruct(cls: Any, shape: Any, dtype: Any) -> Any:
+    """An array that waits for its state. One of a missing subclass is a plain array."""
+    return np.ndarray.__new__(np.ndarray if is_stand_in(cls) else cls, (0,), "b")
+
+
+@REPLACEMENTS.add("numpy.random.__RandomState_ctor")
+def random_state() -> Any:
+    return current_session().find("numpy.random", "RandomState")()
+
+
 @REPAIRS.add("numpy.ndarray")
 def repair_array(array: Array, state: Any) -> Any:
-    """Python 2 wrote the bytes as a string."""
-    if type(state) is tuple and len(state) in (4, 5):
-        return (*state[:-1], raw_bytes(current_session(), state[-1]))
-    return state
+    """Check what NumPy takes on trust. Python 2 wrote the bytes as a string."""
+    session = current_session()
+    if array.size:  # the flags of a torch Parameter that has loaded as its values
+        return state if session.runs_code and len(state) > 3 else Become(array)
+    if type(state) is not tuple or not any(isinstance(part, np.dtype) for part in state[:3]):
+        if session.runs_code or is_stand_in(state):
+            return state  # a subclass's own
+        raise ValueError("this is not the state of an array")
+    at = 0 if isinstance(state[1], np.dtype) else 1  # the oldest have no version
+    shape, dtype, _, data = state[at : at + 4]
+    count = len(data) if dtype.hasobject else len(data := raw_bytes(session, data))
+    if dtype.kind != "T" and count != math.prod(shape) * (dtype.hasobject or dtype.itemsize):
+        raise ValueError(f"an array of shape {shape} and dtype {dtype} has {count} items of data")
+    return (*state[: at + 3], data, *state[at + 4 :])
 
 
+def array_from(state: Any) -> Array:
+    """The array that has this state."""
+    array = np.empty(0)
+    array.__setstate__(repair_array(array, state))
+    return array
+
+
+@REPAIRS.add("numpy.dtype")
+def repair_dtype(dtype: np.dtype[Any], state: Any) -> Any:
+    """A dtype's state can pass raw bytes off as pointers, so an untrusted one is only read."""
+    if current_session().runs_code:
+        return state
+    _, order, subarray, names, fields, size, _, flags, *extra = state
+    made: Any = np.dtype(dtype.str)
+    if names is not None:
+        formats, offsets = [fields[name][0] for name in names], [fields[name][1] for name in names]
+        layout = {"names": names, "formats": formats, "offsets": offsets, "itemsize": size}
+        made = np.dtype(layout, align=bool(flags & _ALIGNED))  # type: ignore[call-overload]
+    elif subarray is not None:
+        made = np.dtype(tuple(subarray))
+    elif dtype.kind in "Mm":
+        unit, count, *_ = extra[0][1]
+        unit = unit.decode() if isinstance(unit, bytes) else unit
+        made = np.dtype(f"{dtype.kind}8" + ("" if unit == "generic" else f"[{count}{unit}]"))
+    elif dtype.kind in "SUV" and dtype.type.__module__ == "numpy":
+        made = np.dtype((dtype.type, size // 4 if dtype.kind == "U" else size))
+    elif dtype.type.__module__ != "numpy":
+        return Become(np.dtype(dtype.type))
+    return Become(made.newbyteorder(order) if order in "<>" and not made.fields else made)
+
+
+@GUARDS.add("numpy.ndarray")
+def _is_empty(shape: Any = None, dtype: Any = None, *buffer: Any) -> bool:
+    return not buffer and (shape == (0,) or (isinstance(dtype, np.dtype) and not dtype.itemsize))
+
+
+GUARDS.builtin["numpy.take"] = lambda *args: len(args) == 2 and type(args[0]) is np.ndarray
+GUARDS.builtin["numpy.ndarray.view"] = lambda *args: not any(map(is_stand_in, args))
+GUARDS.builtin["numpy.dtype"] = GUARDS.builtin["numpy.ndarray.view"]
 FALLBACKS.builtin.update(
     {
         "numpy.ndarray": np.ndarray,
         "numpy.ndarray.view": np.ndarray.view,
         "numpy.dtype": np.dtype,
         "numpy.take": np.take,
-        f"{_CORE}.multiarray._reconstruct": np.empty(0).__reduce__()[0],
     }
 )
 

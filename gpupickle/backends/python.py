@@ -4,14 +4,17 @@ import codecs
 import collections
 import copyreg
 import operator
+import os
 import sys
 from types import MethodType, ModuleType
 from typing import Any
 
 from gpupickle import state, stored
-from gpupickle.missing import Missing, construct, is_stand_in
+from gpupickle.errors import UnsafeError
+from gpupickle.missing import Missing, construct, is_stand_in, stand_in
 from gpupickle.records import Name
-from gpupickle.registry import FALLBACKS, NAMERS, REDUCERS, REPAIRS, REPLACEMENTS
+from gpupickle.registry import FALLBACKS, GUARDS, NAMERS, REDUCERS, REPAIRS, REPLACEMENTS, RESOLVERS
+from gpupickle.session import current_session
 
 
 @REDUCERS.add("builtins.module")
@@ -34,18 +37,23 @@ def reduce_method(method: MethodType) -> Any:
 @REPLACEMENTS.add("copyreg._reconstructor")
 def reconstruct(cls: Any, base: Any, value: Any) -> Any:
     """How protocols 0 and 1 make an instance."""
+    session = current_session()
     if not is_stand_in(cls):
-        return copyreg._reconstructor(cls, base, value)  # type: ignore[attr-defined]
+        if session.runs_code or base is object:
+            return copyreg._reconstructor(cls, base, value)  # type: ignore[attr-defined]
+        if base not in (dict, list, set, frozenset, tuple, str, int, float, bytes):
+            raise UnsafeError(f"it is not safe: it makes an instance by way of {base!r}")
+        return copyreg._reconstructor(cls, base, session.machine.call(base, (value,)))  # type: ignore[attr-defined]
     if value is None:
         return construct(cls, (), None, "new")
     return construct(Name("copyreg", "_reconstructor"), (cls, base, value), None, "call", like=cls)
 
 
 @NAMERS.add("gpupickle.stored.keras_model")
-def name_keras_model(stand_in: Any) -> Any:
+def name_keras_model(stub: Any) -> Any:
     from gpupickle.backends.keras import name_stored_model
 
-    return name_stored_model(stand_in)
+    return name_stored_model(stub)
 
 
 @REPAIRS.add(f"gpupickle.{state.KEY}")
@@ -58,12 +66,69 @@ def repair_portable_net(net: Any, packed: Any) -> Any:
     )
 
 
-def _encode(text: str, encoding: str) -> bytes:
+@REPLACEMENTS.add("_codecs.encode")
+def _encode(text: str, encoding: str = "utf-8") -> Any:
     """How protocols 0 to 2 spell bytes. Any other codec would be imported by name."""
-    if encoding not in ("latin1", "latin-1"):
+    if encoding not in ("latin1", "latin-1") and not current_session().runs_code:
         raise ValueError(f"bytes are not pickled as {encoding!r}")
-    return codecs.encode(text, "latin-1")
+    return codecs.encode(text, encoding)
 
+
+def _get_attribute(owner: Any, name: str) -> Any:
+    """`getattr` for a file that is not trusted: it is one more name, which the policy judges."""
+    session = current_session()
+    known = session.vouched.get(id(owner))
+    if known and isinstance(owner, type):
+        if owner.__module__.startswith("gpupickle.") and not name.startswith("_"):
+            return session.vouch(getattr(owner, name))  # one of our replacements
+        return session.find(owner.__module__, f"{owner.__qualname__}.{name}")
+    if session.policy.inert or is_stand_in(owner):
+        return stand_in("builtins", "getattr")(owner, name)
+    method = session.find(type(owner).__module__, f"{type(owner).__qualname__}.{name}")
+    return method if is_stand_in(method) else MethodType(method, owner)
+
+
+def set_attribute(owner: Any, name: str, value: Any) -> Any:
+    """`setattr` for a file that is not trusted: it can do no more than a state can."""
+    machine = current_session().machine
+    if is_stand_in(owner):
+        return stand_in("builtins", "setattr")(owner, name, value)
+    machine.check_own(owner)
+    machine.check_attribute(owner, name, value)
+    vars(owner)[name] = value
+    return None
+
+
+@RESOLVERS.add("builtins", "__builtin__")
+def resolve_builtin(module: str, qualname: str) -> Any:
+    if current_session().runs_code:  # "__main__" is dill's name for that module's globals
+        return vars(sys.modules["__main__"]) if qualname == "__main__" else NotImplemented
+    return {"getattr": _get_attribute, "setattr": set_attribute}.get(qualname, NotImplemented)
+
+
+@RESOLVERS.add("pathlib")
+def resolve_path(module: str, qualname: str) -> Any:
+    """Another system's path can only be a pure one. Python 3.13 has them in `pathlib._local`."""
+    foreign = "PosixPath" if os.name == "nt" else "WindowsPath"
+    pure = qualname == foreign and not current_session().policy.inert
+    return current_session().original("pathlib", f"Pure{qualname}" if pure else qualname)
+
+
+@GUARDS.add("builtins.bytes", "builtins.bytearray")
+def _is_given_its_contents(*args: Any) -> bool:
+    """A number would be a size to allocate, and any other codec would be imported by name."""
+    return all(type(arg) is bytes for arg in args) or args[1:] in (("latin-1",), ("latin1",))
+
+
+@GUARDS.add(*(f"builtins.{name}" for name in ("list", "tuple", "set", "frozenset", "dict")))
+@GUARDS.add("collections.OrderedDict", "collections.Counter")
+def _is_given_a_container(*args: Any) -> bool:
+    return all(type(arg) in (list, tuple, dict) for arg in args)
+
+
+GUARDS.builtin["builtins.str"] = lambda *args: all(type(arg) is str for arg in args[:1])
+GUARDS.builtin["builtins.print"] = lambda *args: False  # skorch only refers to it
+GUARDS.builtin["_operator.getitem"] = lambda *args: bool(args) and type(args[0]) in (list, tuple)
 
 # What an inert load needs to be real, to reach the arrays in a file.
 FALLBACKS.builtin.update(
@@ -77,7 +142,6 @@ FALLBACKS.builtin.update(
         "collections.OrderedDict": collections.OrderedDict,
         "copyreg.__newobj__": copyreg.__newobj__,  # type: ignore[attr-defined]
         "copyreg.__newobj_ex__": copyreg.__newobj_ex__,  # type: ignore[attr-defined]
-        "_codecs.encode": _encode,
         "_operator.getitem": operator.getitem,
         "gpupickle.stored.Definition": stored.Definition,
         "gpupickle.stored.use": stored.use,

@@ -6,16 +6,19 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from gpupickle import containers
+from gpupickle.defaults import stored_defaults
 from gpupickle.format.source import Source
 from gpupickle.machine import raw_bytes
+from gpupickle.missing import is_stand_in
 from gpupickle.naming import parts_of
-from gpupickle.registry import NAMERS, REDUCERS, REPAIRS, STATE_HOOKS, Part, StateHooks
-from gpupickle.session import current_session
+from gpupickle.registry import NAMERS, REDUCERS, REPAIRS, RESOLVERS, STATE_HOOKS, Part, StateHooks
+from gpupickle.session import active_session, current_session
 
 _NET = "skorch.net.NeuralNet"
 _PREFIXES = "cuda_dependent_attributes_"
 _BLOB = "__cuda_dependent_attributes__"
-_EMPTY_BLOB = pickle.dumps({}, 2)
+_EMPTY_BLOBS = [pickle.dumps({}, protocol) for protocol in range(2, 6)]
+_INITIALIZED = {"modules": "module", "criteria": "criterion", "optimizers": "optimizer"}
 
 
 def get_state(net: Any, getstate: Callable[[Any], Any]) -> Any:
@@ -25,7 +28,11 @@ def get_state(net: Any, getstate: Callable[[Any], Any]) -> Any:
     return {**getstate(twin), _PREFIXES: getattr(net, _PREFIXES)}
 
 
-STATE_HOOKS.builtin[_NET] = StateHooks(get_state, lambda net, state, setstate: setstate(net, state))
+def set_state(net: Any, state: Any, setstate: Callable[[Any, Any], None]) -> None:
+    setstate(net, repair_net(net, state) if active_session() else state)
+
+
+STATE_HOOKS.builtin[_NET] = StateHooks(get_state, set_state)
 
 
 @REDUCERS.add(_NET)
@@ -34,12 +41,30 @@ def reduce_net(net: Any) -> Any:
     return new, (type(net),), get_state(net, lambda twin: twin.__getstate__())
 
 
-@REPAIRS.add(f"skorch.{_BLOB}")
+@REPAIRS.add(_NET, f"skorch.{_BLOB}")
 def repair_net(net: Any, state: dict[str, Any]) -> dict[str, Any]:
     """Open the nested pickle under this load's policy, and leave skorch an empty one."""
+    session, state = current_session(), {**state}
+    if _BLOB in state and not (type(state[_BLOB]) is bytes and state[_BLOB] in _EMPTY_BLOBS):
+        hidden, _ = containers.read(Source.of(raw_bytes(session, state[_BLOB])), session)
+        state = {**state, **hidden, _BLOB: _EMPTY_BLOBS[0]}
+    if is_stand_in(net) or "portable_net" in state:
+        return state
+    added = {**stored_defaults(type(net), "skorch"), "_params_to_validate": set()}
+    added |= {f"_{kind}": [name] for kind, name in _INITIALIZED.items() if f"{name}_" in state}
+    return {**state, **{name: added[name] for name in added if name not in state}}
+
+
+@RESOLVERS.add("skorch")
+def resolve(module: str, qualname: str) -> Any:
     session = current_session()
-    hidden, _ = containers.read(Source.of(raw_bytes(session, state[_BLOB])), session)
-    return {**state, **hidden, _BLOB: _EMPTY_BLOB}
+    renamed = (module, qualname) == ("skorch.dataset", "CVSplit")
+    return session.find(module, "ValidSplit") if renamed else NotImplemented
+
+
+@REPAIRS.add("skorch.callbacks.base.Callback")
+def repair_callback(callback: Any, state: Any) -> Any:
+    return {**stored_defaults(type(callback), "skorch"), **state} if type(state) is dict else state
 
 
 @NAMERS.add(_NET, f"skorch.{_PREFIXES}")

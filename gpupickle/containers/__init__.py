@@ -1,31 +1,99 @@
 """Tell what a file is by its content, and read one object from it."""
 
-import pickletools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+from gpupickle.containers import archives, arrays, hdf5, pickles, torch, zfile
+from gpupickle.containers.hdf5 import Named
 from gpupickle.errors import EmptyFileError, LoadError
 from gpupickle.format import compression
 from gpupickle.format.reader import is_ours
 from gpupickle.format.source import Source
-from gpupickle.machine import Machine
 from gpupickle.native import load_native
 from gpupickle.session import Session
 
-# The opcodes that a pickle can begin with: those that need nothing on the stack.
-_OPENINGS = {ord(opcode.code) for opcode in pickletools.opcodes if not opcode.stack_before}
+__all__ = ["Named", "is_known", "read", "read_all"]
+
+
+class Container(NamedTuple):
+    name: str
+    matches: Callable[[bytes], bool]  # by the first bytes
+    read: Callable[[Source, Session], Any]
+
+
+def _begins(*magics: bytes) -> Callable[[bytes], bool]:
+    return lambda head: head.startswith(magics)
+
+
+def _decompress(source: Source, session: Session) -> Source:
+    name = compression.codec_of(source.head()) or ""
+    session.findings.checksums += [name] if name != "lzma" else []
+    return compression.decompressed(name, source, session.policy.limits.decompressed)
+
+
+# A reader that returns a source has only unwrapped another container. The order matters: a tar
+# or safetensors file can begin with any bytes.
+_CONTAINERS = (
+    Container("tar", archives.is_tar, archives.read_tar),
+    Container("safetensors", arrays.is_safetensors, arrays.read_safetensors),
+    *(Container(name, _begins(*c.magics), _decompress) for name, c in compression.CODECS.items()),
+    Container("joblib 0.9", _begins(b"ZF0x"), zfile.open_zfile),
+    Container("zip", _begins(b"PK\x03\x04", b"PK\x05\x06"), archives.read_zip),
+    Container("npy", _begins(b"\x93NUMPY"), arrays.read_npy),
+    Container("HDF5", _begins(hdf5.MAGIC), hdf5.read_hdf5),
+    Container("Keras pickle", hdf5.is_keras_pickle, hdf5.read_keras),
+    Container("torch legacy", torch.is_legacy, torch.read_legacy),
+    Container("pickle", pickles.is_pickle, pickles.read_pickle),
+)
+_OURS = Container("gpupickle", _begins(), load_native)
+_MISTAKES = {
+    b"version https://git-lfs": "it is a Git LFS pointer, not the file itself: run `git lfs pull`",
+    b"/annex/objects/": "it is a git-annex pointer, not the file itself: run `git annex get`",
+    (b"<!doctype html", b"<html", b"<head", b"<?xml"): (
+        "it is an HTML or XML page, most likely the error or preview page that a download gave: "
+        "fetch the raw file again"
+    ),
+}
+
+
+def is_known(source: Source) -> bool:
+    """Whether a file is surely one that `read` reads."""
+    head = source.head()
+    return is_ours(source) or any(container.matches(head) for container in _CONTAINERS)
 
 
 def read(source: Source, session: Session) -> tuple[Any, Source]:
     """Read the next object. Also returns the source in which any further one would be."""
+    head = source.head()
+    if not head:
+        raise EmptyFileError("it is empty" if not source.position else "it has no more objects")
+    container = _OURS if is_ours(source) else next((c for c in _CONTAINERS if c.matches(head)), None)
+    if container is None:
+        return _read_doubtful(source, session), source
+    if container.name not in session.findings.containers:
+        session.findings.containers.append(container.name)
     with session.nested():
-        head = source.head()
-        if not head:
-            raise EmptyFileError("it is empty" if not source.position else "it has no more objects")
-        if is_ours(source):
-            return load_native(source, session), source
-        if codec := compression.codec_of(head):
-            limit = session.policy.limits.decompressed
-            return read(compression.decompressed(codec, source, limit), session)
-        if head[0] not in _OPENINGS:
-            raise LoadError(f"it is not a pickle: it begins with {head[:16]!r}")
-        return Machine(source, session).load(), source
+        result = container.read(source, session)
+        return read(result, session) if isinstance(result, Source) else (result, source)
+
+
+def read_all(source: Source, session: Session) -> Any:
+    """A whole load: of the object in a file, or of a list of them if it has several."""
+    objects: list[Any] = []
+    with session:
+        while not objects or source.head().strip(b"\r\n\0 "):
+            obj, source = read(source, session)
+            objects.append(obj)
+    session.findings.objects = len(objects)
+    return objects if len(objects) > 1 else objects[0]
+
+
+def _read_doubtful(source: Source, session: Session) -> Any:
+    head = source.head()
+    for starts, message in _MISTAKES.items():
+        if head.removeprefix(b"\xef\xbb\xbf").lstrip().lower().startswith(starts):  # type: ignore[arg-type]
+            raise LoadError(message)
+    if not pickles.may_be_pickle(head):
+        raise LoadError(f"it is not a pickle or another known format: it begins with {head[:16]!r}")
+    session.findings.containers.append("pickle")
+    return pickles.read_pickle(source, session)

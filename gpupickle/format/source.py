@@ -7,10 +7,11 @@ import pickletools
 import shutil
 import stat
 import tempfile
+import weakref
 from collections.abc import Callable
 from typing import Any
 
-from gpupickle.errors import DamagedFileError, LoadError
+from gpupickle.errors import LoadError, TruncatedError
 
 HEAD = 512  # enough to tell any container, tar being the last to show itself
 _GULP = 8 << 20
@@ -52,10 +53,10 @@ class Source:
         """A source over bytes in memory."""
         return cls(io.BytesIO(data), name)
 
-    def head(self) -> bytes:
-        """The next bytes, left unread. On a stream it stops at the end of a short pickle."""
+    def head(self, nbytes: int = HEAD) -> bytes:
+        """The next bytes, left unread. A stream gives `HEAD` at most, or one short pickle."""
         if self.size is not None:
-            head = self.read_some(HEAD)
+            head = self.read_some(nbytes)
             self.seek(self.position - len(head))
             return head
         while len(self._ahead) < HEAD and not _is_whole_pickle(self._ahead):
@@ -93,7 +94,13 @@ class Source:
 
     def read(self, nbytes: int) -> bytes:
         """Read exactly `nbytes`."""
-        if nbytes > 1:
+        if nbytes < HEAD and not (self._ahead or self.allowance):  # most of a pickle is read so
+            data: bytes = self.file.read(nbytes) or b""
+            if len(data) == nbytes:
+                self.position += nbytes
+                return data
+            self._ahead = data
+        else:
             self.need(nbytes)
         data = self.read_some(nbytes)
         if len(data) < nbytes:
@@ -169,6 +176,12 @@ class Source:
         source.position = self.position
         return source
 
+    def part(self, start: int, nbytes: int) -> "Source":
+        """A source for some of this one, which must be able to seek."""
+        if start < 0 or nbytes < 0 or start + nbytes > (self.size or 0):
+            raise _truncated(self.size or 0, start + nbytes)
+        return Source(io.BufferedReader(_Slice(self, start, nbytes)), self.name)
+
     def spooled(self) -> "Source":
         """The rest of this source as one that can seek, by way of a temporary file if need be."""
         if self.size is not None:
@@ -176,7 +189,9 @@ class Source:
         spool = tempfile.TemporaryFile()  # noqa: SIM115 - it lasts as long as the new source
         shutil.copyfileobj(Window(self), spool, _GULP)
         spool.seek(0)
-        return Source(spool, self.name, self.folder)
+        spooled = Source(spool, self.name, self.folder)
+        weakref.finalize(spooled, spool.close)
+        return spooled
 
 
 class Window(io.RawIOBase):
@@ -199,6 +214,32 @@ class Window(io.RawIOBase):
         self._source.need(0)
         view[: len(data)] = data
         return len(data)
+
+
+class _Slice(io.RawIOBase):
+    def __init__(self, source: Source, start: int, nbytes: int) -> None:
+        self._source, self._start, self._nbytes = source, start, nbytes
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._nbytes)[whence]
+        if position < 0:
+            raise OSError("cannot seek to before the start")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        view = memoryview(buffer).cast("B")[: max(self._nbytes - self._position, 0)]
+        if view:
+            self._source.read_at(self._start + self._position, view)
+        self._position += len(view)
+        return len(view)
 
 
 def _seeks(file: Any) -> bool:
@@ -229,5 +270,5 @@ def _is_whole_pickle(data: bytes) -> bool:
         return False
 
 
-def _truncated(size: int, needed: int) -> DamagedFileError:
-    return DamagedFileError(f"it is truncated: it has {size:,} bytes, and needs {needed:,} or more")
+def _truncated(size: int, needed: int) -> TruncatedError:
+    return TruncatedError(f"it is truncated: it has {size:,} bytes, and needs {needed:,} or more")

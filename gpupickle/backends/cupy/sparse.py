@@ -48,7 +48,7 @@ def bind_sparse(on_host: Any, device: str, name: str) -> Any:
                 return cls._from_parts(*parts, shape)
             return cls(parts, shape)
 
-    return make
+    return current_session().vouch(make)
 
 
 class _Pickled:

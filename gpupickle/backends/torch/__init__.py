@@ -1,5 +1,5 @@
 """PyTorch."""
 
-from gpupickle.backends.torch import modules, storage, tensors, weights
+from gpupickle.backends.torch import modules, rebuilding, storage, tensors, upgrades, weights
 
-__all__ = ["modules", "storage", "tensors", "weights"]
+__all__ = ["modules", "rebuilding", "storage", "tensors", "upgrades", "weights"]

@@ -49,7 +49,7 @@ def edit_data_parallel(wrapper: Any, state: dict[str, Any]) -> dict[str, Any]:
 @REPAIRS.add(_DATA_PARALLEL)
 def repair_data_parallel(wrapper: Any, state: Any) -> Any:
     session = current_session()
-    if not (session.policy.inert or session.has("torch")):
+    if session.machine.placed or not (session.policy.inert or session.has("torch")):
         return state
     return {**state, **{key: session.bind(b) for key, b in _parallel_devices(state).items()}}
 

@@ -6,9 +6,10 @@ import numpy as np
 
 from gpupickle.backends.torch.storage import import_torch, record_of
 from gpupickle.libraries import ACCELERATORS
+from gpupickle.missing import is_stand_in
 from gpupickle.placement import kind_of
-from gpupickle.records import Bound, Call, Name
-from gpupickle.registry import BINDINGS, REDUCERS
+from gpupickle.records import IGNORE, Bound, Call, Name
+from gpupickle.registry import BINDINGS, REDUCERS, REPAIRS, REPLACEMENTS, Become
 from gpupickle.session import current_session
 
 _PARAMETER = Name("torch.nn", "Parameter")
@@ -23,7 +24,6 @@ _GENERATOR = Name("torch", "Generator")
 _SET_STATE = Name("torch", "Generator.set_state")
 _MANUAL_SEED = Name("torch", "Generator.manual_seed")
 _FROM_NUMPY = Name("torch", "from_numpy")
-_IGNORE = Name("_operator", "is_")  # a state setter for a state that has done its work by then
 _INTEGERS = {"torch.qint8": "int8", "torch.quint8": "uint8", "torch.qint32": "int32"}
 
 
@@ -62,7 +62,7 @@ def _state(tensor: Any) -> tuple[Any, ...]:
         return (state,)
     parts = state if isinstance(state, tuple) else (state,)
     calls = [Call(setattr, tensor, *item) for part in parts for item in (part or {}).items()]
-    return (calls, None, None, _IGNORE) if calls else ()
+    return (calls, None, None, IGNORE) if calls else ()
 
 
 def _values(tensor: Any) -> Any:
@@ -106,6 +106,15 @@ def reduce_device(device: Any) -> Any:
     return Bound(_DEVICE("cpu"), "torch.device", str(device))
 
 
+@REPLACEMENTS.add("torch.device")
+def rebuild_device(kind: str, index: int | None = None) -> Any:
+    session = current_session()
+    make = session.original("torch", "device")
+    if kind not in ACCELERATORS and (kind != "cpu" or is_stand_in(make)):
+        return make(kind) if index is None else make(kind, index)
+    return session.bind(Bound(make("cpu"), "torch.device", kind if index is None else f"{kind}:{index}"))
+
+
 @BINDINGS.add("torch.device")
 def bind_device(on_host: Any, device: str, extra: None) -> Any:
     return import_torch().device(current_session().follow(device, "torch"))
@@ -119,6 +128,19 @@ def reduce_generator(generator: Any) -> Any:
         return _SET_STATE(_GENERATOR(), _FROM_NUMPY(state))
     reseeded = _MANUAL_SEED(_GENERATOR(), generator.initial_seed())
     return Bound(reseeded, "torch.generator", str(generator.device), state.tobytes())
+
+
+@REPAIRS.add("torch._C.Generator")
+def repair_generator(generator: Any, state: tuple[int, int | None, Any]) -> Any:
+    """Only a GPU's generator has an offset."""
+    session, (seed, offset, data) = current_session(), state
+    if not is_stand_in(generator) and (generator.device.type == "cpu") == (offset is None):
+        return seed, offset, data.cpu()
+    if offset is None:
+        return state
+    fresh = session.original("torch", "Generator")()
+    reseeded = session.original("torch", "Generator.manual_seed")(fresh, seed)
+    return Become(session.bind(Bound(reseeded, "torch.generator", "cuda", bytes(data.tolist()))))
 
 
 @BINDINGS.add("torch.generator")

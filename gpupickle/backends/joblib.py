@@ -1,0 +1,74 @@
+"""joblib, which writes each array after a wrapper in the pickle, or until 0.9 in a file beside it."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from gpupickle.backends.numpy import array_from
+from gpupickle.containers.arrays import read_array, read_npy
+from gpupickle.containers.zfile import open_zfile
+from gpupickle.errors import LoadError
+from gpupickle.format.source import Source
+from gpupickle.missing import is_stand_in
+from gpupickle.registry import REPAIRS, REPLACEMENTS, Become
+from gpupickle.session import current_session
+
+_PACKAGES = ("joblib", "sklearn.externals.joblib")
+_MODULES = [f"{p}.numpy_pickle{suffix}" for p in _PACKAGES for suffix in ("", "_compat")]
+
+
+@REPLACEMENTS.add(*(f"{module}.NumpyArrayWrapper" for module in _MODULES))
+class _Inline:
+    pass
+
+
+@REPLACEMENTS.add(*(f"{m}.{z}NDArrayWrapper" for m in _MODULES for z in ("", "Z")))
+class _Beside:
+    pass
+
+
+@REPAIRS.add(f"{__name__}._Inline")
+def read_inline(wrapper: _Inline, state: dict[str, Any]) -> Become:
+    session = current_session()
+    source, dtype = session.machine.source, state["dtype"]
+    if state.get("numpy_array_alignment_bytes") is not None and not dtype.hasobject:
+        source.read(source.read(1)[0])
+    return _finish(read_array(source, session, state["shape"], dtype, state["order"]), state)
+
+
+@REPAIRS.add(f"{__name__}._Beside")
+def read_beside(wrapper: _Beside, state: dict[str, Any]) -> Become:
+    session = current_session()
+    with _companion(state["filename"], session.machine.source.folder) as source:
+        if "state" not in state:
+            return _finish(read_npy(source, session), state)
+        stream = open_zfile(source, session)
+        shape, dtype, _ = state["state"][-3:]
+        data = stream.read(int(np.prod(shape)) * dtype.itemsize)
+        return _finish(array_from((*state["state"], data)), state)
+
+
+def _finish(array: Any, state: dict[str, Any]) -> Become:
+    containers = current_session().findings.containers
+    containers += [] if "joblib" in containers else ["joblib"]
+    cls = state.get("subclass", np.ndarray)
+    plain = is_stand_in(cls) or cls in (type(array), np.memmap)
+    return Become(array if plain else np.ndarray.view(array, type=cls))
+
+
+@contextlib.contextmanager
+def _companion(name: str, folder: str | None) -> Iterator[Source]:
+    if folder is None:
+        raise LoadError(
+            f"its arrays are in files beside it, such as {name!r}, so it needs a local path"
+        )
+    path = os.path.realpath(os.path.join(folder, name))
+    if os.path.dirname(path) != os.path.realpath(folder) or os.path.basename(name) != name:
+        raise LoadError(f"it names the file {name!r}, which is outside its own folder")
+    if not os.path.isfile(path):
+        raise LoadError(f"it needs the file {name!r}, which joblib wrote beside it")
+    with open(path, "rb") as file:
+        yield Source(file, path)

@@ -1,0 +1,32 @@
+"""scikit-learn, as far as an old Pipeline around a net needs it."""
+
+import importlib
+from typing import Any
+
+from gpupickle.backends import joblib
+from gpupickle.defaults import stored_defaults
+from gpupickle.registry import REPAIRS, RESOLVERS
+from gpupickle.session import current_session
+
+__all__ = ["joblib"]  # of which it once bundled a copy
+
+
+@RESOLVERS.add("sklearn")
+def resolve(module: str, qualname: str) -> Any:
+    """0.22 made private the modules in which most classes are defined."""
+    package, _, last = module.rpartition(".")
+    if current_session().runs_code and "." in package:
+        for candidate in module, f"{package}._{last}", package:
+            try:
+                return getattr(importlib.import_module(candidate), qualname)
+            except (ImportError, AttributeError):
+                continue
+    return NotImplemented
+
+
+@REPAIRS.add("sklearn.base.BaseEstimator")
+def repair_estimator(estimator: Any, state: Any) -> Any:
+    if type(state) is not dict:
+        return state
+    added = stored_defaults(type(estimator), "sklearn")
+    return {**state, **{name: added[name] for name in added if name not in state}}
