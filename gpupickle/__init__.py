@@ -3,6 +3,8 @@
 import importlib
 from types import ModuleType
 
+from gpupickle.ambient import portable
+from gpupickle.conversion import convert
 from gpupickle.errors import (
     DamagedFileError,
     DeviceError,
@@ -13,6 +15,7 @@ from gpupickle.errors import (
     SaveError,
     UnsafeError,
 )
+from gpupickle.inspection import inspect, verify
 from gpupickle.loading import Unpickler, load, loads
 from gpupickle.missing import Missing
 from gpupickle.mixin import PortableNet
@@ -36,21 +39,25 @@ __all__ = [
     "Unpickler",
     "UnsafeError",
     "__version__",
+    "convert",
     "dump",
     "dumps",
+    "inspect",
     "load",
     "loads",
+    "portable",
     "register_array",
     "register_reducer",
     "register_replacement",
     "set_weights",
     "unwrap",
+    "verify",
     "weights",
 ]
 
 
 def __getattr__(name: str) -> ModuleType:
-    """Import `gpupickle.keras` when it is first used."""
-    if name != "keras":
+    """Import `gpupickle.keras`, `.dask` or `.ray` when it is first used."""
+    if name not in ("keras", "dask", "ray"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return importlib.import_module(f"{__name__}.{name}")

@@ -24,7 +24,7 @@ def foreign_writer(args: tuple[Any, ...]) -> str | None:
     if len(args) <= 16:  # 3.10's line table covers all of the code, and the older one did not
         writer = "Python 3.10" if sum(args[_LINES][::2]) == len(code) else "Python 3.8 or 3.9"
         return None if writer == HERE else writer
-    resume = next((number for number in code[::2] if number in _RESUMES), 0)
+    resume = next((number for number in _RESUMES if number in code[::2]), 0)
     writers = [f"Python {version}" for version in _RESUMES.get(resume, ())]
     if resume == dis.opmap.get("RESUME") and _fits(code):
         return None

@@ -6,13 +6,17 @@ import inspect
 from typing import Any
 
 
-@functools.cache
 def stored_defaults(cls: type, package: str) -> dict[str, Any]:
     """The default of each parameter that `package`'s constructors of `cls` keep as an attribute.
 
     A library adds an option with a default that keeps the old behaviour, so that is the value
     for an object that was saved before the option existed.
     """
+    return dict(_stored_defaults(cls, package))
+
+
+@functools.cache
+def _stored_defaults(cls: type, package: str) -> dict[str, Any]:
     defaults: dict[str, Any] = {}
     stored = set()
     for base in reversed(cls.__mro__):

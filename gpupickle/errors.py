@@ -23,6 +23,12 @@ class LoadError(GPUPickleError, pickle.UnpicklingError):
 class DamagedFileError(LoadError):
     """A file is truncated, fails a checksum or contradicts itself."""
 
+    @classmethod
+    def in_arrays(cls, names: list[str], otherwise: str) -> "DamagedFileError":
+        more = f" and {len(names) - 8} more" if names[8:] else ""
+        what = f"array {', '.join(map(repr, names[:8]))}{more}" if names else otherwise
+        return cls(f"it is damaged: {what} fails its checksum")
+
 
 class DeviceError(LoadError):
     """A device is unknown, absent or full."""

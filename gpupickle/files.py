@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Iterator, Mapping
 from typing import IO, Any
 
+from gpupickle import remote
 from gpupickle.errors import LoadError, OptionError
 from gpupickle.format.atomic import atomic_write
 from gpupickle.format.source import Source
@@ -26,7 +27,9 @@ def is_path(file: object) -> bool:
 def open_source(file: File, storage_options: StorageOptions = None) -> Iterator[Source]:
     """Open a file to read. A `LoadError` that is raised meanwhile is given the file's name."""
     with contextlib.ExitStack() as stack:
-        if isinstance(file, str | os.PathLike):
+        if isinstance(file, str) and remote.is_url(file):
+            source = Source(stack.enter_context(remote.open_to_read(file, storage_options)), file)
+        elif isinstance(file, str | os.PathLike):
             path = os.fsdecode(file)
             stream = stack.enter_context(open(path, "rb"))
             source = Source(stream, path, os.path.dirname(os.path.abspath(path)))
@@ -52,6 +55,10 @@ def open_sink(
     file: File, fsync: bool | None = None, storage_options: StorageOptions = None
 ) -> Iterator[Any]:
     """Open a file to write. What a path named before stays whole unless the block succeeds."""
+    if isinstance(file, str) and remote.is_url(file):
+        with remote.open_to_write(file, storage_options) as stream:
+            yield stream
+        return
     if isinstance(file, str | os.PathLike):
         with atomic_write(file, fsync) as stream:
             yield stream

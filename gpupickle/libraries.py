@@ -74,6 +74,7 @@ class Held(np.ndarray[Any, Any]):
 
     library = "numpy"
     device = "cpu"
+    __hash__ = object.__hash__  # type: ignore[assignment]  # a tensor may be a key
 
     def __array_finalize__(self, source: Any) -> None:
         if isinstance(source, Held):

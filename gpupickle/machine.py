@@ -13,9 +13,12 @@ from collections.abc import Callable
 from types import CodeType
 from typing import Any, ClassVar
 
+import numpy as np
+
 from gpupickle import bytecode, missing
 from gpupickle.errors import DamagedFileError, GPUPickleError, LoadError
 from gpupickle.format.source import Source
+from gpupickle.libraries import Held
 from gpupickle.missing import ENTRIES, ITEMS, Missing, StandIn, is_stand_in, name_of
 from gpupickle.placement import device_attributes
 from gpupickle.registry import REPAIRS, Become
@@ -169,7 +172,7 @@ class Machine(_PythonUnpickler):  # type: ignore[misc]
         if isinstance(obj, Missing):
             obj = obj.__dict__.setdefault(ENTRIES, {})
         for key, value in zip(items[::2], items[1::2], strict=True):
-            obj[key] = value
+            obj[key.view(Held) if type(key) is np.ndarray else key] = value  # once a tensor
 
     def _attempt(self, what: str, function: Callable[..., Any], /, *args: Any) -> Any:
         try:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpupickle.missing import ARGS, PARTS, STATE, Missing
+from gpupickle.missing import ARGS, EFFECTS, PARTS, STATE, Missing
 from gpupickle.registry import ACCESSORS, NAMERS, Accessor, Part
 from gpupickle.walking import ATOMS
 
@@ -63,8 +63,8 @@ class Survey:
         while queue:
             name, order, part = queue.popleft()
             value = part.value
-            accessor = None if _holds_objects(value) else self._accessor(type(value))
-            if id(value) in self._seen and (aside or accessor is None):
+            accessor = self._accessor(type(value)) if _may_be_array(value) else None
+            if id(value) in self._seen and (aside or not (accessor or _wraps_array(value))):
                 continue
             self._seen[id(value)] = value
             if accessor is not None:
@@ -142,6 +142,16 @@ def _holds_objects(obj: Any) -> bool:
     return issubclass(type(obj), np.ndarray) and obj.dtype == object
 
 
+def _may_be_array(obj: Any) -> bool:
+    return not (_holds_objects(obj) or issubclass(type(obj), Missing))
+
+
+def _wraps_array(obj: Any) -> bool:
+    """A stand-in such as that of ``Parameter(array)`` has, like an array, all of its names."""
+    args = _vars(obj).get(ARGS) if issubclass(type(obj), Missing) else None
+    return bool(args) and type(args) is tuple and isinstance(args[0], np.ndarray)
+
+
 def _item(container: Any, key: Any, value: Any, name: str) -> Part:
     mutable = isinstance(container, MutableMapping) or not isinstance(container, Mapping)
     return Part(
@@ -165,7 +175,7 @@ def _tuple_items(obj: Any, replace: Callable[[Any], None] | None) -> Iterator[Pa
 def _recipe(name: str, value: Any) -> Iterator[Part]:
     """A stand-in such as that of ``Parameter(array, True)`` goes by the name of what it wraps."""
     if name not in (ARGS, STATE) or type(value) is not tuple:
-        yield Part("", value)
+        yield Part("", value, aside=name == EFFECTS)
         return
     holders = [item for item in value if _may_hold_arrays(item)]
     for index, item in enumerate(value):

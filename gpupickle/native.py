@@ -37,7 +37,7 @@ def load_native(source: Source, session: Session) -> Any:
     reader = Reader(source)
     index = reader.index
     session.findings.writer.update(index.writer)
-    session.findings.checksums.append("xxh3")
+    session.found("checksums", "xxh3")
     places = [session.locate(library, device) for _, library, device in index.payloads]
     blocks = _read_blocks(reader, places, session.policy) if session.policy.values else None
     if blocks is None and session.policy.verifies:
@@ -128,9 +128,7 @@ def _damage(reader: Reader, graph: bytes) -> DamagedFileError:
         names = [name for name, array in arrays if is_damaged(getattr(array, "entry", None))]
     except GPUPickleError:
         names = []
-    listed = ", ".join(map(repr, names[:8])) + (f" and {len(names) - 8} more" if names[8:] else "")
-    what = f"array {listed}" if names else f"payload {reader.damaged[0][0]}"
-    return DamagedFileError(f"it is damaged: {what} fails its checksum")
+    return DamagedFileError.in_arrays(names, f"payload {reader.damaged[0][0]}")
 
 
 def run_graph(

@@ -30,7 +30,9 @@ def weights(
     if not _is_file(source):
         return {name: _get(found) for name, found in Survey(source).weights.items()}
     with open_source(source, storage_options) as opened:
-        contents = containers.read_all(opened, Session(Policy(inert=True, limits=Limits.of(limits))))
+        contents = containers.read_all(
+            opened, Session(Policy(inert=True, limits=Limits.of(limits)))
+        )
     return arrays_of(contents)
 
 

@@ -15,10 +15,12 @@ from gpupickle.format.table import SLOTS
 from gpupickle.missing import StandIn
 from gpupickle.records import Bound, Call, DeviceText, Name, Record, pick
 from gpupickle.reduction import PROTOCOL, Reducer
+from gpupickle.registry import replaced_name
 from gpupickle.walking import ATOMS, path_to
 
 MAX_DEPTH = 1_000_000
 _LEVELS_PER_THREAD = 100
+_WITH_OPCODES = (ATOMS - {complex}) | {dict, list, tuple, set, frozenset, bytearray}
 
 
 def _entry() -> None:
@@ -47,6 +49,8 @@ class Graph:
     entries: list[Record | Name | DeviceText] = field(default_factory=list)
     classes: list[type] = field(default_factory=list)  # of the objects in it
     code: list[Any] = field(default_factory=list)  # what was stored by value
+    libraries: set[str] = field(default_factory=set)  # of its arrays and of what names a device
+    devices: set[str] = field(default_factory=set)
     relayed: bool = False  # whether it holds stand-ins
 
 
@@ -85,7 +89,7 @@ class _Speller:
             Name: self._tabled,
             DeviceText: self._tabled,
             Call: lambda call: call.reduced,
-            Bound: lambda bound: (pick, (tuple(bound), 0)),
+            Bound: self._bound,
             StandIn: self._stand_in,
         }
 
@@ -93,7 +97,7 @@ class _Speller:
         buffer = io.BytesIO()
         pickler = kind(buffer, PROTOCOL)
         pickler.memo = {id(seed): (slot, seed) for slot, seed in enumerate(_SEEDS)}
-        pickler.reducer_override = self._spell
+        pickler.reducer_override = self._spell if kind is _FastPickler else self._spell_as_c_asks
         if self._hooks.persistent_id:
             pickler.persistent_id = self._hooks.persistent_id
         self.current = obj
@@ -102,7 +106,14 @@ class _Speller:
         self._graph.opcodes = b"".join((buffer.getbuffer()[2:-1], pickle.MEMOIZE))
         self._graph.classes = list(self.reduce.ways)
         self._graph.code = self._definitions.defined
+        records = [entry for entry in self._graph.entries if type(entry) is Record]
+        self._graph.libraries.update(record.library for record in records)
+        self._graph.devices.update(record.device for record in records)
         return self._graph
+
+    def _spell_as_c_asks(self, obj: Any) -> Any:
+        """The Python pickler, unlike the C one, also asks about the types that have opcodes."""
+        return NotImplemented if type(obj) in _WITH_OPCODES else self._spell(obj)
 
     def _spell(self, obj: Any) -> Any:
         form = self._forms.get(type(obj))
@@ -113,6 +124,8 @@ class _Speller:
         reduced = override(obj) if override else NotImplemented
         if reduced is NotImplemented and type(obj) is not FunctionType:
             reduced = self.reduce(obj)
+        if reduced is NotImplemented and (name := replaced_name(obj)):
+            reduced = Name(*name.rsplit(".", 1))
         if reduced is NotImplemented and self._hooks.by_value:
             reduced = self._definitions.reduce(obj)
         form = self._forms.get(type(reduced))
@@ -122,6 +135,11 @@ class _Speller:
         entries = self._graph.entries
         entries.append(entry)
         return _entry, (_TABLE, len(entries) - 1)
+
+    def _bound(self, bound: Bound) -> Any:
+        self._graph.libraries.add(bound.kind.partition(".")[0])
+        self._graph.devices.add(bound.device)
+        return pick, (tuple(bound), 0)
 
     def _stand_in(self, cls: StandIn) -> Any:
         self._graph.relayed = True

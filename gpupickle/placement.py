@@ -112,6 +112,10 @@ class Placement:
         first = self._first_of_kind(kind_of(text))
         return self.of_value(text, self._held[first]) if first else None
 
+    @property
+    def has_moved(self) -> bool:
+        return any(device != target for (device, _), target in self._targets.items())
+
     def _first_of_kind(self, kind: str) -> str | None:
         return next((device for device in self._held if kind_of(device) == kind), None)
 

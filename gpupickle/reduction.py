@@ -4,6 +4,7 @@ import copyreg
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from gpupickle.missing import Missing
 from gpupickle.placement import device_attributes
 from gpupickle.records import DeviceText
 from gpupickle.registry import REDUCERS, STATE_EDITS
@@ -44,7 +45,8 @@ class Reducer:
 
     def _learn(self, cls: type) -> _Way:
         own = [self._dispatch_table[cls]] if cls in self._dispatch_table else []
-        self.ways[cls] = _Way(own + REDUCERS.all_for(cls), STATE_EDITS.all_for(cls))
+        registered = [] if issubclass(cls, Missing) else REDUCERS.all_for(cls)  # despite its name
+        self.ways[cls] = _Way(own + registered, STATE_EDITS.all_for(cls))
         return self.ways[cls]
 
 

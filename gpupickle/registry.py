@@ -44,11 +44,16 @@ class Table(Generic[T]):
         backends.activate(name)
         return self.builtin.get(name, default)
 
+    def user_classes(self) -> dict[type, T]:
+        """What users have registered, by class, as far as those have been imported."""
+        found = {_imported(key): value for key, value in list(self.user.items())}
+        return {cls: value for cls, value in found.items() if cls is not None}
+
     def users_for(self, cls: type) -> list[T]:
         """What users have registered for a class and its bases, nearest first."""
         if not self.user:
             return []
-        users = {_imported(key): value for key, value in list(self.user.items())}
+        users = self.user_classes()
         found = (users.get(base, self.user.get(dotted_name(base))) for base in cls.__mro__)
         return [value for value in found if value is not None]
 
@@ -75,7 +80,7 @@ class Table(Generic[T]):
         return [value for value in found if value is not None]
 
 
-def _imported(key: type | str) -> object:
+def _imported(key: type | str) -> type | None:
     """The class that a public name such as "torch.nn.Linear" stands for, if it is imported."""
     if isinstance(key, type):
         return key
@@ -122,6 +127,8 @@ STATE_HOOKS: Table[StateHooks] = Table()
 # Loading. What a pickled name stands for: always, or else only when it is not to be had.
 REPLACEMENTS: Table[Any] = Table()
 FALLBACKS: Table[Any] = Table()
+# The replacements that a resolver gives, so that one that is saved again gets its name back.
+STANDS_FOR: Table[Any] = Table()
 # By top-level package: (module, qualname) -> what the name stands for, or NotImplemented.
 RESOLVERS: Table[Callable[[str, str], Any]] = Table()
 # For other tools' files, by class or by marker: (obj, state) -> the state to set, or a
@@ -133,6 +140,11 @@ LIBRARIES: Table[Library] = Table()
 # By the kind of a `Bound`: (on_host, device, extra) -> the value for this load.
 BINDINGS: Table[Callable[[Any, str, Any], Any]] = Table()
 
+# For `portable()`. By library: (patcher) -> None, to install its hooks.
+PATCHES: Table[Callable[[Any], None]] = Table()
+# By class: a `Bound` that is to take a loaded object's place, or a dict of them by attribute.
+FOLLOWERS: Table[Callable[[Any], Any]] = Table()
+
 # Weights. A namer, by class or by marker, gives an object's parts as its users know them.
 NAMERS: Table[Callable[[Any], Iterable[Part]]] = Table()
 ACCESSORS: Table[Accessor] = Table()
@@ -140,6 +152,14 @@ ACCESSORS: Table[Accessor] = Table()
 FITTERS: Table[Callable[[Any, dict[str, Array], object], dict[str, Array]]] = Table()
 # By class: what a wrapper, live or a stand-in, wraps.
 WRAPPERS: Table[Callable[[Any], Any]] = Table()
+
+
+def replaced_name(code: Any) -> str | None:
+    """The name in whose place a load put one of our backends' classes or functions."""
+    if not str(code.__module__).startswith(f"{backends.__name__}."):
+        return None
+    known = {**REPLACEMENTS.builtin, **STANDS_FOR.builtin}
+    return next((name for name, replacement in known.items() if replacement is code), None)
 
 
 class Become(NamedTuple):

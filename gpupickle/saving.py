@@ -14,6 +14,7 @@ from gpupickle.files import File, StorageOptions, is_path, open_sink
 from gpupickle.format import compression
 from gpupickle.format.index import Entry, Global, Index
 from gpupickle.format.writer import Writer
+from gpupickle.gathering import save_gathered
 from gpupickle.packing import Packing
 from gpupickle.pickler import Graph, Hooks, pickle_graph
 from gpupickle.progress import progress_bar
@@ -32,6 +33,7 @@ def dump(
     fsync: bool | None = None,
     by_value: bool = True,
     unwrap: bool = False,
+    gather: bool = False,
     progress: bool = False,
     storage_options: StorageOptions = None,
 ) -> None:
@@ -44,13 +46,24 @@ def dump(
     :param by_value: store the code of lambdas and of classes from ``__main__``, with a warning.
         False stores names only.
     :param unwrap: save ``unwrap(obj)``.
+    :param gather: for sharded torch tensors. Call it on every rank; rank 0 writes the file.
     :param progress: show a progress bar.
     :param storage_options: for fsspec, when `file` is a URL.
     """
     _check_protocol(protocol)
     if unwrap:
         obj = wrappers.unwrap(obj)
-    save(obj, file, Hooks(by_value=by_value), compress, fsync, progress, storage_options)
+
+    def take_apart() -> Graph:
+        return _take_apart(obj, Hooks(by_value=by_value))
+
+    def write(graph: Graph) -> None:
+        write_graph(graph, file, compress, fsync, progress, storage_options)
+
+    if gather:
+        save_gathered(take_apart, write)
+    else:
+        write(take_apart())
 
 
 def dumps(
@@ -99,13 +112,19 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         """Write `obj` to the file."""
         persistent_id = getattr(self, "persistent_id", None)
         hooks = Hooks(self.reducer_override, persistent_id, self.dispatch_table, self._by_value)
-        save(obj, self._file, hooks)
+        write_graph(_take_apart(obj, hooks), self._file)
 
 
-def save(
-    obj: Any,
+def _take_apart(obj: Any, hooks: Hooks) -> Graph:
+    graph = pickle_graph(obj, hooks)
+    if graph.code:
+        _warn_of_code(obj, graph)
+    return graph
+
+
+def write_graph(
+    graph: Graph,
     file: File,
-    hooks: Hooks,
     compress: str | None = None,
     fsync: bool | None = None,
     progress: bool = False,
@@ -113,9 +132,6 @@ def save(
 ) -> None:
     """The one save path."""
     codec = None if compress is None else compression.compressor(compress)
-    graph = pickle_graph(obj, hooks)
-    if graph.code:
-        _warn_of_code(obj, graph)
     index, packing = index_of(graph)
     writer = Writer(index, graph.opcodes, packing.fetches, ordered=packing.ordered)
     packing.synchronize()

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from gpupickle.errors import LoadError, MissingCodeError
+from gpupickle.errors import GPUPickleError, LoadError, MissingCodeError
 from gpupickle.format.arrays import Array, Layout, check_bounds
 from gpupickle.libraries import NUMPY, Holding, Library
 from gpupickle.memory import address_of
@@ -73,6 +73,10 @@ class Findings:
     code: list[str] = field(default_factory=list)  # what it stores as bytecode
     damaged: list[Array] = field(default_factory=list)  # bytes that failed one
 
+    def add(self, kind: str, name: str, instead_of: str = "") -> None:
+        names = [each for each in getattr(self, kind) if each != instead_of]
+        setattr(self, kind, names if name in names else [*names, name])
+
 
 class Session:
     """Used as a context manager, whose end runs what was put off and reports what was missing."""
@@ -104,11 +108,11 @@ class Session:
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         try:
+            for action in () if error or self.doomed else self._later:  # which may put off more
+                self._attempt(action)
             if self.doomed and (error is None or isinstance(error, Exception)):
                 raise self._complaint() from None
             if error is None:
-                for action in self._later:  # which may put off more
-                    action()
                 self.placement.conclude()
         finally:
             _ACTIVE.reset(self._token)
@@ -116,9 +120,23 @@ class Session:
             self.vouched.clear()
             self.notes.clear()
 
+    @staticmethod
+    def _attempt(action: Callable[[], object]) -> None:
+        try:
+            action()
+        except (GPUPickleError, MemoryError):
+            raise
+        except Exception as error:
+            raise LoadError(f"it was read, but making it work here failed: {error!r}") from error
+
     def later(self, action: Callable[[], object]) -> None:
         """Do something once the whole object is built, when every neighbour has its state."""
         self._later.append(action)
+
+    def found(self, kind: str, name: str, instead_of: str = "") -> None:
+        """Add to the findings, unless it is only about a blob within a pickle."""
+        if self.machine is None:
+            self.findings.add(kind, name, instead_of)
 
     @contextlib.contextmanager
     def nested(self) -> Iterator[None]:

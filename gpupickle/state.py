@@ -21,9 +21,9 @@ from gpupickle.native import run_graph
 from gpupickle.pickler import Hooks, pickle_graph
 from gpupickle.placement import is_host
 from gpupickle.presence import imported
-from gpupickle.records import Bound, DeviceText, Name, Record
-from gpupickle.reduction import Reducer
-from gpupickle.registry import REDUCERS
+from gpupickle.records import Bound, Call, DeviceText, Name, Record
+from gpupickle.reduction import Reducer, edit_state
+from gpupickle.registry import REDUCERS, STATE_EDITS
 from gpupickle.saving import index_of
 from gpupickle.session import Session, active_session
 from gpupickle.walking import holders, parts
@@ -32,6 +32,7 @@ VERSION = 1
 KEY = "portable_net"
 
 _NET = -1  # the persistent id of the net itself; those of other outside objects count from 0
+_FORMS = (Bound, Call, DeviceText)  # which only our pickler can spell
 _DEEPEST = 100  # a part that lies deeper than this might overflow the outer pickler's stack
 
 
@@ -42,10 +43,13 @@ def is_packed(state: Any) -> bool:
 def pack(net: Any, state: Any) -> dict[str, Any]:
     """Make `state`, which is `net`'s, safe to hand to any pickler."""
     reduce = Reducer()
+    state = edit_state(net, state, STATE_EDITS.all_for(type(net)))
+    tables = [part for part in (state if type(state) is tuple else [state]) if type(part) is dict]
+    edited = {id(v) for table in tables for v in table.values() if type(v) in _FORMS}
     seen, ours = holders(
         state,
         lambda obj: () if obj is net else parts(obj, reduce),
-        lambda obj, depth: obj is not net and _needs_us(obj, depth),
+        lambda obj, depth: id(obj) in edited or (obj is not net and _needs_us(obj, depth)),
     )
     outside: list[Any] = []
     numbers = {id(net): _NET}

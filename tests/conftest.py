@@ -1,11 +1,11 @@
 import os
-from pathlib import Path
 
 import pytest
 
-from tests.machines import ROOT, Machine
+from tests.machines import Machine
 
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
+os.environ["OMP_NUM_THREADS"] = "1"  # so that every process rounds alike
 os.environ.pop("GPUPICKLE_DEVICE", None)
 
 
@@ -31,12 +31,3 @@ _plain = _machine(
     "A process with no GPU, in which gpupickle cannot be imported.",
     without=["gpupickle", "cupy", "cupyx"],
 )
-
-
-@pytest.fixture(scope="session")
-def real_corpus():
-    """Files that other people made on real GPUs. They are not ours to ship."""
-    folder = Path(os.environ.get("GPUPICKLE_CORPUS", ROOT.parent / "shared" / "corpus")) / "real"
-    if not folder.is_dir():
-        pytest.skip("the corpus of other people's files is not here")
-    return folder

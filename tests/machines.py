@@ -18,6 +18,8 @@ import cloudpickle
 import pytest
 
 ROOT = Path(__file__).parent.parent
+CORPUS = Path(os.environ.get("GPUPICKLE_CORPUS", ROOT.parent / "shared" / "corpus"))
+REAL_CORPUS = CORPUS / "real"  # other people's files, which are not ours to ship
 SIMULATOR = ROOT / "tests" / "cudasim" / "run"
 # The tests' own process sees no GPU. This is what it would have seen.
 VISIBLE = os.environ.setdefault("GPUPICKLE_TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "*"))
@@ -63,9 +65,9 @@ class Machine:
     function does not expect is an error. The packages in `without` cannot be imported.
     """
 
-    def __init__(self, gpus=0, *, without=(), env=None, **options):
+    def __init__(self, gpus=0, *, without=(), env=None, python=sys.executable, **options):
         prefix, base = launcher(gpus, **options)
-        command = [*prefix, sys.executable, "-m", "tests.machines", *without]
+        command = [*prefix, python, "-m", "tests.machines", *without]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         self._process = subprocess.Popen(command, env={**base, **(env or {})}, **pipes)
 

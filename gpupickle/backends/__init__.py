@@ -22,6 +22,7 @@ BACKENDS = {
     "theano": "theano",
     "lasagne": "theano",
     "nolearn": "theano",
+    "pygpu": "theano",
     "chainer": "chainer",
     "cuml": "cuml",
     "gnumpy": "gnumpy",
@@ -29,6 +30,7 @@ BACKENDS = {
     "joblib": "joblib",
     "dill": "dill",
     "__builtin__": "python",
+    "functools": "python",
     "pathlib": "python",
     "builtins": "python",
     "copyreg": "python",
@@ -45,6 +47,10 @@ MARKERS = {
     "param_groups": "torch",
     "cuda_dependent_attributes_": "skorch",
     "__cuda_dependent_attributes__": "skorch",
+    "_persistent": "chainer",
+    "input_layer": "lasagne",
+    "input_layers": "lasagne",
+    "train_history_": "nolearn",
     "portable_net": "gpupickle",
 }
 

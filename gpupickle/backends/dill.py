@@ -4,16 +4,17 @@ import builtins
 import types
 from typing import Any
 
-from gpupickle.registry import RESOLVERS
+from gpupickle.registry import RESOLVERS, STANDS_FOR
 from gpupickle.session import current_session
 
 _OLD_TYPES = {
-    **{"ObjectType": "object", "TypeType": "type", "ClassType": "type", "DictType": "dict"},
-    **{"ListType": "list", "TupleType": "tuple", "SetType": "set", "SliceType": "slice"},
-    **{"IntType": "int", "FloatType": "float", "BooleanType": "bool", "StringType": "str"},
+    "ObjectType": "object", "TypeType": "type", "ClassType": "type", "DictType": "dict",
+    "ListType": "list", "TupleType": "tuple", "SetType": "set", "SliceType": "slice",
+    "IntType": "int", "FloatType": "float", "BooleanType": "bool", "StringType": "str",
 }
 
 
+@STANDS_FOR.add("dill._dill._load_type")
 def _load_type(name: str) -> Any:
     session = current_session()
     name = _OLD_TYPES.get(name, name)
@@ -23,6 +24,7 @@ def _load_type(name: str) -> Any:
     return session.original("dill._dill", "_load_type")(name)
 
 
+@STANDS_FOR.add("dill._dill._create_array")
 def _create_array(function: Any, args: Any, state: Any, attributes: Any = None) -> Any:
     machine = current_session().machine
     array = machine.build(machine.call(function, tuple(args)), state)

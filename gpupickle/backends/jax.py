@@ -16,7 +16,7 @@ from gpupickle.registry import ACCESSORS, BINDINGS, LIBRARIES, REDUCERS, REPLACE
 from gpupickle.session import current_session
 
 _ARRAYS = ("jaxlib._jax.ArrayImpl", "jaxlib.xla_extension.ArrayImpl")
-_KEYS = "jax._src.prng.PRNGKeyArray"
+_KEYS = ("jax._src.prng.PRNGKeyArray", "jax._src.random.prng.PRNGKeyArray")
 _KINDS = {"gpu": "cuda", "rocm": "cuda", "metal": "mps"}
 _WARNED = "JAX precision"
 
@@ -136,7 +136,7 @@ def bind_array(array: Any, device: str, extra: dict[str, Any]) -> Any:
     return _jax().device_put(array, sharding) if sharding else array
 
 
-@REDUCERS.add(_KEYS)
+@REDUCERS.add(*_KEYS)
 def reduce_key(key: Any) -> Bound:
     random = _jax().random
     return Bound(random.key_data(key), "jax.key", "cpu", str(random.key_impl(key)))

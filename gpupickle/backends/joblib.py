@@ -1,4 +1,4 @@
-"""joblib, which writes each array after a wrapper in the pickle, or until 0.9 in a file beside it."""
+"""joblib, which writes each array after a wrapper in the pickle, or until 0.9 in its own file."""
 
 import contextlib
 import os
@@ -52,8 +52,7 @@ def read_beside(wrapper: _Beside, state: dict[str, Any]) -> Become:
 
 
 def _finish(array: Any, state: dict[str, Any]) -> Become:
-    containers = current_session().findings.containers
-    containers += [] if "joblib" in containers else ["joblib"]
+    current_session().findings.add("containers", "joblib", instead_of="pickle")
     cls = state.get("subclass", np.ndarray)
     plain = is_stand_in(cls) or cls in (type(array), np.memmap)
     return Become(array if plain else np.ndarray.view(array, type=cls))

@@ -1,6 +1,7 @@
 """NumPy. Arrays and scalars are spelled with public names that hold from 1.22 to 2.x."""
 
 import math
+import sys
 from typing import Any
 
 import numpy as np
@@ -158,10 +159,11 @@ def repair_dtype(dtype: np.dtype[Any], state: Any) -> Any:
     if current_session().runs_code:
         return state
     _, order, subarray, names, fields, size, _, flags, *extra = state
-    made: Any = np.dtype(dtype.str)
+    made: Any = np.dtype(dtype.str[1:])
     if names is not None:
         formats, offsets = [fields[name][0] for name in names], [fields[name][1] for name in names]
         layout = {"names": names, "formats": formats, "offsets": offsets, "itemsize": size}
+        layout["titles"] = [(*fields[name], None)[2] for name in names]
         made = np.dtype(layout, align=bool(flags & _ALIGNED))  # type: ignore[call-overload]
     elif subarray is not None:
         made = np.dtype(tuple(subarray))
@@ -173,7 +175,8 @@ def repair_dtype(dtype: np.dtype[Any], state: Any) -> Any:
         made = np.dtype((dtype.type, size // 4 if dtype.kind == "U" else size))
     elif dtype.type.__module__ != "numpy":
         return Become(np.dtype(dtype.type))
-    return Become(made.newbyteorder(order) if order in "<>" and not made.fields else made)
+    swapped = order == ("<" if sys.byteorder == "big" else ">") and not made.fields
+    return Become(made.newbyteorder() if swapped else made)
 
 
 @GUARDS.add("numpy.ndarray")

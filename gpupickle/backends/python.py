@@ -13,7 +13,7 @@ from gpupickle import state, stored
 from gpupickle.errors import UnsafeError
 from gpupickle.missing import Missing, construct, is_stand_in, stand_in
 from gpupickle.records import Name
-from gpupickle.registry import FALLBACKS, GUARDS, NAMERS, REDUCERS, REPAIRS, REPLACEMENTS, RESOLVERS
+from gpupickle.registry import FALLBACKS, GUARDS, NAMERS, REDUCERS, REPAIRS, REPLACEMENTS, RESOLVERS, STANDS_FOR
 from gpupickle.session import current_session
 
 
@@ -74,20 +74,22 @@ def _encode(text: str, encoding: str = "utf-8") -> Any:
     return codecs.encode(text, encoding)
 
 
-def _get_attribute(owner: Any, name: str) -> Any:
+@STANDS_FOR.add("builtins.getattr")
+def _get_attribute(owner: Any, name: str, *default: Any) -> Any:
     """`getattr` for a file that is not trusted: it is one more name, which the policy judges."""
     session = current_session()
     known = session.vouched.get(id(owner))
-    if known and isinstance(owner, type):
+    if known and isinstance(owner, type) and not is_stand_in(owner):
         if owner.__module__.startswith("gpupickle.") and not name.startswith("_"):
             return session.vouch(getattr(owner, name))  # one of our replacements
         return session.find(owner.__module__, f"{owner.__qualname__}.{name}")
     if session.policy.inert or is_stand_in(owner):
-        return stand_in("builtins", "getattr")(owner, name)
+        return stand_in("builtins", "getattr")(owner, name, *default)
     method = session.find(type(owner).__module__, f"{type(owner).__qualname__}.{name}")
     return method if is_stand_in(method) else MethodType(method, owner)
 
 
+@STANDS_FOR.add("builtins.setattr")
 def set_attribute(owner: Any, name: str, value: Any) -> Any:
     """`setattr` for a file that is not trusted: it can do no more than a state can."""
     machine = current_session().machine
@@ -126,6 +128,21 @@ def _is_given_a_container(*args: Any) -> bool:
     return all(type(arg) in (list, tuple, dict) for arg in args)
 
 
+@GUARDS.add("functools.partial")
+def _needs_no_guard(function: Any = None, *args: Any) -> bool:
+    """Whatever holds a partial may call it, and no guard would see that."""
+    known = current_session().vouched.get(id(function))
+    return known is not None and GUARDS.named(known[0]) is None
+
+
+@REPAIRS.add("functools.partial")
+def repair_partial(partial: Any, state: Any) -> Any:
+    if not (current_session().runs_code or is_stand_in(partial) or state[0] is partial.func):
+        raise UnsafeError("it is not safe: it swaps the function of a partial")
+    return state
+
+
+GUARDS.add("copyreg.__newobj__", "copyreg.__newobj_ex__")(lambda *args: False)  # but as opcodes
 GUARDS.builtin["builtins.str"] = lambda *args: all(type(arg) is str for arg in args[:1])
 GUARDS.builtin["builtins.print"] = lambda *args: False  # skorch only refers to it
 GUARDS.builtin["_operator.getitem"] = lambda *args: bool(args) and type(args[0]) in (list, tuple)

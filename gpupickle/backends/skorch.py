@@ -51,6 +51,7 @@ def repair_net(net: Any, state: dict[str, Any]) -> dict[str, Any]:
     if is_stand_in(net) or "portable_net" in state:
         return state
     added = {**stored_defaults(type(net), "skorch"), "_params_to_validate": set()}
+    added |= {"history_": state["history"]} if "history" in state else {}
     added |= {f"_{kind}": [name] for kind, name in _INITIALIZED.items() if f"{name}_" in state}
     return {**state, **{name: added[name] for name in added if name not in state}}
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from gpupickle.containers import archives, arrays, hdf5, pickles, torch, zfile
 from gpupickle.containers.hdf5 import Named
-from gpupickle.errors import EmptyFileError, LoadError
+from gpupickle.errors import EmptyFileError, LoadError, TruncatedError
 from gpupickle.format import compression
 from gpupickle.format.reader import is_ours
 from gpupickle.format.source import Source
@@ -27,8 +27,12 @@ def _begins(*magics: bytes) -> Callable[[bytes], bool]:
 
 def _decompress(source: Source, session: Session) -> Source:
     name = compression.codec_of(source.head()) or ""
-    session.findings.checksums += [name] if name != "lzma" else []
-    return compression.decompressed(name, source, session.policy.limits.decompressed)
+    if name != "lzma":
+        session.found("checksums", name)
+    inner = compression.decompressed(name, source, session.policy.limits.decompressed)
+    if not inner.head():
+        raise TruncatedError(f"it is truncated: nothing comes out of its {name} stream")
+    return inner
 
 
 # A reader that returns a source has only unwrapped another container. The order matters: a tar
@@ -67,11 +71,12 @@ def read(source: Source, session: Session) -> tuple[Any, Source]:
     head = source.head()
     if not head:
         raise EmptyFileError("it is empty" if not source.position else "it has no more objects")
-    container = _OURS if is_ours(source) else next((c for c in _CONTAINERS if c.matches(head)), None)
+    container = (
+        _OURS if is_ours(source) else next((c for c in _CONTAINERS if c.matches(head)), None)
+    )
     if container is None:
         return _read_doubtful(source, session), source
-    if container.name not in session.findings.containers:
-        session.findings.containers.append(container.name)
+    session.found("containers", container.name)
     with session.nested():
         result = container.read(source, session)
         return read(result, session) if isinstance(result, Source) else (result, source)
@@ -95,5 +100,5 @@ def _read_doubtful(source: Source, session: Session) -> Any:
             raise LoadError(message)
     if not pickles.may_be_pickle(head):
         raise LoadError(f"it is not a pickle or another known format: it begins with {head[:16]!r}")
-    session.findings.containers.append("pickle")
+    session.found("containers", "pickle")
     return pickles.read_pickle(source, session)

@@ -28,15 +28,15 @@ def read_zip(source: Source, session: Session) -> Any:
     archive = Zip(source, session)
     with _leaving(source, archive.end):
         if folder := torch.zip_folder(archive.names):
-            _call_it("torch zip", "zip", session)
+            session.found("containers", "torch zip", instead_of="zip")
             return torch.read_zip(archive, folder, session)
         if "pkl" in archive.names:
-            _call_it("Theano zip", "zip", session)
+            session.found("containers", "Theano zip", instead_of="zip")
             return _read_theano(archive, session)
         if {"config.json", "model.weights.h5"} <= {*archive.names}:
             raise LoadError("it is a Keras 3 archive: open it with keras.saving.load_model")
         if archive.names and all(name.endswith(".npy") for name in archive.names):
-            _call_it("npz", "zip", session)
+            session.found("containers", "npz", instead_of="zip")
             return {name[:-4]: _read_member(archive, name, session) for name in archive.names}
         return {name: _read_member(archive, name, session) for name in archive.names}
 
@@ -46,10 +46,10 @@ def read_tar(source: Source, session: Session) -> Any:
     archive = Tar(source)
     with _leaving(source, archive.end):
         if {"storages", "tensors", "pickle"} <= {*archive.names}:
-            _call_it("torch tar", "tar", session)
+            session.found("containers", "torch tar", instead_of="tar")
             return torch.read_tar(archive, session)
         if "_pkl" in archive.names:
-            _call_it("Blocks tar", "tar", session)
+            session.found("containers", "Blocks tar", instead_of="tar")
             return _read_blocks(archive, session)
         return {name: _read_member(archive, name, session) for name in archive.names}
 
@@ -58,13 +58,6 @@ def read_tar(source: Source, session: Session) -> Any:
 def _leaving(source: Source, end: int) -> Iterator[None]:
     yield
     source.seek(end)
-
-
-def _call_it(name: str, instead_of: str, session: Session) -> None:
-    found = session.findings.containers
-    if found[-1] == instead_of:
-        found.pop()
-    found += [] if name in found else [name]
 
 
 def _read_member(archive: Members, name: str, session: Session) -> Any:

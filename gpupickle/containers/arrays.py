@@ -20,9 +20,9 @@ SAFETENSORS_DTYPES = {
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
     **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
-    **{"BF16": "bfloat16", "C64": "complex64", "F8_E8M0": "float8_e8m0fnu"},
-    **{"F8_E4M3": "float8_e4m3fn", "F8_E4M3FNUZ": "float8_e4m3fnuz"},
-    **{"F8_E5M2": "float8_e5m2", "F8_E5M2FNUZ": "float8_e5m2fnuz"},
+    "BF16": "bfloat16", "C64": "complex64", "F8_E8M0": "float8_e8m0fnu",
+    "F8_E4M3": "float8_e4m3fn", "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2": "float8_e5m2", "F8_E5M2FNUZ": "float8_e5m2fnuz",
 }
 _LONGEST_HEADER = 100_000_000  # the safetensors library's own limit
 _WORTH_SKIPPING = 1 << 16
@@ -40,7 +40,9 @@ def read_bytes(source: Source, session: Session, nbytes: Any) -> Array:
             return np.zeros(nbytes, np.uint8)  # which takes no memory until it is written to
         host = allocate(nbytes)
     except (MemoryError, OverflowError, ValueError) as error:
-        raise LoadError(f"it declares an array of {nbytes:,} bytes, for which there is no room") from error
+        raise LoadError(
+            f"it declares an array of {nbytes:,} bytes, for which there is no room"
+        ) from error
     source.readinto(host)
     return host
 

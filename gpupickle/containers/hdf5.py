@@ -57,7 +57,7 @@ def read_hdf5(source: Source, session: Session) -> Any:
     except Exception as error:
         raise DamagedFileError(f"its HDF5 structure is truncated or damaged: {error}") from error
     if is_keras:
-        session.findings.containers[-1] = "Keras HDF5"
+        session.found("containers", "Keras HDF5", instead_of="HDF5")
         source.seek(start)
         return read_keras(source, session)
     source.seek(start + size)

@@ -82,7 +82,7 @@ class Zip(Members):
                 "if that is expected, pass limits={'decompressed_bytes': ...}"
             )
         if all(member.CRC or not member.file_size for member in members):
-            session.findings.checksums.append("CRC-32")
+            session.found("checksums", "CRC-32")
 
     def open(self, name: str) -> Source:
         """A member, checked against its checksum as a whole before any of it is used."""

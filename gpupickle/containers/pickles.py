@@ -28,7 +28,7 @@ class Scanner(Machine):
     def _ignore(self, *args: Any) -> Any:
         return object()
 
-    call = new = extend = update = _ignore
+    call = new = extend = update = _ignore  # type: ignore[assignment]
 
     def build(self, obj: Any, state: Any) -> Any:
         return obj

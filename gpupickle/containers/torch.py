@@ -135,7 +135,9 @@ def read_tar(archive: Members, session: Session) -> Any:
             shape, strides = (numbers[:rank], numbers[rank:]) if rank else ((0,), (1,))
             objects[key] = _storages().rebuild_tensor(objects[storage], offset, shape, strides)
     except (ValueError, TypeError, KeyError) as error:
-        raise DamagedFileError(f"its tables of storages and tensors are damaged: {error!r}") from error
+        raise DamagedFileError(
+            f"its tables of storages and tensors are damaged: {error!r}"
+        ) from error
 
     def persistent_load(pid: Any) -> Any:
         return pid[0] if isinstance(pid, tuple) else objects[int(pid)]
@@ -146,7 +148,9 @@ def read_tar(archive: Members, session: Session) -> Any:
 def _plain(source: Source, session: Session, kind: type) -> Any:
     value = machine_for(source, session).load()
     if type(value) is not kind:
-        raise DamagedFileError(f"it has a {type(value).__name__} where torch wrote a {kind.__name__}")
+        raise DamagedFileError(
+            f"it has a {type(value).__name__} where torch wrote a {kind.__name__}"
+        )
     return value
 
 

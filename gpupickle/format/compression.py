@@ -21,14 +21,19 @@ class _ZlibReader(io.RawIOBase):
         self._codec = zlib.decompressobj()
 
     def readinto(self, buffer: Any) -> int:
-        while not self._codec.eof:
-            compressed = self._codec.unconsumed_tail or self._file.read(_CHUNK)
+        while True:
+            compressed = self._codec.unconsumed_tail
+            if self._codec.eof:  # another stream may follow, as it may for every other codec
+                compressed = self._codec.unused_data or self._file.read(_CHUNK)
+                if not compressed.startswith(b"x"):
+                    return 0
+                self._codec = zlib.decompressobj()
+            compressed = compressed or self._file.read(_CHUNK)
             if data := self._codec.decompress(compressed, len(buffer)):
                 buffer[: len(data)] = data
                 return len(data)
-            if not compressed:
+            if not compressed and not self._codec.eof:
                 raise EOFError("the stream ends early")
-        return 0
 
 
 def _zstd_compressor() -> Any:
@@ -123,13 +128,16 @@ class _Decompressing(io.RawIOBase):
     def __init__(self, name: str, source: Source) -> None:
         self._name = name
         self._reader = CODECS[name].reader(Window(source))
+        self._ended = False  # or each of many nested streams would ask the next again and again
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
         try:
-            return int(self._reader.readinto(memoryview(buffer)[: 2 * _CHUNK]))
+            count = 0 if self._ended else self._reader.readinto(memoryview(buffer)[: 2 * _CHUNK])
+            self._ended = not count
+            return int(count)
         except (GPUPickleError, MemoryError):
             raise
         except EOFError as error:

@@ -113,11 +113,12 @@ def reading(
 
 @contextlib.contextmanager
 def _blaming_the_file(*others: type[Exception]) -> Iterator[None]:
+    symptoms: tuple[type[Exception], ...] = (*_SYMPTOMS, *others)
     try:
         yield
     except GPUPickleError:
         raise
-    except (*_SYMPTOMS, *others) as error:
+    except symptoms as error:
         detail = f"{type(error).__name__}: {error!s:.200}"
         raise DamagedFileError(f"it is damaged, or not as Keras writes files ({detail})") from error
 

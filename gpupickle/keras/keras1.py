@@ -105,7 +105,7 @@ def _respell(layer: Layer, orderings: set[str]) -> None:
         raise refusal(layer, f"normalizes in mode {old['mode']}, which later Keras lacks")
     if kind == "Embedding":
         options = _OPTIONS | _EMBEDDING_OPTIONS
-        obsolete = (*_OBSOLETE, "dropout")
+        obsolete: tuple[str, ...] = (*_OBSOLETE, "dropout")
     else:
         options = _OPTIONS | {"output_dim": "units"}
         obsolete = (*_OBSOLETE, *_KERNEL_SIZE, "input_dim", "dim_ordering", "output_shape")

@@ -97,7 +97,7 @@ def pair_up(target: Layer, source: Layer) -> list[tuple[Any, Any]]:
         empty = Layer("Layer", "", {})
         pairs = (pair_up(x, stored.get(x.name, empty)) for x in target.core.children)
         return [pair for found in pairs for pair in found]
-    variables = [pair for leaf in target.leaves() for pair in leaf.arrays]
+    variables: list[tuple[str, Any]] = [pair for leaf in target.leaves() for pair in leaf.arrays]
     arrays = [pair for leaf in source.leaves() for pair in leaf.arrays]
     by_role = {stock.role_of(name): (name, array) for name, array in arrays}
     if sorted(stock.role_of(name) for name, _ in variables) == sorted(by_role) and len(

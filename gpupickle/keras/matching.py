@@ -141,7 +141,8 @@ def _holders(model: Layer, found: list[Bundle]) -> tuple[list[Layer], list[tuple
         bare = [x.name for x in leaves if not any(_is_named(b.scope, x) for b in found)]
         raise LoadError(
             f"the file has weights for {len(found)} layers of {model.name!r}, which has "
-            f"{len(leaves)}. Only in the file: {_listed(spare)}. Only in the model: {_listed(bare)}."
+            f"{len(leaves)}. Only in the file: {_listed(spare)}. "
+            f"Only in the model: {_listed(bare)}."
         )
     return leaves, twins
 

@@ -24,7 +24,7 @@ def upgrade(stored: dict[str, Any], old: list[str], new: list[str], keras: int) 
     for key in _PER_OUTPUT:
         value = stored.get(key) or None
         if isinstance(value, dict) and "class_name" not in value:
-            default = {"loss": None, "loss_weights": 1.0}.get(key, [])
+            default: Any = {"loss": None, "loss_weights": 1.0}.get(key, [])
             values = [value.get(name, default) for name in old]
             if key.endswith("metrics"):
                 values = [x if isinstance(x, list) else [x] for x in values]

@@ -29,6 +29,7 @@ _STANDARD = {
     "argparse": "Namespace",
     "datetime": "date datetime time timedelta timezone",
     "decimal": "Decimal",
+    "functools": "partial",
     "fractions": "Fraction",
     "pathlib": _PATHS,
     "types": "SimpleNamespace",
@@ -51,8 +52,8 @@ _NUMPY = {
     **{f"scipy.sparse._{form}": f"{form}_matrix {form}_array" for form in _SPARSE},
 }
 TENSOR_TYPES = {
-    **{"Double": "float64", "Float": "float32", "Half": "float16", "BFloat16": "bfloat16"},
-    **{"Long": "int64", "Int": "int32", "Short": "int16", "Char": "int8", "Byte": "uint8"},
+    "Double": "float64", "Float": "float32", "Half": "float16", "BFloat16": "bfloat16",
+    "Long": "int64", "Int": "int32", "Short": "int16", "Char": "int8", "Byte": "uint8",
     "Bool": "bool",
 }
 _OLD_TENSORS = " ".join(f"{kind}Tensor" for kind in TENSOR_TYPES)
@@ -161,7 +162,8 @@ _SKORCH = {
     "skorch.dataset": "Dataset ValidSplit",
     "skorch.history": "History",
     "skorch.setter": "optimizer_setter",
-    "skorch.utils": "noop to_numpy train_loss_score valid_loss_score",
+    "skorch.utils": """noop to_numpy train_loss_score valid_loss_score _indexing_dict
+        _indexing_list_tuple_of_data _indexing_ndframe _indexing_none _indexing_other""",
     "torch.utils.data.dataloader": "DataLoader",
     "builtins": "print",
 }

@@ -48,7 +48,7 @@ def test_one_device_takes_them_all(no_gpu, data):
 
 @pytest.mark.parametrize("loads", [gpupickle.loads, pickle.loads])
 def test_without_jax_they_are_numpy(no_frameworks, data, loads):
-    sharded = no_frameworks(loads, data)["sharded"]
+    sharded = no_frameworks(lambda: loads(data)["sharded"])
     assert type(sharded) is np.ndarray and sharded.tolist() == [0, 1, 2, 3]
 
 

@@ -144,10 +144,9 @@ class TestWhatNeedsAGPU:
         def save():
             model = models.Tied().cuda()
             optimizer = torch.optim.Adam(model.parameters(), lr=0.1, capturable=True)
-            return dumps((model, optimizer, optimizer.state_dict()))
+            return dumps((model, optimizer))
 
-        model, optimizer, state = loads(one_gpu(save))
-        optimizer.load_state_dict(state)
+        model, optimizer = loads(one_gpu(save))
         assert models.outputs(model, optimizer) == models.outputs(models.trained()[0])
 
     def test_a_generator_keeps_its_seed(self, one_gpu, dumps, loads):

@@ -1,5 +1,5 @@
 """CuPy."""
 
-from gpupickle.backends.cupy import arrays, sparse
+from gpupickle.backends.cupy import arrays, patches, sparse
 
-__all__ = ["arrays", "sparse"]
+__all__ = ["arrays", "patches", "sparse"]

@@ -46,7 +46,8 @@ class _Extractor:
             return items if isinstance(value, list) else tuple(items)
         if not isinstance(value, Mapping):
             return value
-        kind, config = value.get("class_name"), value.get("config")
+        kind: Any = value.get("class_name")
+        config: Any = value.get("config")
         if kind == "__lambda__":
             return self.function(self.anonymous(config["value"]))
         if kind == "Lambda" and isinstance(config, Mapping) and "function" in config:

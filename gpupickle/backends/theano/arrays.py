@@ -1,10 +1,22 @@
-"""Theano's `CudaNdarray` and pygpu's `GpuArray`, which on the CPU are NumPy's arrays."""
+"""Theano's `CudaNdarray` and pygpu's `GpuArray`. They always load as NumPy's arrays.
 
+Theano itself moves those to its GPU, if it has one, when it runs a function.
+"""
+
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
+from gpupickle.format.arrays import Array
 from gpupickle.libraries import Library
-from gpupickle.registry import LIBRARIES, REPLACEMENTS
+from gpupickle.naming import attributes_of, parts_of
+from gpupickle.records import Record
+from gpupickle.registry import ACCESSORS, LIBRARIES, NAMERS, REDUCERS, REPLACEMENTS, Accessor, Part
 from gpupickle.session import current_session
+
+GPU_PACKAGES = ("theano.sandbox.cuda", "theano.sandbox.gpuarray", "theano.gpuarray")
+DEVICE = "cuda:0"  # Theano's pickles do not say which
 
 
 class Theano(Library):
@@ -17,8 +29,35 @@ LIBRARIES.builtin["theano"] = Theano()
 
 @REPLACEMENTS.add(
     "theano.sandbox.cuda.type.CudaNdarray_unpickler",
-    "theano.sandbox.gpuarray.type.GpuArray_unpickler",
-    "theano.gpuarray.type.GpuArray_unpickler",
+    *(f"{package}.type.GpuArray_unpickler" for package in GPU_PACKAGES[1:]),
 )
 def rebuild_array(host: Any, context: str | None = None) -> Any:
-    return current_session().array(host, "theano")
+    return current_session().array(host, "theano", DEVICE)
+
+
+@REDUCERS.add("pygpu.gpuarray.GpuArray")
+def record_of(array: Any) -> Record:
+    return Record.of(np.asarray(array), "theano", DEVICE, array)
+
+
+def _assign(array: Any, values: Array) -> None:
+    array.write(np.asarray(values, array.dtype, "C" if array.flags.c_contiguous else "F"))
+
+
+ACCESSORS.builtin["pygpu.gpuarray.GpuArray"] = Accessor(np.array, _assign)
+
+
+@NAMERS.add(
+    "theano.compile.sharedvalue.SharedVariable",
+    "theano.tensor.sharedvar.TensorSharedVariable",  # a stand-in has no bases, so each is listed
+    "theano.tensor.sharedvar.ScalarSharedVariable",
+    "theano.sandbox.cuda.var.CudaNdarraySharedVariable",
+    *(f"{package}.type.GpuArraySharedVariable" for package in GPU_PACKAGES[1:]),
+)
+def name_shared(variable: Any) -> Iterator[Part]:
+    """A shared variable goes by the name of its place, as if it were its value."""
+    container = attributes_of(variable).get("container")
+    yield from (
+        part._replace(name="") for part in parts_of(attributes_of(container).get("storage"))
+    )
+    yield from (part._replace(aside=True) for part in parts_of(variable))

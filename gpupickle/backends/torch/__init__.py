@@ -1,5 +1,23 @@
 """PyTorch."""
 
-from gpupickle.backends.torch import modules, rebuilding, storage, tensors, upgrades, weights
+from gpupickle.backends.torch import (
+    modules,
+    patches,
+    rebuilding,
+    sharding,
+    storage,
+    tensors,
+    upgrades,
+    weights,
+)
 
-__all__ = ["modules", "rebuilding", "storage", "tensors", "upgrades", "weights"]
+__all__ = [
+    "modules",
+    "patches",
+    "rebuilding",
+    "sharding",
+    "storage",
+    "tensors",
+    "upgrades",
+    "weights",
+]

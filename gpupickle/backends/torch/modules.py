@@ -9,12 +9,12 @@ from gpupickle.records import Bound, first
 from gpupickle.registry import BINDINGS, REDUCERS, REPAIRS, STATE_EDITS, WRAPPERS, Become
 from gpupickle.session import current_session
 
-_DATA_PARALLEL = "torch.nn.parallel.data_parallel.DataParallel"
+DATA_PARALLEL = "torch.nn.parallel.data_parallel.DataParallel"
 _DISTRIBUTED = "torch.nn.parallel.distributed.DistributedDataParallel"
 _COMPILED = "torch._dynamo.eval_frame.OptimizedModule"
 
 
-@WRAPPERS.add(_DATA_PARALLEL, _DISTRIBUTED)
+@WRAPPERS.add(DATA_PARALLEL, _DISTRIBUTED)
 def parallel_module(wrapper: Any) -> Any:
     return vars(wrapper)["_modules"]["module"]
 
@@ -25,33 +25,33 @@ def compiled_module(wrapper: Any) -> Any:
     return attributes["_modules"]["_orig_mod"] if "_modules" in attributes else attributes[ARGS][0]
 
 
-def _parallel_devices(state: dict[str, Any]) -> dict[str, Bound]:
+def parallel_devices(state: dict[str, Any]) -> dict[str, Bound]:
     """What a DataParallel's device attributes are to be. With no ids it calls its module."""
-    ids = list(state.get("device_ids") or ())
-    if not ids or not all(type(index) is int for index in ids):
+    ids = state.get("device_ids")
+    if not ids or type(ids) not in (list, tuple, range) or not all(type(index) is int for index in ids):
         return {}
     kind = getattr(state.get("src_device_obj"), "type", "cuda")
     kind = kind if type(kind) is str and kind != "cpu" else "cuda"
     source = f"{kind}:{ids[0]}"
     output = state.get("output_device")
     return {
-        "device_ids": Bound([], "torch.device_ids", source, ids),
+        "device_ids": Bound([], "torch.device_ids", source, list(ids)),
         "output_device": Bound(None, "torch.output_device", source, output),
         "src_device_obj": Bound(None, "torch.device", source),
     }
 
 
-@STATE_EDITS.add(_DATA_PARALLEL)
+@STATE_EDITS.add(DATA_PARALLEL)
 def edit_data_parallel(wrapper: Any, state: dict[str, Any]) -> dict[str, Any]:
-    return {**state, **_parallel_devices(state)}
+    return {**state, **parallel_devices(state)}
 
 
-@REPAIRS.add(_DATA_PARALLEL)
+@REPAIRS.add(DATA_PARALLEL)
 def repair_data_parallel(wrapper: Any, state: Any) -> Any:
     session = current_session()
     if session.machine.placed or not (session.policy.inert or session.has("torch")):
         return state
-    return {**state, **{key: session.bind(b) for key, b in _parallel_devices(state).items()}}
+    return {**state, **{key: session.bind(b) for key, b in parallel_devices(state).items()}}
 
 
 def _index(kind: str, index: int) -> int | None:

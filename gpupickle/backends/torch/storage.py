@@ -31,7 +31,7 @@ def record_of(tensor: Any, dtype: Any = None) -> Record:
     device = "cpu" if on_host else normalize(str(tensor.device))
     if not on_host and kind_of(device) not in _ADDRESSABLE:
         dense = Layout.dense(layout.dtype, layout.shape)
-        return Record(dense, "torch", device, Deferred(lambda: _host_bytes(tensor)), 0, tensor)
+        return Record(dense, "torch", device, Deferred(lambda: host_bytes(tensor)), 0, tensor)
     storage = tensor.untyped_storage()
     offset = tensor.storage_offset() * itemsize
     if high > low and offset + high > storage.nbytes():
@@ -54,7 +54,7 @@ def _measure(dtype: Any, shape: Any, strides: tuple[int, ...]) -> tuple[Layout, 
     return layout, low, high, size
 
 
-def _host_bytes(tensor: Any) -> Array:
+def host_bytes(tensor: Any) -> Array:
     host: Array = tensor.detach().cpu().reshape(-1).contiguous().view(import_torch().uint8).numpy()
     return host
 

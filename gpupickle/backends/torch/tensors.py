@@ -112,7 +112,9 @@ def rebuild_device(kind: str, index: int | None = None) -> Any:
     make = session.original("torch", "device")
     if kind not in ACCELERATORS and (kind != "cpu" or is_stand_in(make)):
         return make(kind) if index is None else make(kind, index)
-    return session.bind(Bound(make("cpu"), "torch.device", kind if index is None else f"{kind}:{index}"))
+    return session.bind(
+        Bound(make("cpu"), "torch.device", kind if index is None else f"{kind}:{index}")
+    )
 
 
 @BINDINGS.add("torch.device")

@@ -23,7 +23,7 @@ _ADDED: dict[str, dict[str, Any]] = {
 def repair_module(module: Any, state: dict[str, Any]) -> dict[str, Any]:
     cls = type(module)
     stock = [base.__name__ for base in cls.__mro__ if base.__module__.startswith("torch.nn.")]
-    added = {} if is_stand_in(module) else dict(stored_defaults(cls, "torch.nn"))
+    added = {} if is_stand_in(module) else stored_defaults(cls, "torch.nn")
     for prefix, attributes in _ADDED.items():
         added.update(attributes if stock and stock[0].startswith(prefix) else {})
     if "size_average" in state and stock:
@@ -36,7 +36,9 @@ def repair_module(module: Any, state: dict[str, Any]) -> dict[str, Any]:
     if state.get("reduction") == "elementwise_mean":
         state = {**state, "reduction": "mean"}
     lacking = added.keys() - state.keys() - {name for table in tables for name in table}
-    return {**state, **{name: added[name] for name in added if name in lacking}} if lacking else state
+    return (
+        {**state, **{name: added[name] for name in added if name in lacking}} if lacking else state
+    )
 
 
 def _reduction(size_average: Any, reduce: Any) -> str:

@@ -7,6 +7,7 @@ import numpy as np
 
 from gpupickle.backends.torch.storage import import_torch, record_of
 from gpupickle.format.arrays import Array, dtype_name
+from gpupickle.missing import is_stand_in
 from gpupickle.naming import attributes_of, parts_of
 from gpupickle.registry import ACCESSORS, NAMERS, Accessor, Part
 
@@ -21,6 +22,9 @@ class _Computed:
 
 @NAMERS.add("torch.nn.modules.module.Module")
 def name_module(module: Any) -> Iterator[Part]:
+    if _holds_stand_ins(module):
+        yield from name_stored_module(module)
+        return
     torch = import_torch()
     own = {id(tensor) for tensor in (*module.parameters(), *module.buffers())}
 
@@ -36,6 +40,14 @@ def name_module(module: Any) -> Iterator[Part]:
     for name, value in module.state_dict(keep_vars=True).items():
         yield from entries(name, value)
     yield from (part for part in name_stored_module(module) if part.aside)
+
+
+def _holds_stand_ins(root: Any) -> bool:
+    found = {id(root): root}
+    for module in (pending := [root]):  # which grows
+        children = attributes_of(module).get("_modules", {}).values()
+        pending += [found.setdefault(id(c), c) for c in children if id(c) not in found]
+    return any(map(is_stand_in, pending))
 
 
 @NAMERS.add("torch._parameters")

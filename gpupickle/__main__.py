@@ -1,0 +1,5 @@
+import sys
+
+from gpupickle.cli import main
+
+sys.exit(main())

@@ -1,0 +1,165 @@
+"""Make a symbolic graph that was built for a GPU, or by an older Theano, run on the CPU."""
+
+import copyreg
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gpupickle.backends.theano.arrays import DEVICE, GPU_PACKAGES
+from gpupickle.defaults import stored_defaults
+from gpupickle.missing import stand_in
+from gpupickle.records import Bound
+from gpupickle.registry import REDUCERS, REPAIRS, RESOLVERS
+from gpupickle.session import Session, current_session, import_name
+
+_IDENTITY = "theano.compile.ops", "ViewOp"
+_TYPE = "theano.tensor.type", "TensorType"
+_VARIABLES = {
+    "SharedVariable": ("theano.tensor.sharedvar", "TensorSharedVariable"),
+    "Variable": ("theano.tensor.var", "TensorVariable"),
+    "Constant": ("theano.tensor.var", "TensorConstant"),
+}
+_TRANSFERS = ("HostFromGpu", "GpuFromHost", "GpuToGpu", "GpuContiguous")
+_ON_CPU = {
+    **{f"{a}{kind}": cpu for a in ("CudaNdarray", "GpuArray") for kind, cpu in _VARIABLES.items()},
+    **dict.fromkeys(("CudaNdarrayType", "GpuArrayType"), _TYPE),
+    **dict.fromkeys(_TRANSFERS, _IDENTITY),
+    **dict.fromkeys(
+        ("CudaNdarrayConstantSignature", "GpuArraySignature"),
+        ("theano.tensor.var", "TensorConstantSignature"),
+    ),
+}
+_MOVED = {
+    "theano.sandbox.rng_mrg.GPU_mrg_uniform": ("theano.sandbox.rng_mrg", "mrg_uniform"),
+    "theano.sandbox.rng_mrg.GPUA_mrg_uniform": ("theano.sandbox.rng_mrg", "mrg_uniform"),
+    "theano.gpuarray.rng_mrg.GPUA_mrg_uniform": ("theano.sandbox.rng_mrg", "mrg_uniform"),
+    "theano.tensor.signal.downsample.DownsampleFactorMax": ("theano.tensor.signal.pool", "Pool"),
+    **{
+        f"theano.tensor.signal.downsample.{old}": ("theano.tensor.signal.pool", "MaxPoolGrad")
+        for old in ("DownsampleFactorMaxGrad", "MaxPoolGrad")
+    },
+}
+# What only a compiled function's optimized graph is made of. That graph is never used again.
+_DISCARDED = (
+    *GPU_PACKAGES,
+    *("theano.gof.fg", "theano.gof.toolbox", "theano.gof.destroyhandler", "theano.gof.opt."),
+    *("theano.misc.ordered_set", "theano.tensor.opt.ShapeFeature"),
+    "theano.compile.function_module.Supervisor",
+)
+_NODES = "Theano nodes"
+
+
+def is_usable(session: Session) -> bool:
+    return session.runs_code and session.has("theano")
+
+
+@RESOLVERS.add("theano")
+def resolve(module: str, qualname: str) -> Any:
+    """Nothing is imported from the GPU packages: that raises `SkipTest`, or starts a device."""
+    session, name = current_session(), f"{module}.{qualname}"
+    if not is_usable(session):
+        return NotImplemented
+    if cpu := _MOVED.get(name) or (module.startswith(GPU_PACKAGES) and _ON_CPU.get(qualname)):
+        return session.find(*cpu)
+    return stand_in(module, qualname) if name.startswith(_DISCARDED) else NotImplemented
+
+
+@REPAIRS.add(".".join(_TYPE))
+def repair_type(kind: Any, state: dict[str, Any]) -> dict[str, Any]:
+    if "numpy_dtype" in state:
+        return {"sparse_grad": False, **state}
+    dtype = state.get("dtype", "float32")  # a CudaNdarrayType has no other, and does not say
+    kept = {name: state.get(name) for name in ("broadcastable", "name")}
+    return {**kept, "dtype": dtype, "numpy_dtype": np.dtype(dtype), "sparse_grad": False}
+
+
+@REPAIRS.add("theano.gof.op.PureOp")
+def repair_op(op: Any, state: Any) -> Any:
+    if type(state) is not dict:
+        return state
+    added = stored_defaults(type(op), "theano")
+    if type(op).__name__.startswith("AbstractConv2d"):
+        added = {**added, "convdim": 2, "filter_dilation": (1, 1)}
+    return {**added, **state}
+
+
+@REPAIRS.add("theano.sandbox.rng_mrg.MRG_RandomStreams")
+def repair_streams(streams: Any, state: dict[str, Any]) -> dict[str, Any]:
+    return {"default_instance_seed": 12345, **state, "use_cuda": False}
+
+
+@REPAIRS.add("theano.gof.graph.Apply")
+def repair_node(node: Any, state: Any) -> Any:
+    """Its op and variables may have no state yet, so it is upgraded when the load is over."""
+    session = current_session()
+    if is_usable(session):
+        if _NODES not in session.notes:
+            session.later(upgrade_nodes)
+        session.notes.setdefault(_NODES, []).append(node)
+    return state
+
+
+def upgrade_nodes() -> None:
+    for node in current_session().notes.pop(_NODES, ()):
+        if upgrade := _UPGRADES.get(type(node.op).__name__):
+            upgrade(node, importlib.import_module("theano.tensor"))
+
+
+def _upgrade_sampler(node: Any, tensor: Any) -> None:
+    """The old GPU backend keeps the generator's integers as the bits of a float32 vector."""
+    state, update = node.inputs[0], node.outputs[0]
+    update.type = tensor.TensorType("int32", (False, False))
+    if state.type.dtype == "float32" and hasattr(state, "container"):
+        state.type = state.container.type = update.type
+        storage = state.container.storage
+        storage[0] = storage[0].view("int32").reshape(-1, 6)
+
+
+def _upgrade_maximum(node: Any, tensor: Any) -> None:
+    """The axis was an input."""
+    if len(node.inputs) == 2:
+        axes = node.inputs.pop().data
+        axes = range(node.inputs[0].ndim) if axes is None else np.atleast_1d(axes).tolist()
+        node.op = tensor.basic.MaxAndArgmax(list(axes))
+
+
+def _upgrade_pool(node: Any, tensor: Any) -> None:
+    """The window was part of the op."""
+    old = vars(node.op)
+    if "ds" in old:
+        window = old["ds"], old.get("st") or old["ds"], old.get("padding", (0, 0))
+        node.inputs = [*node.inputs, *(tensor.constant(np.array(row, "int64")) for row in window)]
+        mode = {} if type(node.op).__name__ == "MaxPoolGrad" else {"mode": old.get("mode", "max")}
+        node.op = type(node.op)(ignore_border=old["ignore_border"], **mode)
+
+
+_UPGRADES: dict[str, Callable[[Any, Any], None]] = {
+    "mrg_uniform": _upgrade_sampler,
+    "MaxAndArgmax": _upgrade_maximum,
+    **dict.fromkeys(("Pool", "MaxPoolGrad", "AveragePoolGrad"), _upgrade_pool),
+}
+
+# Saving. Only the gpuarray backend runs on a Python that gpupickle does.
+
+
+def _on_cpu(value: Any) -> Bound:
+    return Bound(value, "theano.cpu", DEVICE)
+
+
+@REDUCERS.add("theano.gpuarray.type.GpuArrayType")
+def reduce_type(kind: Any) -> Bound:
+    return _on_cpu(import_name(*_TYPE)(kind.dtype, kind.broadcastable, kind.name))
+
+
+@REDUCERS.add(*(f"theano.gpuarray.basic_ops.{name}" for name in _TRANSFERS))
+def reduce_transfer(op: Any) -> Bound:
+    return _on_cpu(import_name(*_IDENTITY)())
+
+
+@REDUCERS.add(*(f"theano.gpuarray.type.GpuArray{kind}" for kind in _VARIABLES))
+def reduce_variable(variable: Any) -> Any:
+    name = next(cls.__name__ for cls in type(variable).__mro__ if cls.__name__ in _ON_CPU)
+    make = copyreg._reconstructor  # type: ignore[attr-defined]
+    return make, (import_name(*_ON_CPU[name]), object, None), variable.__getstate__()

@@ -1,0 +1,140 @@
+"""Lasagne's layers, and nolearn's `NeuralNet`."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from gpupickle.backends.theano.functions import deeply, discard
+from gpupickle.backends.theano.graphs import is_usable, upgrade_nodes
+from gpupickle.defaults import stored_defaults
+from gpupickle.errors import warn
+from gpupickle.missing import ARGS, ENTRIES, Missing
+from gpupickle.naming import attributes_of, parts_of
+from gpupickle.registry import NAMERS, REPAIRS, STATE_HOOKS, Part, StateHooks
+from gpupickle.session import current_session
+
+_NET = "nolearn.lasagne.base.NeuralNet"
+_COMPILED = ("train_iter_", "eval_iter_", "predict_iter_", "_get_output_fn_cache")
+_BUFFERS = "_optimizer_buffers"
+
+
+def _buffers(net: Any) -> list[Any]:
+    """The momentum and random states, which exist only as inputs of the training function."""
+    weights = set(net.get_all_params())
+    inputs = net.train_iter_.maker.inputs
+    return [i.variable for i in inputs if i.update is not None and i.variable not in weights]
+
+
+def get_state(net: Any, getstate: Callable[[Any], Any]) -> Any:
+    state = {key: value for key, value in getstate(net).items() if key not in _COMPILED}
+    if state.get("_initialized"):
+        state[_BUFFERS] = [variable.get_value() for variable in _buffers(net)]
+    return state
+
+
+def set_state(net: Any, state: Any, setstate: Callable[[Any, Any], None]) -> None:
+    """nolearn's own `__setstate__` would draw weights for a net that has none yet."""
+    setstate(net, {**state, "_initialized": True})
+    values = vars(net).pop(_BUFFERS, None)
+    net._initialized = False
+    if values is None:
+        return
+    _compile(net)
+    buffers = _buffers(net)
+    if [b.get_value(borrow=True).shape for b in buffers] != [value.shape for value in values]:
+        warn("this net's update rule has changed since it was saved, so its momentum starts anew")
+        return
+    for variable, value in zip(buffers, values, strict=True):
+        variable.set_value(value)
+
+
+STATE_HOOKS.builtin[_NET] = StateHooks(get_state, set_state)
+
+
+def _compile(net: Any) -> None:
+    for layer in net.layers_.values():  # or each load would add one more set of random states
+        if hasattr(layer, "_srng"):
+            layer._srng.state_updates = []
+    deeply(net.initialize)
+
+
+@REPAIRS.add(_NET)
+def repair_net(net: Any, state: dict[str, Any]) -> dict[str, Any]:
+    session = current_session()
+    if "portable_net" in state or _BUFFERS in state or not is_usable(session):
+        return state
+    state = {**stored_defaults(type(net), "nolearn"), **state}
+    for name in "scores_train", "scores_valid", "on_batch_finished", "on_training_started":
+        state[name] = state.get(name) or []
+    if "_output_layer" not in state or "_output_layers" in state:
+        return state
+    # Without the list that 0.6.1 has in its place, `initialize` would draw new weights.
+    state["_output_layers"] = [state.pop("_output_layer")]
+    for name in _COMPILED:
+        discard(state.pop(name, None))
+
+    def compile_it() -> None:
+        upgrade_nodes()
+        net._initialized = False
+        _compile(net)
+
+    session.later(compile_it)
+    return {**state, "_initialized": True}
+
+
+@REPAIRS.add(
+    "nolearn.lasagne.base.TrainSplit",
+    "nolearn.lasagne.base.BatchIterator",
+    "lasagne.layers.base.Layer",
+)
+def repair_part(part: Any, state: dict[str, Any]) -> dict[str, Any]:
+    return {
+        **stored_defaults(type(part), "nolearn"),
+        **stored_defaults(type(part), "lasagne"),
+        **state,
+    }
+
+
+def _parameters(layers: Iterable[tuple[str, Any]]) -> Iterator[Part]:
+    for label, layer in layers:
+        state = attributes_of(layer)
+        attributes = {id(value): name for name, value in state.items()}
+        for number, variable in enumerate(state.get("params") or ()):
+            own = str(attributes_of(variable).get("name") or number).rpartition(".")[2]
+            yield Part(f"{label}.{attributes.get(id(variable), own)}", variable)
+
+
+def _inputs_first(last: Any) -> list[Any]:
+    """The layers in the order of `get_all_layers`."""
+    order, seen, pending = [], set(), [(last, False)]
+    while pending:
+        layer, expanded = pending.pop()
+        if expanded:
+            order.append(layer)
+        elif layer is not None and id(layer) not in seen:
+            seen.add(id(layer))
+            state = attributes_of(layer)
+            inputs = state.get("input_layers") or [state.get("input_layer")]
+            pending += [(layer, True), *((each, False) for each in reversed(inputs))]
+    return order
+
+
+@NAMERS.add("lasagne.input_layer", "lasagne.input_layers")
+def name_layer(last: Any) -> Iterator[Part]:
+    """The parameters of a layer and of those before it, by layer name or else by position."""
+    is_layer = isinstance(attributes_of(last).get("params"), dict)
+    if is_layer:
+        layers = enumerate(_inputs_first(last))
+        yield from _parameters(
+            (attributes_of(each).get("name") or str(n), each) for n, each in layers
+        )
+    yield from (part._replace(aside=is_layer) for part in parts_of(last))
+
+
+@NAMERS.add(_NET, "nolearn.train_history_")
+def name_net(net: Any) -> Iterator[Part]:
+    layers = attributes_of(net).get("layers_") or {}
+    if isinstance(layers, Missing):
+        layers = vars(layers).get(ENTRIES) or dict(*vars(layers).get(ARGS, ()))
+    is_net = isinstance(layers, dict) and "batch_iterator_train" in attributes_of(net)
+    yield from _parameters(dict.items(layers)) if is_net else ()
+    yield from (part._replace(aside=is_net) for part in parts_of(net))

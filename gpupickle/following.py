@@ -1,0 +1,40 @@
+"""Point what names a device where the arrays went, in an object that another unpickler built."""
+
+from typing import Any
+
+from gpupickle.mixin import PortableNet
+from gpupickle.naming import OPAQUE, attributes_of, parts_of
+from gpupickle.placement import device_attributes
+from gpupickle.records import Bound
+from gpupickle.registry import FOLLOWERS, Part
+from gpupickle.session import current_session
+from gpupickle.walking import ATOMS
+
+
+def follow_devices(root: Any) -> Any:
+    session = current_session()
+    if not session.placement.has_moved:
+        return root
+    follower_of = FOLLOWERS.lookup()
+    box = [root]
+    pending, seen = list(parts_of(box)), {}
+    while pending:
+        _, value, _, replace = pending.pop()
+        if type(value) in ATOMS or isinstance(value, (*OPAQUE, PortableNet)) or id(value) in seen:
+            continue
+        follower = follower_of(type(value))
+        followed = follower(value) if follower else {}
+        if isinstance(followed, Bound):
+            if replace:
+                replace(session.bind(followed))
+            continue
+        seen[id(value)] = value
+        changes = {name: session.bind(bound) for name, bound in followed.items()}
+        state = attributes_of(value)
+        for name in device_attributes(state):
+            changes[name] = session.placement.of_text(state[name]) or state[name]
+        parts: list[Part] = [part for part in parts_of(value, replace) if part.name not in changes]
+        for name, changed in changes.items():
+            object.__setattr__(value, name, changed)
+        pending += parts
+    return box[0]

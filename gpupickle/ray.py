@@ -1,0 +1,45 @@
+"""Make models travel between Ray's driver, tasks and actors, whichever of them have a GPU."""
+
+import functools
+from types import FunctionType
+from typing import Any
+
+from gpupickle.errors import require
+from gpupickle.parcels import Packer
+
+__all__ = ["setup"]
+
+
+@functools.cache
+def setup() -> None:
+    """Call this in the driver, before the first ``.remote()``. Workers are set up by their code.
+
+    Arguments, results and ``ray.put`` then arrive writable, by the placement rules, and each
+    with the ties within it.
+    """
+    # `ray.util.register_serializer` sees one tensor at a time, and so would lose every tie.
+    pickler = require("ray.cloudpickle.cloudpickle", "gpupickle.ray").Pickler
+    dump = pickler.dump
+
+    def dump_parcel(self: Any, obj: Any) -> Any:
+        if isinstance(obj, type | FunctionType):
+            return dump(self, _Code(obj))
+        packer = Packer(obj, ("ray",))
+        return dump(self, packer.pack() if packer.is_needed else obj)
+
+    pickler.dump = dump_parcel
+
+
+class _Code:
+    """A remote function or an actor's class, which sets up the worker that loads it."""
+
+    def __init__(self, code: Any) -> None:
+        self._code = code
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _arrive, (self._code,)
+
+
+def _arrive(code: Any) -> Any:
+    setup()
+    return code

@@ -1,0 +1,163 @@
+"""A damaged file of ours gives an error of ours or the exact original, and never anything else."""
+
+import contextlib
+import io
+import json
+import pickle
+import struct
+import zlib
+
+import numpy as np
+import pytest
+import torch
+
+import gpupickle
+from gpupickle.format import layout
+from gpupickle.format.index import Index, Payload, View
+from gpupickle.format.arrays import Layout
+from gpupickle.format.writer import Writer
+
+CALLS = []
+
+
+class Witness:
+    def __reduce__(self):
+        return _note, ()
+
+
+def _note():
+    CALLS.append(1)
+
+
+def describe(obj):
+    return obj["w"].tolist(), obj["b"].tolist(), obj["epoch"]
+
+
+OBJ = {"witness": Witness(), "w": torch.arange(4.0), "b": np.arange(3), "epoch": 7}
+
+
+def flipped(data, bit):
+    changed = bytearray(data)
+    changed[bit // 8] ^= 1 << bit % 8
+    return bytes(changed)
+
+
+def test_every_truncation_and_bit_flip_is_found_before_any_code_runs():
+    data = gpupickle.dumps(OBJ)
+    cases = [data[:size] for size in range(len(data))]
+    cases += [flipped(data, bit) for bit in range(8 * len(data))]
+    CALLS.clear()
+    for damaged in cases:
+        with pytest.raises(gpupickle.LoadError):
+            gpupickle.loads(damaged)
+    assert not CALLS
+    assert describe(gpupickle.loads(data)) == describe(OBJ) and CALLS
+
+
+class Stream:
+    def __init__(self, data):
+        self.read = io.BytesIO(data).read
+
+
+@pytest.mark.parametrize("compress", [None, "zstd", "gzip", "lzma"])
+def test_from_a_stream_or_compressed_no_flip_gives_other_values(compress):
+    data = gpupickle.dumps(OBJ, compress=compress)
+    for bit in range(0, 8 * len(data), 7):
+        with contextlib.suppress(gpupickle.GPUPickleError):
+            assert describe(gpupickle.load(Stream(flipped(data, bit)))) == describe(OBJ)
+
+
+def test_a_damaged_payload_is_named_and_mmap_skips_only_that_check(tmp_path):
+    obj = {"layers": [np.zeros(2 << 20), np.full(2 << 20, 1.5)]}
+    gpupickle.dump(obj, path := tmp_path / "file")
+    data = path.read_bytes()
+    path.write_bytes(flipped(data, 8 * (len(data) - (3 << 20))))
+    with pytest.raises(gpupickle.DamagedFileError, match=r"array 'layers\.1' fails its checksum"):
+        gpupickle.load(path)
+    assert not gpupickle.load(path, mmap=True)["layers"][0].any()
+    path.write_bytes(flipped(data, 8 * data.rindex(b"layers")))
+    with pytest.raises(gpupickle.DamagedFileError, match="graph"):
+        gpupickle.load(path, mmap=True)
+
+
+def test_mapped_arrays_are_aligned_and_copy_on_write(tmp_path):
+    gpupickle.dump([np.ones(3, "u1"), np.ones(5), torch.ones(100_000)], path := tmp_path / "file")
+    before = path.read_bytes()
+    small, array, tensor = gpupickle.load(path, mmap=True)
+    assert small.ctypes.data % 64 == array.ctypes.data % 64 == tensor.data_ptr() % 64 == 0
+    array[:], tensor[:] = 5, 5
+    assert path.read_bytes() == before
+
+
+@pytest.mark.parametrize("change", [{"version": 2}, {"flags": 4}])
+def test_a_newer_format_asks_for_an_upgrade(change):
+    data = gpupickle.dumps(1)
+    header = layout.Header.decode(data[: layout.HEADER_SIZE])._replace(**change)
+    with pytest.raises(gpupickle.LoadError, match="upgrade gpupickle"):
+        gpupickle.loads(header.encode() + data[layout.HEADER_SIZE :])
+
+
+@pytest.mark.parametrize("mmap", [False, True])
+@pytest.mark.parametrize(
+    ("offset", "shape", "strides", "dtype"),
+    [(8, (1,), (8,), "int64"), (0, (2,), (-8,), "int64"), (0, (1 << 62,), (8,), "int64"), (0, (1,), (8,), "O")],
+)
+def test_an_index_that_lies_is_refused_though_its_checksums_hold(
+    monkeypatch, tmp_path, mmap, offset, shape, strides, dtype
+):
+    index = Index([Payload(8, "numpy", "cpu")], [View(0, offset, Layout(dtype, shape, strides))])
+    with open(tmp_path / "file", "wb") as file, monkeypatch.context() as patch:
+        patch.setattr("gpupickle.format.table.spell", lambda _: b"")
+        Writer(index, pickle.NONE, [lambda *_: None]).write(file)
+    with pytest.raises(gpupickle.DamagedFileError, match="index is not valid"):
+        gpupickle.load(tmp_path / "file", mmap=mmap)
+
+
+def test_a_table_that_differs_from_the_index_is_reported(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("gpupickle.format.table.spell", lambda _: b"cos\ngetcwd\n)R0")
+        data = gpupickle.dumps(1)
+    for check in gpupickle.inspect, gpupickle.verify:
+        with pytest.raises(gpupickle.DamagedFileError, match="pickle.load would run"):
+            check(io.BytesIO(data))
+
+
+def safetensors(header):
+    return struct.pack("<Q", len(text := json.dumps(header).encode())) + text
+
+
+HUGE = 1 << 45
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        b"\x80\x05\x8e" + struct.pack("<Q", HUGE),
+        b"\x80\x05\x96" + struct.pack("<Q", HUGE),
+        b"\x80\x05\x95" + struct.pack("<Q", HUGE),
+        b"\x93NUMPY\x01\x00\x46\x00" + (b"{'descr':'u1','fortran_order':False,'shape':(%d,)}" % HUGE).ljust(70),
+        safetensors({"a": {"dtype": "U8", "shape": [HUGE], "data_offsets": [0, HUGE]}}),
+    ],
+)
+def test_a_declared_size_is_checked_before_it_is_allocated(data):
+    with pytest.raises(gpupickle.DamagedFileError, match="truncated"):
+        gpupickle.loads(data)
+
+
+def test_nesting_and_decompression_have_adjustable_limits():
+    data = pickle.dumps(7)
+    for _ in range(40):
+        data = zlib.compress(data)
+    with pytest.raises(gpupickle.LoadError, match="nests files more than 32 deep"):
+        gpupickle.loads(data)
+    assert gpupickle.loads(data, limits={"nesting": 50}) == 7
+
+    zeros = np.zeros(1 << 20)
+    np.savez_compressed(npz := io.BytesIO(), zeros)
+    opcodes = zlib.compress(b"\x80\x02" + b"N0" * 100_000 + b"N.")
+    for data in gpupickle.dumps(zeros, compress="zstd"), npz.getvalue(), opcodes:
+        with pytest.raises(gpupickle.LoadError, match="limit of 100,000 bytes"):
+            gpupickle.loads(data, limits={"decompressed_bytes": 100_000})
+        gpupickle.loads(data)
+    with pytest.raises(gpupickle.GPUPickleError, match="limits must map"):
+        gpupickle.loads(data, limits={"depth": 1})

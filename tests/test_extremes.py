@@ -1,0 +1,118 @@
+"""Round trips of whatever Hypothesis thinks of, and of what is very large or very deep."""
+
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as arrays
+
+import gpupickle
+from tests.machines import fresh
+
+QUICK = settings(derandomize=True, database=None, deadline=None, max_examples=150)
+LOADERS = st.sampled_from([gpupickle.loads, pickle.loads, lambda d: gpupickle.loads(d, safe=True)])
+SHAPES = arrays.array_shapes(min_dims=0, max_dims=4, min_side=0, max_side=4)
+DTYPES = st.one_of(
+    arrays.scalar_dtypes(), arrays.unicode_string_dtypes(), arrays.array_dtypes(allow_subarrays=True)
+)
+
+
+@st.composite
+def views(draw, base):
+    view = base[(*(draw(st.slices(length)) for length in base.shape), ...)]
+    return view.transpose(draw(st.permutations(range(view.ndim))))
+
+
+@QUICK
+@given(st.data(), arrays.arrays(DTYPES, SHAPES), LOADERS)
+def test_any_dtype_and_strides(data, base, loads):
+    view = data.draw(views(base))
+    loaded = loads(gpupickle.dumps(view))
+    assert (loaded.dtype, loaded.shape, loaded.tobytes()) == (view.dtype, view.shape, view.tobytes())
+
+
+@QUICK
+@given(st.data(), SHAPES, LOADERS, st.booleans())
+def test_a_write_shows_in_just_the_views_that_it_did_before(data, shape, loads, as_tensors):
+    base = np.arange(np.prod(shape), dtype="int32").reshape(shape)
+    live = data.draw(st.lists(views(base), min_size=1, max_size=4))
+    if as_tensors:
+        live = [torch.from_numpy(view) for view in live if min(view.strides, default=0) >= 0]
+    loaded = loads(gpupickle.dumps(live))
+    for number, pair in enumerate(zip(live, loaded, strict=True)):
+        assert [view.tolist() for view in loaded] == [view.tolist() for view in live]
+        for view in pair:
+            view[...] = -1 - number
+    assert [view.tolist() for view in loaded] == [view.tolist() for view in live]
+
+
+ATOMS = st.none() | st.integers() | st.text() | st.binary() | arrays.arrays("i2", SHAPES)
+NESTS = st.recursive(
+    ATOMS, lambda inner: st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(st.text(), inner),
+    max_leaves=12,
+)
+
+
+@QUICK
+@given(NESTS, LOADERS)
+def test_any_nesting(obj, loads):
+    loaded, again = loads(gpupickle.dumps([obj, obj]))
+    assert repr(loaded) == repr(obj)
+    assert again is loaded or not isinstance(obj, list | dict | np.ndarray)
+
+
+def test_a_chain_100_000_deep(no_frameworks):
+    def run():
+        chain = np.ones(2)
+        for _ in range(100_000):
+            chain = [chain]
+        data = gpupickle.dumps(chain)
+        depths = []
+        for chain in gpupickle.loads(data), gpupickle.loads(data, safe=True):
+            depths.append(0)
+            while isinstance(chain, list):
+                chain, depths[-1] = chain[0], depths[-1] + 1
+        return depths, chain.tolist()
+
+    assert no_frameworks(run) == ([100_000, 100_000], [1, 1])
+
+
+def test_an_array_over_4_gib(tmp_path):
+    def run():
+        array = np.zeros((4 << 30) + 4096, np.uint8)  # untouched pages take no memory
+        array[[0, 1 << 31, 1 << 32, -1]] = 1, 2, 3, 4
+        gpupickle.dump([array, array[-2:]], tmp_path / "file")
+        gpupickle.verify(tmp_path / "file")
+        whole, tail = gpupickle.load(tmp_path / "file", mmap=True)
+        return whole[[0, 1 << 31, 1 << 32]].tolist(), tail.tolist()
+
+    try:
+        assert fresh(run) == ([1, 2, 3], [0, 4])
+    finally:
+        (tmp_path / "file").unlink(missing_ok=True)
+
+
+@pytest.mark.parametrize("library", ["torch", "cupy"])
+def test_running_out_of_device_memory_suggests_the_cpu_and_frees_it(one_gpu, tmp_path, library):
+    def save():
+        import cupy
+
+        hosts = [np.ones(24 << 20, np.uint8) for _ in range(4)]
+        placed = [torch.tensor(h).cuda() if library == "torch" else cupy.asarray(h) for h in hosts]
+        gpupickle.dump(placed, tmp_path / "ours")
+        (tmp_path / "plain").write_bytes(pickle.dumps(placed))
+
+    def load():
+        import counters
+
+        for name in "ours", "plain":
+            with pytest.raises(gpupickle.DeviceError, match='out of memory.*device="cpu"') as kept:
+                gpupickle.load(tmp_path / name)
+            assert counters.read().total_now == 0 and kept.value
+            assert len(gpupickle.load(tmp_path / name, device="cpu")) == 4
+
+    one_gpu(save)
+    fresh(load, gpus=1, memory=64 << 20)
