@@ -1,7 +1,7 @@
 """A scikit-learn Pipeline with a CuPy model in it, saved and loaded by plain joblib.
 
-    python examples/pipeline.py fit pipeline.joblib        # on a machine with a GPU
-    python examples/pipeline.py predict pipeline.joblib    # on any machine, with or without CuPy
+python examples/pipeline.py fit pipeline.joblib        # on a machine with a GPU
+python examples/pipeline.py predict pipeline.joblib    # on any machine, with or without CuPy
 """
 
 import sys

@@ -19,7 +19,8 @@ def follow_devices(root: Any) -> Any:
     box = [root]
     pending, seen = list(parts_of(box)), {}
     while pending:
-        _, value, _, replace = pending.pop()
+        part = pending.pop()
+        value, replace = part.value, part.replace
         if type(value) in ATOMS or isinstance(value, (*OPAQUE, PortableNet)) or id(value) in seen:
             continue
         follower = follower_of(type(value))
@@ -33,7 +34,7 @@ def follow_devices(root: Any) -> Any:
         state = attributes_of(value)
         for name in device_attributes(state):
             changes[name] = session.placement.of_text(state[name]) or state[name]
-        parts: list[Part] = [part for part in parts_of(value, replace) if part.name not in changes]
+        parts: list[Part] = [p for p in parts_of(value, replace) if p.name not in changes]
         for name, changed in changes.items():
             object.__setattr__(value, name, changed)
         pending += parts

@@ -42,6 +42,7 @@ class Survey:
         self._accessor = ACCESSORS.lookup()
         self._namer = NAMERS.lookup()
         self._seen: dict[int, Any] = {}
+        self._named: set[int] = set()
         self._postponed: deque[_Place] = deque()
         weights = self._search(deque([_Place("", (), Part("", root))]), aside=False)
         self.arrays: dict[str, Found] = {}
@@ -71,6 +72,7 @@ class Survey:
                 found.append((order, Found(name, value, accessor, aside, part.replace)))
                 continue
             for number, child in enumerate(self._parts(part)):
+                self._named.update([id(child.value)] if child.named else [])
                 if type(child.value) not in ATOMS or child.aside:
                     joined = ".".join(filter(None, (name[-_LONGEST_NAME:], child.name)))
                     postpone = child.aside and not aside
@@ -85,7 +87,7 @@ class Survey:
             return ()
         namers = self._namer(cls), *NAMERS.marked(_vars(obj))
         namer = next(filter(None, namers), None)
-        return namer(obj) if namer else parts_of(obj, part.replace)
+        return namer(obj) if namer and id(obj) not in self._named else parts_of(obj, part.replace)
 
 
 def named_arrays(obj: Any) -> dict[str, Any]:

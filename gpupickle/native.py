@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from gpupickle.collector import collector_paused
 from gpupickle.errors import DamagedFileError, GPUPickleError, LoadError, warn
 from gpupickle.format import table
 from gpupickle.format.arrays import Array, extent, numpy_dtype
@@ -34,7 +35,8 @@ _PROTO = pickle.PROTO + b"\x05"
 
 def load_native(source: Source, session: Session) -> Any:
     """Read and check the whole file, and only then run its graph."""
-    reader = Reader(source)
+    with collector_paused():
+        reader = Reader(source)
     index = reader.index
     session.findings.writer.update(index.writer)
     session.found("checksums", "xxh3")
@@ -131,6 +133,7 @@ def _damage(reader: Reader, graph: bytes) -> DamagedFileError:
     return DamagedFileError.in_arrays(names, f"payload {reader.damaged[0][0]}")
 
 
+@collector_paused()
 def run_graph(
     graph: bytes,
     index: Index,

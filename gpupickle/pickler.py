@@ -10,6 +10,7 @@ from types import FunctionType
 from typing import Any
 
 from gpupickle.code import Definitions
+from gpupickle.collector import collector_paused
 from gpupickle.errors import SaveError
 from gpupickle.format.table import SLOTS
 from gpupickle.missing import StandIn
@@ -54,6 +55,7 @@ class Graph:
     relayed: bool = False  # whether it holds stand-ins
 
 
+@collector_paused()
 def pickle_graph(obj: Any, hooks: Hooks, root: Any = None) -> Graph:
     """Pickle `obj`, or raise a `SaveError` with the path, from `root`, of what is in the way."""
     speller = _Speller(hooks)

@@ -105,6 +105,7 @@ class Part(NamedTuple):
     value: Any
     aside: bool = False  # not a weight: optimizer state, a cache, a history
     replace: Callable[[Any], None] | None = None  # puts another value in its place
+    named: bool = False  # its weights are among its holder's parts, so it needs no namer
 
 
 class Accessor(NamedTuple):

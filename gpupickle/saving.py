@@ -9,6 +9,7 @@ from typing import IO, Any
 import cloudpickle
 
 from gpupickle import wrappers
+from gpupickle.collector import collector_paused
 from gpupickle.errors import OptionError, warn
 from gpupickle.files import File, StorageOptions, is_path, open_sink
 from gpupickle.format import compression
@@ -132,8 +133,9 @@ def write_graph(
 ) -> None:
     """The one save path."""
     codec = None if compress is None else compression.compressor(compress)
-    index, packing = index_of(graph)
-    writer = Writer(index, graph.opcodes, packing.fetches, ordered=packing.ordered)
+    with collector_paused():
+        index, packing = index_of(graph)
+        writer = Writer(index, graph.opcodes, packing.fetches, ordered=packing.ordered)
     packing.synchronize()
     with (
         open_sink(file, fsync, storage_options) as sink,

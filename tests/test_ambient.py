@@ -46,7 +46,11 @@ def bundle():
 
 
 def check_on_cpu(loaded):
-    assert (loaded.device, type(loaded.array), loaded.array.tolist()) == ("cpu", np.ndarray, [0, 1, 2])
+    assert (loaded.device, type(loaded.array), loaded.array.tolist()) == (
+        "cpu",
+        np.ndarray,
+        [0, 1, 2],
+    )
     assert loaded.tied(models.TOKENS).equal(models.Tied()(models.TOKENS))
     assert loaded.parallel(models.FEATURES).equal(models.MLP()(models.FEATURES))
 

@@ -60,10 +60,14 @@ def test_inspect_needs_no_framework(files, no_frameworks, name):
 def test_inspect_prints_a_short_plain_report(run, files):
     status, out, err = run("inspect", files / "pickle 4", files / "ours")
     assert (status, err) == (0, "")
-    assert "needs cuda:0, cuda:1; pickle.load will fail here; run gpupickle convert" in " ".join(out.split())
+    assert "needs cuda:0, cuda:1; pickle.load will fail here; run gpupickle convert" in " ".join(
+        out.split()
+    )
     assert "portable: needs no GPU" in out and f"torch {torch.__version__}" in out
     assert max(map(len, out.splitlines())) <= 80 and out.isascii() and "\x1b" not in out
-    assert json.loads(run("inspect", "--json", files / "ours")[1]) == gpupickle.inspect(files / "ours")
+    assert json.loads(run("inspect", "--json", files / "ours")[1]) == gpupickle.inspect(
+        files / "ours"
+    )
 
 
 def test_text_from_a_file_cannot_reach_the_terminal(run, tmp_path):
@@ -99,12 +103,17 @@ def test_inspect_skips_the_payloads_and_load_makes_few_reads():
 
 
 @pytest.mark.parametrize("name", ["pickle 4", "torch zip", "ours"])
-def test_a_converted_pickle_works_with_no_gpu_and_remembers(files, no_frameworks, two_gpus, tmp_path, name):
+def test_a_converted_pickle_works_with_no_gpu_and_remembers(
+    files, no_frameworks, two_gpus, tmp_path, name
+):
     no_frameworks(gpupickle.convert, files / name, path := tmp_path / "new.pkl")
     model = pickle.loads(path.read_bytes())
     assert model.head.weight is model.embed.weight
     assert model(models.TOKENS).equal(models.Tied()(models.TOKENS))
-    assert two_gpus(lambda: models.devices(gpupickle.load(path))) == {"embed": "cuda:0", "body": "cuda:1"}
+    assert two_gpus(lambda: models.devices(gpupickle.load(path))) == {
+        "embed": "cuda:0",
+        "body": "cuda:1",
+    }
 
 
 def test_convert_can_unwrap_rename_and_compress(run, files, tmp_path):
@@ -132,7 +141,9 @@ def test_strides_names_and_dtypes_are_exported_exactly(tmp_path, extension):
     arrays = {"file": grid.T, "a": grid[:, ::-2].astype(">f4"), "a/b": np.array(True)}
     arrays |= {"half": grid.astype(ml_dtypes.bfloat16), "nibble": grid.astype(ml_dtypes.int4)}
     gpupickle.convert(io.BytesIO(gpupickle.dumps(arrays)), path := tmp_path / f"w{extension}")
-    assert {k: v.tolist() for k, v in gpupickle.load(path).items()} == {k: v.tolist() for k, v in arrays.items()}
+    assert {k: v.tolist() for k, v in gpupickle.load(path).items()} == {
+        k: v.tolist() for k, v in arrays.items()
+    }
     if extension == ".safetensors":
         assert safetensors.torch.load_file(path)["half"].dtype == torch.bfloat16
 
@@ -151,7 +162,9 @@ def test_javascript_reads_the_same_numbers(files, tmp_path):
     command = ["node", ROOT / "examples" / "read_safetensors.js", tmp_path / "w.safetensors"]
     found = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
     expected = models.Tied().state_dict().items()
-    assert found == {k: {"shape": list(v.shape), "values": v.flatten().tolist()} for k, v in expected}
+    assert found == {
+        k: {"shape": list(v.shape), "values": v.flatten().tolist()} for k, v in expected
+    }
 
 
 def test_nothing_is_overwritten_without_force_and_never_the_source(run, tmp_path):

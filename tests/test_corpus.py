@@ -38,11 +38,15 @@ def test_load_gives_every_recorded_array(request, machine, entry):
         return [found.accessor.get(found.array) for found in Survey(loaded).arrays.values()]
 
     count = entry["n_pickles"] if entry["container"] == "pickle" else 1
-    assert_recorded(entry, request.getfixturevalue(machine)(load, REAL_CORPUS / entry["file"], count))
+    assert_recorded(
+        entry, request.getfixturevalue(machine)(load, REAL_CORPUS / entry["file"], count)
+    )
 
 
 @EACH_FILE
-def test_weights_gives_them_with_no_framework_and_again_after_convert(no_frameworks, tmp_path, entry):
+def test_weights_gives_them_with_no_framework_and_again_after_convert(
+    no_frameworks, tmp_path, entry
+):
     def both(path):
         gpupickle.convert(path, tmp_path / "new.pkl")
         assert gpupickle.inspect(path)["verdict"]
@@ -54,7 +58,9 @@ def test_weights_gives_them_with_no_framework_and_again_after_convert(no_framewo
     assert list(before) == list(after)
 
 
-@pytest.mark.parametrize("entry", [e for e in MANIFEST if "bare" in e["file"]], ids=lambda e: e["file"])
+@pytest.mark.parametrize(
+    "entry", [e for e in MANIFEST if "bare" in e["file"]], ids=lambda e: e["file"]
+)
 def test_bare_arrays_need_no_option(no_frameworks, entry):
     assert_recorded(entry, [no_frameworks(gpupickle.load, REAL_CORPUS / entry["file"])])
 
@@ -70,7 +76,10 @@ class VDSR(torch.nn.Module):
 
 
 def vdsr_by_hand(weights, x):
-    weights = {name.removeprefix("model.").removeprefix("module."): torch.tensor(w) for name, w in weights.items()}
+    weights = {
+        name.removeprefix("model.").removeprefix("module."): torch.tensor(w)
+        for name, w in weights.items()
+    }
     hidden = x
     for name in ["input", *(f"residual_layer.{number}.conv" for number in range(18))]:
         hidden = torch.conv2d(hidden, weights[f"{name}.weight"], padding=1).relu()
@@ -96,7 +105,12 @@ def test_every_stock_layer_in_the_old_models_runs():
     rnns = [m for m in models["moduledict_rnn_cuda5.pt"].values() if isinstance(m, torch.nn.LSTM)]
     assert rnns
     for rnn in rnns:
-        twin = torch.nn.LSTM(rnn.input_size, rnn.hidden_size, bidirectional=rnn.bidirectional, batch_first=rnn.batch_first)
+        twin = torch.nn.LSTM(
+            rnn.input_size,
+            rnn.hidden_size,
+            bidirectional=rnn.bidirectional,
+            batch_first=rnn.batch_first,
+        )
         twin.load_state_dict(rnn.state_dict())
         x = torch.rand(2, 3, rnn.input_size)
         assert rnn(x)[0].equal(twin(x)[0])

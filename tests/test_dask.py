@@ -10,13 +10,16 @@ import torch
 
 import gpupickle
 from tests import models
+from tests.docs import examples
 from tests.machines import Machine, launcher
 
 
 @contextlib.contextmanager
 def process(*command, gpus=0):
     prefix, env = launcher(gpus)
-    with subprocess.Popen([*prefix, sys.executable, "-m", "dask", *map(str, command)], env=env) as started:
+    with subprocess.Popen(
+        [*prefix, sys.executable, "-m", "dask", *map(str, command)], env=env
+    ) as started:
         try:
             yield
         finally:
@@ -33,7 +36,10 @@ def worker(scheduler_file, name):
 def scheduler_file(tmp_path_factory):
     path = tmp_path_factory.mktemp("dask") / "scheduler.json"
     options = "--host", "127.0.0.1", "--port", 0, "--dashboard-address", "127.0.0.1:0"
-    with process("scheduler", "--scheduler-file", path, "--no-dashboard", *options), worker(path, "first"):
+    with (
+        process("scheduler", "--scheduler-file", path, "--no-dashboard", *options),
+        worker(path, "first"),
+    ):
         yield path
 
 
@@ -133,3 +139,14 @@ def test_gpu_arguments_cross_a_scheduler_that_has_none(one_gpu, scheduler_file):
         return client.gather(futures), mixed.result()
 
     assert connected(one_gpu, scheduler_file)(send) == ([expected("cuda:0")] * 4, (1, "cuda:0"))
+
+
+def test_the_manuals_example(laptop):
+    def run(client):
+        exec(
+            examples("cluster", "Dask"),
+            names := {"gpupickle": gpupickle, "train": train, "client": client},
+        )
+        return describe(*names["model"])
+
+    assert laptop(run) == expected("cpu")

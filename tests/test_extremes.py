@@ -16,7 +16,9 @@ QUICK = settings(derandomize=True, database=None, deadline=None, max_examples=15
 LOADERS = st.sampled_from([gpupickle.loads, pickle.loads, lambda d: gpupickle.loads(d, safe=True)])
 SHAPES = arrays.array_shapes(min_dims=0, max_dims=4, min_side=0, max_side=4)
 DTYPES = st.one_of(
-    arrays.scalar_dtypes(), arrays.unicode_string_dtypes(), arrays.array_dtypes(allow_subarrays=True)
+    arrays.scalar_dtypes(),
+    arrays.unicode_string_dtypes(),
+    arrays.array_dtypes(allow_subarrays=True),
 )
 
 
@@ -31,7 +33,11 @@ def views(draw, base):
 def test_any_dtype_and_strides(data, base, loads):
     view = data.draw(views(base))
     loaded = loads(gpupickle.dumps(view))
-    assert (loaded.dtype, loaded.shape, loaded.tobytes()) == (view.dtype, view.shape, view.tobytes())
+    assert (loaded.dtype, loaded.shape, loaded.tobytes()) == (
+        view.dtype,
+        view.shape,
+        view.tobytes(),
+    )
 
 
 @QUICK
@@ -51,7 +57,8 @@ def test_a_write_shows_in_just_the_views_that_it_did_before(data, shape, loads, 
 
 ATOMS = st.none() | st.integers() | st.text() | st.binary() | arrays.arrays("i2", SHAPES)
 NESTS = st.recursive(
-    ATOMS, lambda inner: st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(st.text(), inner),
+    ATOMS,
+    lambda inner: st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(st.text(), inner),
     max_leaves=12,
 )
 
@@ -109,7 +116,7 @@ def test_running_out_of_device_memory_suggests_the_cpu_and_frees_it(one_gpu, tmp
         import counters
 
         for name in "ours", "plain":
-            with pytest.raises(gpupickle.DeviceError, match='out of memory.*device="cpu"') as kept:
+            with pytest.raises(gpupickle.DeviceError, match=r'out of memory.*device="cpu"') as kept:
                 gpupickle.load(tmp_path / name)
             assert counters.read().total_now == 0 and kept.value
             assert len(gpupickle.load(tmp_path / name, device="cpu")) == 4

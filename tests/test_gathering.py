@@ -8,6 +8,7 @@ import torch
 
 import gpupickle
 from tests import models
+from tests.docs import examples
 from tests.machines import Machine
 
 
@@ -114,3 +115,17 @@ def test_a_failure_on_one_rank_is_raised_on_both(ranks, tmp_path):
 
     for unwritable, unequal in ranks(save):
         assert "No such file" in unwritable and "must save the same object" in unequal
+
+
+def test_the_manuals_example(ranks, tmp_path):
+    def run(rank):
+        names = dict(zip(("model", "optimizer"), sharded(), strict=True))
+        exec(
+            examples("cluster", "Sharded torch models"),
+            {**names, "gpupickle": gpupickle, "path": tmp_path / "file"},
+        )
+
+    ranks(run)
+    assert_close(
+        models.outputs(**gpupickle.load(tmp_path / "file")), models.outputs(*models.trained())
+    )

@@ -104,7 +104,11 @@ def test_a_skorch_pipeline_predicts_and_trains_on_the_cpu(one_gpu, no_gpu, saver
 @pytest.mark.parametrize("instance", [False, True], ids=["class", "instance"])
 @pytest.mark.parametrize(
     ("save", "load"),
-    [(gpupickle.dump, gpupickle.load), (gpupickle.dump, joblib.load), (joblib.dump, gpupickle.load)],
+    [
+        (gpupickle.dump, gpupickle.load),
+        (gpupickle.dump, joblib.load),
+        (joblib.dump, gpupickle.load),
+    ],
 )
 def test_an_ordinary_skorch_net_is_portable_too(one_gpu, tmp_path, instance, save, load):
     path = tmp_path / "net"
@@ -130,7 +134,9 @@ def test_grid_search_and_clone(one_gpu, no_gpu, tmp_path):
         return grid.decision_function(X)
 
     expected = one_gpu(search, "cupy")
-    assert np.array_equal(no_gpu(lambda: joblib.load(tmp_path / "cupy").decision_function(X)), expected)
+    assert np.array_equal(
+        no_gpu(lambda: joblib.load(tmp_path / "cupy").decision_function(X)), expected
+    )
     assert not hasattr(clone(Ridge(2).fit(X, Y)), "layers_")
 
 
@@ -186,7 +192,9 @@ def test_saving_takes_no_device_memory_and_changes_nothing():
         pointers, before = [p.data_ptr() for p in model.parameters()], counters.reset()
         pickle.dumps(model)
         assert pointers == [p.data_ptr() for p in model.parameters()]
-        return counters.read().total_peak - before.total_now, torch.cuda.max_memory_allocated(0) - torch.cuda.memory_allocated(0)
+        return counters.read().total_peak - before.total_now, torch.cuda.max_memory_allocated(
+            0
+        ) - torch.cuda.memory_allocated(0)
 
     assert fresh(save, gpus=2, simulated=True) == (0, 0)
 
@@ -217,7 +225,9 @@ def test_the_environment_or_a_block_picks_the_device(two_gpus):
             by_variable = pickle.loads(data)
         with gpupickle.portable("cuda:1"):
             by_block = pickle.loads(data)
-        return [(str(n.weight.device), n.device) for n in (pickle.loads(data), by_variable, by_block)]
+        return [
+            (str(n.weight.device), n.device) for n in (pickle.loads(data), by_variable, by_block)
+        ]
 
     assert two_gpus(load) == [(device, device) for device in ("cuda:0", "cpu", "cuda:1")]
 

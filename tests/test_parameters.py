@@ -83,7 +83,9 @@ def torch_saved(obj, **options):
 
 @pytest.mark.parametrize("dumps", [gpupickle.dumps, pickle.dumps, torch_saved])
 @pytest.mark.parametrize("cls", [models.Tied, models.PortableTied])
-def test_a_file_gives_the_same_names_without_torch_or_the_class(two_gpus, no_frameworks, dumps, cls):
+def test_a_file_gives_the_same_names_without_torch_or_the_class(
+    two_gpus, no_frameworks, dumps, cls
+):
     data = two_gpus(lambda: dumps(cls().spread()))
     found = no_frameworks(lambda: gpupickle.weights(io.BytesIO(data)))
     assert list(found) == list(cls().state_dict())

@@ -14,6 +14,7 @@ import pytest
 
 import gpupickle
 from tests import models
+from tests.docs import examples
 from tests.machines import Machine, launcher
 from tests.test_dask import arrays, describe, expected, train
 
@@ -119,3 +120,12 @@ def test_a_receiver_can_opt_out_and_references_still_travel(driver):
         return ray.get(second.run.remote(fetch, [first.run.remote(arrays), models.TOKENS]))
 
     assert driver(relay) == ("cpu", models.TOKENS.tolist())
+
+
+def test_the_manuals_example(driver):
+    def run(ray, *_):
+        names = {"gpupickle": gpupickle, "ray": ray, "train": models.trained, "gpus": 0}
+        exec(examples("cluster", "Ray"), names)
+        return describe(*names["model"])
+
+    assert driver(run) == expected("cpu")

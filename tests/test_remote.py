@@ -11,6 +11,7 @@ import torch
 import gpupickle
 from gpupickle.cli import main
 from tests import models
+from tests.docs import examples
 
 MIB = 1 << 20
 
@@ -63,7 +64,9 @@ def test_every_call_takes_a_url(one_gpu, options, url):
     assert gpupickle.verify(url, **remote) == ["xxh3"]
     for extension in ".safetensors", ".npz", ".h5", ".2.pkl":
         gpupickle.convert(url, url + extension, **remote)
-        assert gpupickle.weights(url + extension, **remote).keys() == models.Tied().state_dict().keys()
+        assert (
+            gpupickle.weights(url + extension, **remote).keys() == models.Tied().state_dict().keys()
+        )
     with pytest.raises(gpupickle.GPUPickleError, match="exists"):
         gpupickle.convert(url, url + ".npz", **remote)
     assert main(["verify", url, "--storage-options", json.dumps(options)]) == 0
@@ -82,7 +85,9 @@ def test_loading_makes_few_large_requests_and_inspect_small_ones(options, url, f
 def test_other_tools_files_load_from_a_url(options, url):
     with fsspec.open(url, "wb", **options) as file:
         torch.save(models.Tied(), file)
-    assert models.outputs(gpupickle.load(url, storage_options=options)) == models.outputs(models.Tied())
+    assert models.outputs(gpupickle.load(url, storage_options=options)) == models.outputs(
+        models.Tied()
+    )
 
 
 @pytest.mark.parametrize("size", [MIB, 80 * MIB], ids=["one part", "many parts"])
@@ -96,10 +101,22 @@ def test_a_failed_upload_leaves_the_old_object(options, url, monkeypatch, size, 
     assert gpupickle.load(url, storage_options=options) == "old"
     system = fsspec.filesystem(scheme, **options)
     assert len(system.find(url.rpartition("/")[0])) == 1
-    assert scheme != "s3" or not system.call_s3("list_multipart_uploads", Bucket="models").get("Uploads")
+    assert scheme != "s3" or not system.call_s3("list_multipart_uploads", Bucket="models").get(
+        "Uploads"
+    )
 
 
 def test_a_file_url_is_a_path(tmp_path):
     for value in 1, 2:
         gpupickle.dump(value, f"file://{tmp_path}/model.pkl")
-    assert gpupickle.load(f"file://{tmp_path}/model.pkl") == gpupickle.load(tmp_path / "model.pkl") == 2
+    assert (
+        gpupickle.load(f"file://{tmp_path}/model.pkl")
+        == gpupickle.load(tmp_path / "model.pkl")
+        == 2
+    )
+
+
+def test_the_manuals_example(options):
+    names = {"gpupickle": gpupickle, "model": models.Tied(), "options": options}
+    exec(examples("cluster", "Object stores"), names)
+    assert models.outputs(names["model"]) == models.outputs(models.Tied())

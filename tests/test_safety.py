@@ -49,7 +49,9 @@ def refused(data, match=None, **options):
 
 def test_names_are_exact():
     refused(b"cnumpy\nload\n.", "numpy.load")
-    refused(b"\x80\x04\x8c\x0bcollections\x8c\x17OrderedDict.__init__.xy\x93.", "OrderedDict.__init__")
+    refused(
+        b"\x80\x04\x8c\x0bcollections\x8c\x17OrderedDict.__init__.xy\x93.", "OrderedDict.__init__"
+    )
     refused(b"cbuiltins\ngetattr\n(ccollections\nOrderedDict\nV__mro__\ntR.", "__mro__")
     refused(b"cos\ngetcwd\n.", "os.getcwd", trusted=["os.get"])
 
@@ -65,7 +67,9 @@ def test_nothing_is_imported_before_the_decision(tmp_path, monkeypatch):
 
 def test_only_what_was_allowed_is_called():
     refused(pickle.dumps(nn.ReLU(), 2)[:-1] + b"K\x01\x85R.", "not an allowed name")
-    refused(pickle.dumps(Calls(torch._tensor._rebuild_from_type_v2, nn.ReLU(), torch.Tensor, (1,), {})))
+    refused(
+        pickle.dumps(Calls(torch._tensor._rebuild_from_type_v2, nn.ReLU(), torch.Tensor, (1,), {}))
+    )
 
 
 @pytest.mark.parametrize(
@@ -132,7 +136,10 @@ def test_every_container_fails_closed(name, payload):
 
 
 def test_the_file_that_is_checked_is_the_file_that_is_loaded(payload, tmp_path):
-    with zipfile.ZipFile(file := io.BytesIO(torch_zip(1)), "a") as archive, pytest.warns(UserWarning):
+    with (
+        zipfile.ZipFile(file := io.BytesIO(torch_zip(1)), "a") as archive,
+        pytest.warns(UserWarning),
+    ):
         archive.writestr("archive/data.pkl", pickle.dumps(payload))
     (tmp_path / "weights.safetensors").write_bytes(file.getvalue())
     with pytest.raises(UnsafeError):
@@ -213,7 +220,9 @@ def test_a_refusal_lists_every_name_ready_to_paste():
 
 
 def honest():
-    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.TransformerEncoderLayer(4, 2, 4, 0))
+    model = nn.Sequential(
+        nn.Linear(4, 4), nn.BatchNorm1d(4), nn.TransformerEncoderLayer(4, 2, 4, 0)
+    )
     optimizer = torch.optim.AdamW(model.parameters())
     model(models.FEATURES).sum().backward()
     optimizer.step()
@@ -221,16 +230,48 @@ def honest():
     return {
         "model": model.eval(),
         "torch": [optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 1), nn.GRU(1, 1)],
-        "tensors": [torch.ones(2).bfloat16(), torch.eye(2).to_sparse(), torch.Size([1]), torch.device("cpu")],
-        "scalars": [np.float64(1.5), np.int8(1), np.bool_(True), np.str_("a"), 1j, b"a", b"", bytearray(b"a")],
-        "arrays": [np.ones(2, "f4"), np.array(["a"]), np.ones(1, "M8[s]"), np.ones(1, "i1,f8"), np.array([{}])],
-        "containers": [{1}, frozenset([2]), range(3), collections.deque([1]), collections.Counter("a")],
-        "others": [collections.defaultdict(list, a=[1]), datetime.datetime(2020, 1, 1), np.dtype(">f2")],
+        "tensors": [
+            torch.ones(2).bfloat16(),
+            torch.eye(2).to_sparse(),
+            torch.Size([1]),
+            torch.device("cpu"),
+        ],
+        "scalars": [
+            np.float64(1.5),
+            np.int8(1),
+            np.bool_(True),
+            np.str_("a"),
+            1j,
+            b"a",
+            b"",
+            bytearray(b"a"),
+        ],
+        "arrays": [
+            np.ones(2, "f4"),
+            np.array(["a"]),
+            np.ones(1, "M8[s]"),
+            np.ones(1, "i1,f8"),
+            np.array([{}]),
+        ],
+        "containers": [
+            {1},
+            frozenset([2]),
+            range(3),
+            collections.deque([1]),
+            collections.Counter("a"),
+        ],
+        "others": [
+            collections.defaultdict(list, a=[1]),
+            datetime.datetime(2020, 1, 1),
+            np.dtype(">f2"),
+        ],
         "random": [np.random.RandomState(0), np.random.default_rng(0), torch.Generator()],
-    }  # fmt: skip
+    }
 
 
-@pytest.mark.parametrize("name", [*(f"pickle {n}" for n in range(6)), "torch zip", "joblib", "ours"])
+@pytest.mark.parametrize(
+    "name", [*(f"pickle {n}" for n in range(6)), "torch zip", "joblib", "ours"]
+)
 def test_honest_files_need_no_list(name):
     obj = honest()
     if name in ("pickle 0", "pickle 1"):

@@ -23,7 +23,7 @@ def test_importing_imports_no_framework_and_changes_nothing():
     source = """
 import copyreg, pickle, sys, numpy
 before = dict(copyreg.dispatch_table), dict(vars(pickle)), sys.getrecursionlimit(), [*sys.meta_path]
-import gpupickle
+from gpupickle import *
 after = dict(copyreg.dispatch_table), dict(vars(pickle)), sys.getrecursionlimit(), [*sys.meta_path]
 assert before == after
 print(*sys.modules)

@@ -20,7 +20,9 @@ def test_unwrap_shares_the_weights_and_leaves_the_original():
     keys = list(holder["nets"][0].state_dict())
     bare = gpupickle.unwrap(holder)["nets"][0]
     assert type(bare[1]) is models.MLP and bare(models.FEATURES).equal(EXPECTED)
-    assert all(a is b for a, b in zip(bare.parameters(), holder["nets"][0].parameters(), strict=True))
+    assert all(
+        a is b for a, b in zip(bare.parameters(), holder["nets"][0].parameters(), strict=True)
+    )
     assert list(holder["nets"][0].state_dict()) == keys
 
 

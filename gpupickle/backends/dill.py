@@ -8,9 +8,18 @@ from gpupickle.registry import RESOLVERS, STANDS_FOR
 from gpupickle.session import current_session
 
 _OLD_TYPES = {
-    "ObjectType": "object", "TypeType": "type", "ClassType": "type", "DictType": "dict",
-    "ListType": "list", "TupleType": "tuple", "SetType": "set", "SliceType": "slice",
-    "IntType": "int", "FloatType": "float", "BooleanType": "bool", "StringType": "str",
+    "ObjectType": "object",
+    "TypeType": "type",
+    "ClassType": "type",
+    "DictType": "dict",
+    "ListType": "list",
+    "TupleType": "tuple",
+    "SetType": "set",
+    "SliceType": "slice",
+    "IntType": "int",
+    "FloatType": "float",
+    "BooleanType": "bool",
+    "StringType": "str",
 }
 
 

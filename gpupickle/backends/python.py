@@ -13,7 +13,16 @@ from gpupickle import state, stored
 from gpupickle.errors import UnsafeError
 from gpupickle.missing import Missing, construct, is_stand_in, stand_in
 from gpupickle.records import Name
-from gpupickle.registry import FALLBACKS, GUARDS, NAMERS, REDUCERS, REPAIRS, REPLACEMENTS, RESOLVERS, STANDS_FOR
+from gpupickle.registry import (
+    FALLBACKS,
+    GUARDS,
+    NAMERS,
+    REDUCERS,
+    REPAIRS,
+    REPLACEMENTS,
+    RESOLVERS,
+    STANDS_FOR,
+)
 from gpupickle.session import current_session
 
 

@@ -67,7 +67,7 @@ class Zip(Members):
             self._whole = source.part(self._start, self.end - self._start)
             with _blaming("its zip archive"):
                 self._zip = zipfile.ZipFile(self._whole.file)
-            members = [member for member in self._zip.infolist() if not member.is_dir()]
+            members = [m for m in self._zip.infolist() if not m.filename.endswith("/")]
             first = min((member.header_offset for member in self._zip.infolist()), default=0)
             if first <= 0 or self._start + first >= self.end:
                 break

@@ -54,7 +54,7 @@ def attach_to_architecture(model: Layer, groups: dict[str, Arrays]) -> None:
     stems = {_stem(name) for name in full}
     layers = [layer for layer in model.children if _may_hold(layer, stems)]
     if len(full) == 1:
-        pairs = [(model if len(layers) != 1 else layers[0], *full.values())]
+        pairs = [(model if len(layers) != 1 else layers[0], next(iter(full.values())))]
     elif len(full) == len(layers):
         is_by_name = {layer.name for layer in layers} == set(full)
         names = [layer.name for layer in layers] if is_by_name else full

@@ -52,8 +52,15 @@ _NUMPY = {
     **{f"scipy.sparse._{form}": f"{form}_matrix {form}_array" for form in _SPARSE},
 }
 TENSOR_TYPES = {
-    "Double": "float64", "Float": "float32", "Half": "float16", "BFloat16": "bfloat16",
-    "Long": "int64", "Int": "int32", "Short": "int16", "Char": "int8", "Byte": "uint8",
+    "Double": "float64",
+    "Float": "float32",
+    "Half": "float16",
+    "BFloat16": "bfloat16",
+    "Long": "int64",
+    "Int": "int32",
+    "Short": "int16",
+    "Char": "int8",
+    "Byte": "uint8",
     "Bool": "bool",
 }
 _OLD_TENSORS = " ".join(f"{kind}Tensor" for kind in TENSOR_TYPES)

@@ -82,7 +82,8 @@ def test_sparse_goes_to_and_from_scipy(one_gpu, no_gpu, form, dumps):
 
 
 @pytest.mark.parametrize(
-    "module", ["cupy._core.core", "cupy.core.core", "cupy.creation.from_data", "cupy._creation.from_data"]
+    "module",
+    ["cupy._core.core", "cupy.core.core", "cupy.creation.from_data", "cupy._creation.from_data"],
 )
 def test_every_module_path_loads(module):
     data = b"c%s\narray\n(%stR." % (module.encode(), pickle.dumps(GRID, 0)[:-1])

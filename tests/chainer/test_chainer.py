@@ -49,7 +49,9 @@ def test_links_return_to_their_own_gpus_or_to_the_cpu(two_gpus, no_gpu, tmp_path
 def test_after_convert_bare_pickle_opens_it(two_gpus, tmp_path, save):
     two_gpus(lambda: save(nets.on_two_gpus(nets.Plain), tmp_path / "net"))
     gpupickle.convert(tmp_path / "net", tmp_path / "new.pkl")
-    assert nets.future(pickle.loads((tmp_path / "new.pkl").read_bytes())) == nets.future(nets.trained())
+    assert nets.future(pickle.loads((tmp_path / "new.pkl").read_bytes())) == nets.future(
+        nets.trained()
+    )
 
 
 def test_weights_have_the_names_that_save_npz_gives(two_gpus, tmp_path):
@@ -73,7 +75,10 @@ def assert_predicts(output, truth, key="y"):
 @pytest.mark.parametrize("name", ["functionset", "two_gpus"])
 def test_function_sets_of_chainer_1(name):
     model = gpupickle.load(path := DATA / "theano-chainer" / f"chainer1_{name}.pkl")
-    truth, parts = np.load(path.with_suffix(".npz")), [model] if name == "functionset" else model.children()
+    truth, parts = (
+        np.load(path.with_suffix(".npz")),
+        [model] if name == "functionset" else model.children(),
+    )
     assert_predicts(sum(part.l2(F.relu(part.l1(truth["x"]))) for part in parts), truth)
 
 

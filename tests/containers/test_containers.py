@@ -81,7 +81,12 @@ WRITERS = {
 def checkpoint():
     objects = np.array([None, None])
     objects[0] = torch.ones(2).cuda()
-    return {"model": models.MLP().cuda(), "grid": np.asfortranarray(GRID), "objects": objects, "note": "é\r\n"}
+    return {
+        "model": models.MLP().cuda(),
+        "grid": np.asfortranarray(GRID),
+        "objects": objects,
+        "note": "é\r\n",
+    }
 
 
 @pytest.fixture(scope="module", params=WRITERS)
@@ -115,7 +120,10 @@ def test_it_loads_safely_and_converts(data, tmp_path, no_frameworks):
     check(gpupickle.loads(data, safe=True, trusted=[models.MLP]))
     no_frameworks(lambda: gpupickle.convert(io.BytesIO(data), tmp_path / "new.pkl"))
     check(pickle.loads((tmp_path / "new.pkl").read_bytes()))
-    assert list(gpupickle.weights(io.BytesIO(data)))[:2] == ["model.layers.0.weight", "model.layers.0.bias"]
+    assert list(gpupickle.weights(io.BytesIO(data)))[:2] == [
+        "model.layers.0.weight",
+        "model.layers.0.bias",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -137,7 +145,7 @@ def test_a_file_object_yields_each_object_and_a_path_warns(data, tmp_path):
 
 def test_a_truncated_file_is_an_error_of_ours(data):
     for size in 40, len(data) // 2, len(data) - 6:
-        with pytest.raises(gpupickle.LoadError, match="truncated|damaged|not a pickle"):
+        with pytest.raises(gpupickle.LoadError, match=r"truncated|damaged|not a pickle"):
             gpupickle.load(io.BytesIO(data[:size]))
 
 
@@ -188,14 +196,21 @@ def test_a_zip_of_checkpoints_is_a_dict_by_member(one_gpu):
     policy = one_gpu(lambda: torch_zip({"w": torch.ones(1).cuda()}))
     members = {"policy.pth": policy, "data": json.dumps({"low": blob}), "version": "2.6.0"}
     loaded = gpupickle.loads(zipped({**members, "icon": b"\xff\x00"}))
-    assert (loaded["policy.pth"]["w"].tolist(), loaded["data"]["low"].tolist()) == ([1], GRID.tolist())
+    assert (loaded["policy.pth"]["w"].tolist(), loaded["data"]["low"].tolist()) == (
+        [1],
+        GRID.tolist(),
+    )
     assert (loaded["version"], loaded["icon"]) == ("2.6.0", b"\xff\x00")
 
 
 def test_torchs_oldest_tar():
     """As torch 0.1 wrote it, with a view of a storage."""
     kind = b"ctorch\nFloatStorage\n"
-    storages = b"I1\n.(I7\nS'cuda:0'\n%st.%s%s" % (kind, struct.pack("<q", 7), np.arange(7, dtype="f4").tobytes())
+    storages = b"I1\n.(I7\nS'cuda:0'\n%st.%s%s" % (
+        kind,
+        struct.pack("<q", 7),
+        np.arange(7, dtype="f4").tobytes(),
+    )
     geometry = struct.pack("<i4x5q", 2, 2, 3, 3, 1, 0)
     members = {
         "storages": storages + pickle.dumps([(8, 7, 1, 6)]),
@@ -222,7 +237,10 @@ def test_theanos_and_blocks_archives():
     theano = {"pkl": b"(Pcuda_ndarray.l.W\nPcuda_ndarray.l.W\nPgpuarray.b\nl.", "l.W": npy(GRID)}
     first, again, bias = gpupickle.loads(zipped({**theano, "b": pickle.dumps(None) + npy(GRID[0])}))
     assert first is again and (first.tolist(), bias.tolist()) == (GRID.tolist(), [0, 1, 2])
-    blocks = {"_pkl": b"P#1cuda_ndarray.None./l.W\n.", "_parameters": zipped({"/l.W.npy": npy(GRID)})}
+    blocks = {
+        "_pkl": b"P#1cuda_ndarray.None./l.W\n.",
+        "_parameters": zipped({"/l.W.npy": npy(GRID)}),
+    }
     assert gpupickle.loads(tarred(blocks)).tolist() == GRID.tolist()
 
 
@@ -243,7 +261,11 @@ def test_a_companion_file_must_be_in_the_same_folder(tmp_path, name):
 @pytest.mark.parametrize("path", sorted((DATA / "python2").glob("*.pkl")), ids=lambda p: p.stem)
 def test_files_from_python_2_need_no_encoding(path):
     loaded = gpupickle.load(path)
-    assert (loaded["text"], loaded["scalar"], loaded["grid"].tolist()) == ("café", 2.5, GRID.tolist())
+    assert (loaded["text"], loaded["scalar"], loaded["grid"].tolist()) == (
+        "café",
+        2.5,
+        GRID.tolist(),
+    )
     assert loaded["large"].tolist() == list(range(1000))
     assert loaded["when"].isoformat() == "2016-05-04T03:02:01.000200"
 

@@ -119,13 +119,18 @@ def test_a_fifo_and_standard_output_are_written_to(tmp_path):
     with open(tmp_path / "out", "w+b") as redirected:
         subprocess.run(command, stdout=redirected, check=True)
         redirected.seek(0)
-        assert gpupickle.load(redirected) == gpupickle.loads(subprocess.check_output(command)) == [3]
+        assert (
+            gpupickle.load(redirected) == gpupickle.loads(subprocess.check_output(command)) == [3]
+        )
 
 
 @pytest.mark.parametrize(
-    ("fsync", "exists", "syncs"), [(None, False, 0), (None, True, 2), (True, False, 2), (False, True, 0)]
+    ("fsync", "exists", "syncs"),
+    [(None, False, 0), (None, True, 2), (True, False, 2), (False, True, 0)],
 )
-def test_the_file_and_its_folder_are_synced_when_one_is_replaced(tmp_path, monkeypatch, fsync, exists, syncs):
+def test_the_file_and_its_folder_are_synced_when_one_is_replaced(
+    tmp_path, monkeypatch, fsync, exists, syncs
+):
     calls = []
     if exists:
         (tmp_path / "file").touch()

@@ -13,8 +13,8 @@ import torch
 
 import gpupickle
 from gpupickle.format import layout
-from gpupickle.format.index import Index, Payload, View
 from gpupickle.format.arrays import Layout
+from gpupickle.format.index import Index, Payload, View
 from gpupickle.format.writer import Writer
 
 CALLS = []
@@ -100,7 +100,12 @@ def test_a_newer_format_asks_for_an_upgrade(change):
 @pytest.mark.parametrize("mmap", [False, True])
 @pytest.mark.parametrize(
     ("offset", "shape", "strides", "dtype"),
-    [(8, (1,), (8,), "int64"), (0, (2,), (-8,), "int64"), (0, (1 << 62,), (8,), "int64"), (0, (1,), (8,), "O")],
+    [
+        (8, (1,), (8,), "int64"),
+        (0, (2,), (-8,), "int64"),
+        (0, (1 << 62,), (8,), "int64"),
+        (0, (1,), (8,), "O"),
+    ],
 )
 def test_an_index_that_lies_is_refused_though_its_checksums_hold(
     monkeypatch, tmp_path, mmap, offset, shape, strides, dtype
@@ -118,7 +123,7 @@ def test_a_table_that_differs_from_the_index_is_reported(monkeypatch):
         patch.setattr("gpupickle.format.table.spell", lambda _: b"cos\ngetcwd\n)R0")
         data = gpupickle.dumps(1)
     for check in gpupickle.inspect, gpupickle.verify:
-        with pytest.raises(gpupickle.DamagedFileError, match="pickle.load would run"):
+        with pytest.raises(gpupickle.DamagedFileError, match=r"pickle.load would run"):
             check(io.BytesIO(data))
 
 
@@ -135,7 +140,8 @@ HUGE = 1 << 45
         b"\x80\x05\x8e" + struct.pack("<Q", HUGE),
         b"\x80\x05\x96" + struct.pack("<Q", HUGE),
         b"\x80\x05\x95" + struct.pack("<Q", HUGE),
-        b"\x93NUMPY\x01\x00\x46\x00" + (b"{'descr':'u1','fortran_order':False,'shape':(%d,)}" % HUGE).ljust(70),
+        b"\x93NUMPY\x01\x00\x46\x00"
+        + (b"{'descr':'u1','fortran_order':False,'shape':(%d,)}" % HUGE).ljust(70),
         safetensors({"a": {"dtype": "U8", "shape": [HUGE], "data_offsets": [0, HUGE]}}),
     ],
 )

@@ -37,7 +37,10 @@ CASES = {
     "specs": lambda: {"layers": specs()},
     "instances": lambda: {"layers": instances()},
     "label encoder": lambda: {"layers": specs(), "use_label_encoder": True},
-    "shared rate": lambda: {"layers": specs(), "update_learning_rate": theano.shared(np.float32(0.1))},
+    "shared rate": lambda: {
+        "layers": specs(),
+        "update_learning_rate": theano.shared(np.float32(0.1)),
+    },
 }
 
 
@@ -61,7 +64,11 @@ def future(pipeline, case):
     """Predictions now and after two more epochs, which need the momentum; and the history."""
     now = pipeline.predict_proba(X), pipeline.predict(X)
     pipeline.fit(X, labels(case))
-    return *now, pipeline.predict_proba(X), [row["train_loss"] for row in pipeline[-1].train_history_]
+    return (
+        *now,
+        pipeline.predict_proba(X),
+        [row["train_loss"] for row in pipeline[-1].train_history_],
+    )
 
 
 def deep(count):

@@ -51,7 +51,11 @@ def test_a_pipeline_from_a_gpu_predicts_and_goes_on_training(gpu, tmp_path, case
 
 @pytest.mark.parametrize(
     ("dumps", "loads"),
-    [(gpupickle.dumps, gpupickle.loads), (gpupickle.dumps, pickle.loads), (pickle.dumps, gpupickle.loads)],
+    [
+        (gpupickle.dumps, gpupickle.loads),
+        (gpupickle.dumps, pickle.loads),
+        (pickle.dumps, gpupickle.loads),
+    ],
 )
 def test_a_net_without_the_mixin(gpu, dumps, loads):
     def save():

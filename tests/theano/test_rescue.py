@@ -34,14 +34,18 @@ def reopened(file, tmp_path):
 @pytest.mark.parametrize("file", [file for file in FILES if file.startswith("lasagne")])
 def test_lasagne_graphs_predict(file, tmp_path):
     for last in reopened(file, tmp_path):
-        np.testing.assert_allclose(nets.output(last, recorded(file)["x"]), recorded(file)["y"], atol=1e-5)
+        np.testing.assert_allclose(
+            nets.output(last, recorded(file)["x"]), recorded(file)["y"], atol=1e-5
+        )
     assert gpupickle.weights(last).keys() <= gpupickle.weights(DATA / file).keys()
 
 
 def test_a_graph_trains_with_the_random_stream_that_it_had_on_the_gpu():
     last, x = gpupickle.load(DATA / "lasagne_mlp.pkl"), recorded("lasagne_mlp")["x"]
     state, update = last.input_layer._srng.state_updates[0][:2]
-    sample = theano.function([], update.owner.outputs[1], updates=[(state, update)], on_unused_input="ignore")
+    sample = theano.function(
+        [], update.owner.outputs[1], updates=[(state, update)], on_unused_input="ignore"
+    )
     assert 0 <= sample().min() < sample().max() <= 1
 
     loss = lasagne.layers.get_output(last, x)[:, 0].mean()
@@ -78,10 +82,14 @@ class Script:
 @pytest.mark.parametrize("name", ["main_class", "win64_longs"])
 def test_the_tutorials_classifier_predicts_through_its_stored_graph(name):
     model = gpupickle.load(REAL_CORPUS / f"theano-logreg_{name}.pkl", missing="stub")
-    inputs = [v for v in theano.gof.graph.inputs([model.y_pred]) if type(v).__name__ == "TensorVariable"]
+    inputs = [
+        v for v in theano.gof.graph.inputs([model.y_pred]) if type(v).__name__ == "TensorVariable"
+    ]
     weight, bias = model.W.get_value(), model.b.get_value()
     x = np.random.default_rng(0).random((20, len(weight)), "float32")
-    assert theano.function(inputs, model.y_pred)(x).tolist() == (x @ weight + bias).argmax(1).tolist()
+    assert (
+        theano.function(inputs, model.y_pred)(x).tolist() == (x @ weight + bias).argmax(1).tolist()
+    )
 
 
 @real
@@ -98,7 +106,7 @@ def test_a_function_that_was_compiled_for_a_gpu_runs():
 
 @real
 def test_a_function_of_cudnn_ops_says_that_it_has_no_cpu_form():
-    with pytest.raises(gpupickle.MissingCodeError, match="GpuDnnPool.*no CPU form"):
+    with pytest.raises(gpupickle.MissingCodeError, match=r"GpuDnnPool.*no CPU form"):
         gpupickle.load(REAL_CORPUS / "theano-compiled_cudnn_pool_function.pkl")
 
 
@@ -108,6 +116,8 @@ def test_every_real_file_loads_into_this_theano(path):
     with open(path, "rb") as file:
         loaded = gpupickle.load(file, missing="stub")
     here = {array.tobytes() for array in named_arrays(loaded).values()}
-    entry = next(e for e in json.loads((REAL_CORPUS / "manifest.json").read_text()) if e["file"] == path.name)
+    entry = next(
+        e for e in json.loads((REAL_CORPUS / "manifest.json").read_text()) if e["file"] == path.name
+    )
     found = {hashlib.sha256(data).hexdigest() for data in here}
     assert entry["n_pickles"] > 1 or {a["sha256"] for a in entry["device_arrays"]} <= found

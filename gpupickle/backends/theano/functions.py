@@ -32,7 +32,9 @@ def reduce_function(function: Any) -> Any:
     return Name(_MODULE, "orig_function"), _arguments(vars(function.maker))
 
 
-@NAMERS.add(*(f"{_MODULE}.{name}" for name in ("Function", "_constructor_Function", "orig_function")))
+@NAMERS.add(
+    *(f"{_MODULE}.{name}" for name in ("Function", "_constructor_Function", "orig_function"))
+)
 def name_function(function: Any) -> Iterator[Part]:
     return (part._replace(aside=True) for part in parts_of(function))
 

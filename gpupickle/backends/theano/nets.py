@@ -101,6 +101,7 @@ def _parameters(layers: Iterable[tuple[str, Any]]) -> Iterator[Part]:
         for number, variable in enumerate(state.get("params") or ()):
             own = str(attributes_of(variable).get("name") or number).rpartition(".")[2]
             yield Part(f"{label}.{attributes.get(id(variable), own)}", variable)
+        yield Part(f"layers.{label}", layer, aside=True, named=True)
 
 
 def _inputs_first(last: Any) -> list[Any]:
@@ -137,4 +138,5 @@ def name_net(net: Any) -> Iterator[Part]:
         layers = vars(layers).get(ENTRIES) or dict(*vars(layers).get(ARGS, ()))
     is_net = isinstance(layers, dict) and "batch_iterator_train" in attributes_of(net)
     yield from _parameters(dict.items(layers)) if is_net else ()
+    yield Part(_BUFFERS, None, aside=True)  # which only its stored state has
     yield from (part._replace(aside=is_net) for part in parts_of(net))

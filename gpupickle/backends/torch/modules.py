@@ -28,7 +28,11 @@ def compiled_module(wrapper: Any) -> Any:
 def parallel_devices(state: dict[str, Any]) -> dict[str, Bound]:
     """What a DataParallel's device attributes are to be. With no ids it calls its module."""
     ids = state.get("device_ids")
-    if not ids or type(ids) not in (list, tuple, range) or not all(type(index) is int for index in ids):
+    if (
+        not ids
+        or type(ids) not in (list, tuple, range)
+        or not all(type(index) is int for index in ids)
+    ):
         return {}
     kind = getattr(state.get("src_device_obj"), "type", "cuda")
     kind = kind if type(kind) is str and kind != "cpu" else "cuda"

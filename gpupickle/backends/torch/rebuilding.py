@@ -32,9 +32,14 @@ from gpupickle.session import Block, current_session
 
 _STORAGES = {
     **TENSOR_TYPES,
-    "ComplexFloat": "complex64", "ComplexDouble": "complex128", "Untyped": "uint8",
-    "QInt8": "qint8", "QUInt8": "quint8", "QInt32": "qint32",
-    "QUInt4x2": "quint4x2", "QUInt2x4": "quint2x4",
+    "ComplexFloat": "complex64",
+    "ComplexDouble": "complex128",
+    "Untyped": "uint8",
+    "QInt8": "qint8",
+    "QUInt8": "quint8",
+    "QInt32": "qint32",
+    "QUInt4x2": "quint4x2",
+    "QUInt2x4": "quint2x4",
 }
 _INTEGERS = {"qint8": "int8", "qint32": "int32"}  # the other quantized types are made of uint8
 _OLD_TENSORS = [f"{module}.{k}Tensor" for module in ("torch", "torch.cuda") for k in TENSOR_TYPES]
@@ -209,9 +214,7 @@ def _with_attributes(tensor: Any, state: Any) -> Any:
     for part in state if isinstance(state, tuple) else (state,):
         for name, value in (part or {}).items():
             if isinstance(tensor, Missing):
-                vars(tensor).setdefault(EFFECTS, []).append(
-                    set_attribute(tensor, name, value)
-                )
+                vars(tensor).setdefault(EFFECTS, []).append(set_attribute(tensor, name, value))
             elif not isinstance(tensor, np.ndarray):
                 (setattr if current_session().runs_code else set_attribute)(tensor, name, value)
     return tensor

@@ -54,10 +54,12 @@ for link in model.links() if has_links and version < "6" else ():
 with open("chainer" + version + ".pkl", "wb") as file:
     pickler = pickle._Pickler(file, 2)
     hosts = type("Host", (), {"__reduce__": lambda self: self.array.__reduce__()})
+
     def on_gpu(values):
         host = hosts()
         host.array = values
         return array, (host,)
+
     pickler.dispatch_table = dict(copyreg.dispatch_table)
     pickler.dispatch_table[np.ndarray] = on_gpu
     pickler.dump(model)

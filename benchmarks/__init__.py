@@ -1,0 +1,1 @@
+"""gpupickle beside its peers: ``python -m benchmarks``, with requirements.txt installed."""

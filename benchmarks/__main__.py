@@ -1,0 +1,51 @@
+import argparse
+import os
+import platform
+import tempfile
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+
+from benchmarks import measuring, reporting
+from benchmarks.workloads import WORKLOADS, tensors_of
+
+
+def cases(names):
+    for name in names:
+        yield name, WORKLOADS[name](1)
+        yield f"{name}, a tenth", WORKLOADS[name](0.1)
+    # A simulated GPU is host memory, so its timings would mean nothing.
+    if "GPT-2" in names and torch.cuda.is_available() and "CUDASIM_GPUS" not in os.environ:
+        weights = {name: weight.cuda() for name, weight in WORKLOADS["GPT-2"](1).items()}
+        yield f"GPT-2 on {torch.cuda.get_device_name()}", weights
+
+
+def main():
+    parser = argparse.ArgumentParser("python -m benchmarks")
+    parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--cold", action="store_true", help="evict each file before loading it")
+    parser.add_argument("--folder", help="where to write; by default the temporary folder")
+    parser.add_argument("--chart", help="a PNG file to draw")
+    options = parser.parse_args()
+
+    libraries = ", ".join(f"{n} {version(n)}" for n in ("torch", "safetensors", "joblib", "numpy"))
+    print(f"{len(os.sched_getaffinity(0))} cores, Python {platform.python_version()}, {libraries}")
+    print(f"medians of {options.rounds} rounds, {'cold' if options.cold else 'warm'} page cache")
+    print("save makes a new file; overwrite replaces one, and only gpupickle then syncs it")
+    results, sizes = {}, {}
+    with tempfile.TemporaryDirectory(dir=options.folder) as folder:
+        for title, obj in cases(options.only):
+            sizes[title] = sum(tensor.nbytes for tensor in tensors_of(obj))
+            results[title] = measuring.compare(
+                obj, sizes[title], Path(folder), options.rounds, options.cold
+            )
+            reporting.print_results(title, sizes[title], results[title])
+        imports = measuring.import_seconds(options.rounds, folder)
+    reporting.print_targets(results, sizes, imports)
+    if options.chart:
+        reporting.draw(results, options.chart)
+
+
+main()

@@ -1,0 +1,78 @@
+"""Print the results and the targets, and draw the chart."""
+
+MIB = 1 << 20
+
+# The workload and the work; then ours, theirs, and how many times as fast ours must be.
+SPEEDS = [
+    ("GPT-2", "save", "gpupickle", "torch", 2),
+    ("GPT-2", "save", "gpupickle", "safetensors", 1),
+    ("GPT-2", "load", "gpupickle", "torch", 2.5),
+    ("GPT-2", "load", "gpupickle", "joblib", 6),
+    ("GPT-2", "load", "gpupickle, mmap", "safetensors, mmap", 1),
+    ("small tensors", "save", "gpupickle", "torch", 1.5),
+    ("small tensors", "load", "gpupickle", "torch", 5),
+]
+
+
+def print_results(title, nbytes, results):
+    print(f"\n{title}: {nbytes / MIB:,.1f} MiB", flush=True)
+    for work, row in results.items():
+        print(f"  {work:<22}{'ms':>9}{'x ours':>9}{'peak MiB':>10}")
+        for name, (seconds, peak) in row.items():
+            ratio = seconds / row["gpupickle"].seconds
+            print(f"    {name:<20}{1000 * seconds:>9.1f}{ratio:>9.2f}{peak / MIB:>10.0f}")
+
+
+def print_targets(results, sizes, imports):
+    def line(what, found, target, met):
+        print(f"  {what:<62}{found:>10}  {target:<14}{'met' if met else 'MISSED'}")
+
+    print("\nTargets")
+    for workload, work, ours, theirs, target in SPEEDS:
+        if workload in results:
+            row = results[workload][work]
+            ratio = row[theirs].seconds / row[ours].seconds
+            line(
+                f"{work} {workload}: {ours} against {theirs}",
+                f"{ratio:.2f}x",
+                f">= {target}x",
+                ratio >= target,
+            )
+    saving = max(row["save"]["gpupickle"].peak_bytes for row in results.values()) / MIB
+    line("most extra memory in any save", f"{saving:.0f} MiB", "<= 64 MiB", saving <= 64)
+    excess = (
+        max(
+            row["load"]["gpupickle"].peak_bytes - 1.05 * sizes[name]
+            for name, row in results.items()
+        )
+        / MIB
+    )
+    line(
+        "most memory in any load, beyond 1.05x the arrays",
+        f"{excess:.0f} MiB",
+        "<= 64 MiB",
+        excess <= 64,
+    )
+    for statement in list(imports)[1:]:
+        ratio = imports[statement] / imports["import numpy"]
+        line(f"{statement}, against import numpy", f"{ratio:.2f}x", "<= 1.5x", ratio <= 1.5)
+
+
+def draw(results, path):
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(9, 5), layout="constrained")
+    workloads = [name for name in ("GPT-2", "small tensors") if name in results]
+    for workload, panels in zip(
+        workloads, figure.subplots(len(workloads), 2, squeeze=False), strict=True
+    ):
+        for work, panel in zip(("save", "load"), panels, strict=True):
+            row = results[workload][work]
+            colours = ["tab:blue" if "gpupickle" in name else "lightgrey" for name in row]
+            bars = panel.barh(list(row), [1000 * r.seconds for r in row.values()], color=colours)
+            panel.bar_label(bars, fmt="%.0f", padding=3)
+            panel.set(title=f"{workload}: {work}, ms", xticks=[])
+            panel.invert_yaxis()
+            panel.margins(x=0.12)
+            panel.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.savefig(path, dpi=100)

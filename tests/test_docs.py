@@ -1,0 +1,30 @@
+"""The manual's examples. Those of Keras and of clusters run beside the tests of each."""
+
+import shlex
+import shutil
+
+import pytest
+
+import gpupickle
+from gpupickle.cli import main
+from tests.docs import examples
+from tests.machines import ROOT, script
+
+
+@pytest.mark.parametrize(
+    ("page", "gpus"), [("guide", 0), ("guide", 1), ("security", 0), ("backends", 0)]
+)
+def test_python_examples_run(page, gpus, tmp_path):
+    assert script(examples(page) + "print('done')", gpus=gpus, cwd=tmp_path).stdout == "done\n"
+
+
+def test_commands_run(tmp_path, monkeypatch):
+    shutil.copy(ROOT / "examples" / "gpu_model.pkl", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    for line in filter(None, examples("cli", language="console").splitlines()):
+        assert main(shlex.split(line.removeprefix("$ gpupickle"))) == 0
+
+
+def test_every_public_name_is_in_the_reference():
+    words = (ROOT / "docs" / "api.rst").read_text().replace("()", "").split()
+    assert set(gpupickle.__all__) - {"__version__"} <= set(words)

@@ -1,0 +1,84 @@
+"""What a release has stored opens in every later one. A missing file here is a failure."""
+
+import gzip
+import pickle
+import sys
+
+import joblib
+import numpy as np
+import pytest
+import torch
+
+import gpupickle
+from gpupickle import state
+from gpupickle.format import layout
+from tests import models, nets
+from tests.estimators import Ridge, X, Y
+from tests.machines import ROOT
+
+GOLDEN = ROOT / "tests" / "data" / "golden"
+GRID = np.arange(12.0).reshape(3, 4)
+FORMATS = pytest.mark.parametrize("version", range(1, layout.VERSION + 1))
+STATES = pytest.mark.parametrize("version", range(1, state.VERSION + 1))
+
+
+def assert_close(found, expected):
+    """Another processor may round the training that made a file differently."""
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+@FORMATS
+@pytest.mark.parametrize("way", ["load", "mmap", "safe", "gzip", "bare"])
+def test_a_dump_file(version, way):
+    path = GOLDEN / f"format{version}.pkl"
+    loaded = {
+        "load": lambda: gpupickle.load(path),
+        "mmap": lambda: gpupickle.load(path, mmap=True),
+        "safe": lambda: gpupickle.load(
+            path, safe=True, trusted=[models.MLP, models.Tied, models.PortableTied]
+        ),
+        "gzip": lambda: gpupickle.load(f"{path}.gz"),
+        "bare": lambda: pickle.loads(gzip.decompress((GOLDEN / f"{path.name}.gz").read_bytes())),
+    }[way]()
+    grid = GRID.tolist()
+    assert [value.tolist() for value in loaded["numpy"]] == [grid, [9, 5, 1], 1.5, [None], grid]
+    base, row, transposed, half, sparse = loaded["torch"]
+    assert (
+        base.tolist() == transposed.T.tolist() == half.tolist() == loaded["cupy"].tolist() == grid
+    )
+    row.zero_()
+    assert not base[1].any() and sparse.to_dense().equal(torch.eye(2))
+    assert loaded["jax"].tolist() == [0, 1, 2] and loaded["generator"].initial_seed() == 7
+    assert_close(
+        loaded["parallel"](models.FEATURES).tolist(), models.MLP()(models.FEATURES).tolist()
+    )
+    assert_close(models.outputs(*loaded["training"]), models.outputs(*models.trained()))
+    assert_close(models.outputs(loaded["net"]), models.outputs(models.Tied()))
+    assert gpupickle.verify(path) == ["xxh3"]
+
+
+@FORMATS
+def test_a_dump_file_remembers_its_devices(version, two_gpus):
+    devices = two_gpus(
+        lambda: models.devices(gpupickle.load(GOLDEN / f"format{version}.pkl")["net"])
+    )
+    assert devices == {"embed": "cuda:0", "body": "cuda:1"}
+
+
+@FORMATS
+def test_stored_code(version):
+    path = GOLDEN / f"format{version}-code.pkl"
+    if gpupickle.inspect(path)["writer"]["python"].startswith("{}.{}.".format(*sys.version_info)):
+        assert gpupickle.load(path)(1) == 2
+    else:
+        with pytest.raises(gpupickle.MissingCodeError, match="bytecode"):
+            gpupickle.load(path)
+
+
+@STATES
+def test_the_mixins_state(version):
+    model = pickle.loads((GOLDEN / f"mixin{version}.pkl").read_bytes())
+    assert_close(models.outputs(model, model.optimizer), models.outputs(*models.trained()))
+    pipeline, ridge = joblib.load(GOLDEN / f"mixin{version}.joblib")
+    assert_close(nets.predictions(pipeline)[:2], nets.predictions(nets.fitted_pipeline())[:2])
+    assert_close(ridge.decision_function(X), Ridge().fit(X, Y).decision_function(X))

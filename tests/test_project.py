@@ -1,0 +1,78 @@
+"""The package as a user installs it, and the examples as a user runs them."""
+
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from tests.machines import ROOT, launcher
+
+
+def run(*command, cwd, gpus=0):
+    prefix, env = launcher(gpus)
+    del env["PYTHONPATH"]
+    done = subprocess.run(
+        [*prefix, *map(str, command)], cwd=cwd, env=env, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("repository")
+    shutil.copytree(
+        ROOT / "gpupickle", folder / "gpupickle", ignore=shutil.ignore_patterns("__pycache__")
+    )
+    for name in "setup.cfg", "setup.py", "pyproject.toml", "README.rst", "LICENSE":
+        shutil.copy(ROOT / name, folder)
+    git = "git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"
+    for command in ["init"], ["add", "."], ["commit", "-m", "all"]:
+        run(*git, *command, cwd=folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def installed(repository, tmp_path_factory):
+    """An environment with gpupickle from a git URL, and only what that requires."""
+    folder = tmp_path_factory.mktemp("environment")
+    run(sys.executable, "-m", "venv", folder, cwd=folder)
+    run(folder / "bin" / "pip", "install", f"git+file://{repository}", cwd=folder)
+    return folder / "bin"
+
+
+def test_the_quickstart_and_the_command_run_with_no_framework(installed, tmp_path):
+    output = run(installed / "python", ROOT / "examples" / "quickstart.py", cwd=tmp_path)
+    assert "fails: ModuleNotFoundError" in output
+    assert output.count("predicts ['north', 'east', 'south']") == 2
+    assert "portable" in run(installed / "gpupickle", "inspect", "portable_model.pkl", cwd=tmp_path)
+
+
+def test_an_absent_extra_gives_the_line_that_installs_it(installed, tmp_path):
+    command = installed / "gpupickle", "convert", ROOT / "examples" / "gpu_model.pkl", "w.h5"
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 1 and "pip install h5py" in done.stderr
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_wheel_has_the_whole_package(installed, repository, tmp_path):
+    run(installed / "pip", "wheel", "--no-deps", repository, cwd=tmp_path)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        packed = {name for name in wheel.namelist() if name.startswith("gpupickle/")}
+    sources = (repository / "gpupickle").rglob("*.py*")
+    assert packed == {
+        "gpupickle/py.typed",
+        *(str(path.relative_to(repository)) for path in sources),
+    }
+
+
+def test_the_pipeline_example_predicts_without_cupy(tmp_path):
+    example = ROOT / "examples" / "pipeline.py"
+    run(sys.executable, example, "fit", "pipeline.joblib", cwd=tmp_path, gpus=1)
+    (tmp_path / "hidden").mkdir()
+    (tmp_path / "hidden" / "cupy.py").write_text("raise ImportError")
+    shutil.copy(example, tmp_path / "hidden")
+    output = run(sys.executable, "hidden/pipeline.py", "predict", "pipeline.joblib", cwd=tmp_path)
+    assert float(output.split()[-1]) > 0.9
