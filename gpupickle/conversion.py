@@ -5,11 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from gpupickle import containers, remote, wrappers
-from gpupickle.errors import OptionError, SaveError
+from gpupickle.errors import ExistsError, OptionError, SaveError
 from gpupickle.exports import EXPORTS, fitted
 from gpupickle.files import File, StorageOptions, is_path, open_sink, open_source
 from gpupickle.format import compression
-from gpupickle.parameters import arrays_of
 from gpupickle.pickler import Hooks, pickle_graph
 from gpupickle.policy import Limits, Policy
 from gpupickle.progress import progress_bar
@@ -83,7 +82,7 @@ def _is_keras(source: Any) -> bool:
 def _export(
     contents: Any, dst: Any, extension: str, compress: bool, shown: bool, options: StorageOptions
 ) -> None:
-    arrays = fitted(arrays_of(contents), extension)
+    arrays = fitted(containers.plain_arrays(contents), extension)
     if not arrays:
         raise SaveError(f"there are no arrays to write to {dst}")
     total = sum(array.nbytes for array in arrays.values())
@@ -112,5 +111,5 @@ def _check_target(
     if same:
         raise OptionError(f"{dst} is the source itself; choose another name")
     if exists and not force:
-        raise OptionError(f"{dst} exists; pass --force (force=True) to replace it")
+        raise ExistsError(f"{dst} exists; pass --force (force=True) to replace it")
     return extension

@@ -14,7 +14,6 @@ from gpupickle.errors import DamagedFileError, warn
 from gpupickle.files import File, StorageOptions, open_source
 from gpupickle.format.arrays import Array, Layout, extent
 from gpupickle.memory import address_of
-from gpupickle.naming import named_arrays
 from gpupickle.placement import is_host, kind_of
 from gpupickle.policy import Limits, Policy
 from gpupickle.presence import is_present
@@ -34,7 +33,7 @@ def inspect(
     session = Session(Policy(inert=True, values=False, limits=Limits.of(limits)))
     with open_source(file, storage_options) as source:
         contents = containers.read_all(source, session)
-    findings, arrays = session.findings, _arrays_in(contents)
+    findings, arrays = session.findings, containers.arrays_in(contents)
     rows, devices = _describe(arrays)
     names = {name for name in session.names if not name[0].startswith("gpupickle.")}
     needed = {name for name in session.needed if not name[0].startswith("gpupickle.")}
@@ -76,16 +75,12 @@ def verify(
     with open_source(file, storage_options) as source:
         contents = containers.read_all(source, session)
         if damaged := session.findings.damaged:
-            arrays = _arrays_in(contents).items()
+            arrays = containers.arrays_in(contents).items()
             names = [n for n, a in arrays if any(np.may_share_memory(a, d) for d in damaged)]
             raise DamagedFileError.in_arrays(names, "a storage")
     if not session.findings.checksums:
         warn(f"{source.name} is well-formed, but its format has no checksums to test its values by")
     return session.findings.checksums
-
-
-def _arrays_in(contents: Any) -> dict[str, Array]:
-    return contents.arrays if isinstance(contents, containers.Named) else named_arrays(contents)
 
 
 def _dotted(names: Iterable[tuple[str, str]]) -> list[str]:

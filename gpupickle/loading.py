@@ -112,7 +112,7 @@ def load_source(source: Source, policy: Policy, *, whole: bool = False) -> Any:
             obj, rest = containers.read(rest, session)
             if not whole:
                 suspend(source, rest)
-            elif rest.read_some(1):
+            elif containers.has_more(rest):
                 warn(
                     f"{source.name} holds more after its first object; to get each in turn, "
                     "open it and call load on the file object until EOFError"

@@ -5,23 +5,25 @@ was when it failed. This one can, at the cost of being Python.
 """
 
 import _compat_pickle
+import contextlib
 import copyreg
 import itertools
 import pickle
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any, ClassVar
 
 import numpy as np
 
 from gpupickle import bytecode, missing
-from gpupickle.errors import DamagedFileError, GPUPickleError, LoadError
+from gpupickle.errors import DamagedFileError, GPUPickleError, LoadError, warn
 from gpupickle.format.source import Source
 from gpupickle.libraries import Held
 from gpupickle.missing import ENTRIES, ITEMS, Missing, StandIn, is_stand_in, name_of
 from gpupickle.placement import device_attributes
 from gpupickle.registry import REPAIRS, Become
+from gpupickle.safety.trust import name_of_code
 from gpupickle.session import Session
 
 _PythonUnpickler: Any = pickle._Unpickler
@@ -63,9 +65,8 @@ class Machine(_PythonUnpickler):  # type: ignore[misc]
 
     def load(self) -> Any:
         read, dispatch = self.read, self.dispatch
-        outer, self.session.machine = self.session.machine, self
         try:
-            with self.session.nested():
+            with self.running():
                 while (opcode := read(1)) != pickle.STOP:
                     dispatch.get(opcode[0], _unknown_opcode)(self)
             return self.stack.pop()
@@ -73,6 +74,14 @@ class Machine(_PythonUnpickler):  # type: ignore[misc]
             raise
         except Exception as error:
             raise DamagedFileError(f"the pickle is damaged {self.place()}: {error!r}") from error
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Be the machine through which replacements call and build."""
+        outer, self.session.machine = self.session.machine, self
+        try:
+            with self.session.nested():
+                yield
         finally:
             self.session.machine = outer
 
@@ -111,13 +120,23 @@ class Machine(_PythonUnpickler):  # type: ignore[misc]
             return missing.construct(function, args, None, "call")
         if function is CodeType and (writer := bytecode.foreign_writer(args)):
             return self._lack_bytecode(writer, args)
-        stubs = [arg for arg in args if is_stand_in(arg)]
         try:
             return self._attempt(f"calling {describe(function)}", function, *args)
         except LoadError as error:
-            if not stubs or type(error) is not LoadError:
-                raise
-            return missing.construct(function, args, None, "call", like=stubs[0])
+            like = next(filter(is_stand_in, args), None)
+            if like is None or type(error) is not LoadError:
+                like = self._instead_of(function, error)
+            return missing.construct(function, args, None, "call", like=like)
+
+    def _instead_of(self, code: Any, error: LoadError) -> StandIn:
+        """With missing="stub", what today's version of a library rejects is as good as missing."""
+        name = name_of_code(code)
+        if self.session.policy.missing != "stub" or type(error) is not LoadError:
+            raise error
+        if name is None or name[0].startswith("gpupickle.") or code is np.ndarray:
+            raise error  # these fail only over damage
+        warn(f"a stand-in takes the place of an object, because {error}")
+        return missing.stand_in(*name)
 
     def _lack_bytecode(self, writer: str, args: tuple[Any, ...]) -> Any:
         name = next((arg for arg in reversed(args[8:13]) if type(arg) is str), "a function")
@@ -139,7 +158,11 @@ class Machine(_PythonUnpickler):  # type: ignore[misc]
                 return state.value
         if not (self.placed or self.session.policy.inert):
             self._follow_texts(obj, state)
-        self._attempt(what, self.set_state, obj, state)
+        try:
+            self._attempt(what, self.set_state, obj, state)
+        except LoadError as error:
+            obj = missing.construct(self._instead_of(type(obj), error), (), None, "new")
+            missing.set_state(obj, state)
         return obj
 
     def set_state(self, obj: Any, state: Any) -> None:
@@ -155,8 +178,8 @@ class Machine(_PythonUnpickler):  # type: ignore[misc]
     def check_own(self, obj: Any) -> None:
         """Refuse to modify `obj`, if the policy forbids it. For replacements that do that."""
 
-    def check_attribute(self, obj: Any, name: Any, value: Any) -> None:
-        """The same for one attribute."""
+    def check_state(self, obj: Any, state: Any) -> None:
+        """The same for these attributes of it."""
 
     def extend(self, obj: Any, items: list[Any]) -> None:
         if isinstance(obj, Missing):

@@ -163,23 +163,21 @@ def run_graph(
     except (TypeError, ValueError, RuntimeError) as error:
         raise LoadError(f"an array cannot be made here: {error}") from error
 
-    stubs = policy.missing == "stub"
-
-    def run_slowly() -> Any:
-        source = Source.of(_PROTO + graph + pickle.STOP)
-        repairs = index.relayed or not session.runs_code or bool(session.lacking) or stubs
-        machine = machine_for(source, session, persistent_load, repairs=repairs, placed=True)
-        machine.memo = dict(enumerate(slots))
+    is_plain = session.runs_code and not (
+        index.relayed or session.lacking or policy.missing == "stub"
+    )
+    source = Source.of(_PROTO + graph + pickle.STOP)
+    machine = machine_for(source, session, persistent_load, repairs=not is_plain, placed=True)
+    machine.memo = dict(enumerate(slots))
+    if not is_plain:
         return machine.load()
-
-    if index.relayed or not session.runs_code or stubs or session.lacking:
-        return run_slowly()
     try:
-        return _FastUnpickler(graph, slots, session, persistent_load).load()
+        with machine.running():
+            return _FastUnpickler(graph, slots, session, persistent_load).load()
     except (GPUPickleError, MemoryError):
         raise
     except Exception as error:
-        run_slowly()  # to fail again, but with every missing name, or with the place
+        machine.load()  # to fail again, but with every missing name, or with the place
         raise LoadError(f"rebuilding the object failed: {error!r}") from error
 
 

@@ -3,8 +3,6 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
-
 from gpupickle import containers
 from gpupickle.errors import WeightsError
 from gpupickle.files import StorageOptions, is_path, open_source
@@ -33,14 +31,7 @@ def weights(
         contents = containers.read_all(
             opened, Session(Policy(inert=True, limits=Limits.of(limits)))
         )
-    return arrays_of(contents)
-
-
-def arrays_of(contents: Any) -> dict[str, Array]:
-    """Every array in what an inert load gave."""
-    if isinstance(contents, containers.Named):
-        return contents.arrays
-    return {name: np.asarray(found.array) for name, found in Survey(contents).arrays.items()}
+    return containers.plain_arrays(contents)
 
 
 def set_weights(

@@ -99,13 +99,16 @@ def unpack(net: Any, packed: dict[str, Any]) -> Any:
             session.block(_assemble(nbytes, members[number], packed["params"]), library, device)
             for number, (nbytes, library, device) in enumerate(index.payloads)
         ]
-        return run_graph(
+        state = run_graph(
             rest["graph"],
             index,
             session,
             lambda entry: blocks[entry.payload].view(entry.layout, entry.offset),
             lambda number: net if number == _NET else rest["outside"][number],
         )
+        if session.machine:
+            session.machine.check_state(net, state)
+        return state
 
 
 def _assemble(nbytes: int, members: list[tuple[View, str]], params: dict[str, Any]) -> Array:

@@ -10,7 +10,7 @@ import sys
 import weakref
 from typing import Any
 
-from gpupickle.errors import LoadError, MissingCodeError
+from gpupickle.errors import LoadError, MissingCodeError, UnsafeError
 from gpupickle.missing import stand_in
 from gpupickle.records import Call
 from gpupickle.session import Session, active_session, import_name
@@ -74,6 +74,8 @@ class Definition:
         return Definition, self._args, self._body
 
     def _run(self, data: bytes, outside: list[Any], apply: Any) -> Any:
+        if not (active_session() or self._session).runs_code:  # whatever was done to this object
+            raise UnsafeError(f"it is not safe: it tries to run the stored code of {self._name}")
         try:
             return apply(*_CodeUnpickler(data, outside, self).load())
         except Exception as error:

@@ -204,3 +204,10 @@ def test_exit_codes_and_messages(run, files, tmp_path):
     assert "examples:" in run("--help")[1] and "--unwrap checkpoint.pt" in run("convert", "-h")[1]
     version = subprocess.check_output([sys.executable, "-m", "gpupickle", "--version"], text=True)
     assert version == f"gpupickle {gpupickle.__version__}\n"
+
+
+@pytest.mark.parametrize("name", ["pickle 4", "joblib", "ours"])
+def test_an_array_keeps_its_subclass_through_convert(tmp_path, name):
+    gpupickle.convert(io.BytesIO(WRITERS[name]({"m": np.matrix([[1, 2]])})), tmp_path / "new.pkl")
+    assert repr(pickle.loads((tmp_path / "new.pkl").read_bytes())["m"]) == "matrix([[1, 2]])"
+    assert gpupickle.weights(tmp_path / "new.pkl")["m"].tolist() == [[1, 2]]

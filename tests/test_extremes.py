@@ -123,3 +123,18 @@ def test_running_out_of_device_memory_suggests_the_cpu_and_frees_it(one_gpu, tmp
 
     one_gpu(save)
     fresh(load, gpus=1, memory=64 << 20)
+
+
+@pytest.mark.parametrize("short", range(0, 192, 64))
+def test_payloads_that_end_near_a_piece_boundary(tmp_path, short):
+    def arrays_from(size):
+        return [np.full(n, 7, np.uint8) for n in (size, 0, 1, 3 << 20, 100)]
+
+    start = gpupickle.dumps(arrays_from(2_000_000)).index(bytes([7]) * 64)
+    for size in range((2 << 20) - start - short - 1, (2 << 20) - start - short + 2):
+        gpupickle.dump(saved := arrays_from(size), tmp_path / "file", fsync=False)
+        for loaded in (
+            gpupickle.load(tmp_path / "file"),
+            pickle.loads((tmp_path / "file").read_bytes()),
+        ):
+            assert all(map(np.array_equal, loaded, saved))

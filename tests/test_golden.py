@@ -55,6 +55,7 @@ def test_a_dump_file(version, way):
     assert_close(models.outputs(*loaded["training"]), models.outputs(*models.trained()))
     assert_close(models.outputs(loaded["net"]), models.outputs(models.Tied()))
     assert gpupickle.verify(path) == ["xxh3"]
+    assert way not in ("gzip", "bare") or loaded["pieces"].sum() == 5 << 20
 
 
 @FORMATS

@@ -127,3 +127,12 @@ def test_a_failure_names_the_place_and_the_cause(dumps):
     obj = collections.OrderedDict(epoch=1, model=types.SimpleNamespace(a=1, encoder=part))
     with pytest.raises(gpupickle.LoadError, match=r"Fragile failed at model\.encoder: KeyError"):
         gpupickle.loads(dumps(obj))
+
+
+@pytest.mark.parametrize("dumps", [gpupickle.dumps, pickle.dumps])
+def test_with_stubs_an_object_that_its_class_rejects_keeps_its_arrays(dumps):
+    part = Fragile()
+    part.weight = torch.ones(2)
+    with pytest.warns(gpupickle.GPUPickleWarning, match="stand-in.*Fragile failed"):
+        first, again = gpupickle.loads(dumps([part, part]), missing="stub")
+    assert first is again and isinstance(first, Missing) and first.weight.tolist() == [1, 1]

@@ -20,7 +20,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from torch import nn
 
-import gpupickle
+import gpupickle.stored
 from gpupickle import UnsafeError
 from tests import models, nets
 from tests.containers.test_containers import WRITERS, npy, torch_zip, zipped
@@ -319,3 +319,17 @@ def test_a_gpu_pipeline_needs_only_presets_and_the_users_classes(one_gpu, tmp_pa
     pipeline, ridge = gpupickle.load(tmp_path / "file", safe=True, trusted=trusted)
     assert nets.predictions(pipeline) == nets.predictions(nets.fitted_pipeline())
     assert np.array_equal(ridge.predict(X), Ridge().fit(X, Y).predict(X))
+
+
+def test_stored_code_cannot_be_coaxed_into_running():
+    definition = Calls(
+        gpupickle.stored.Definition, "a", "b", gpupickle.stored.PYTHON, None, b"", []
+    )
+    armed = Calls(setattr, definition, "_building", True)
+    refused(pickle.dumps([definition, armed]), "sets an attribute")
+
+
+def test_a_nets_packed_state_cannot_replace_a_method():
+    net = Ridge()
+    net.portable_rebuild = list
+    refused(pickle.dumps(net), "portable_rebuild", trusted=[Ridge])

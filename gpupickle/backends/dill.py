@@ -4,6 +4,8 @@ import builtins
 import types
 from typing import Any
 
+import numpy as np
+
 from gpupickle.registry import RESOLVERS, STANDS_FOR
 from gpupickle.session import current_session
 
@@ -37,9 +39,9 @@ def _load_type(name: str) -> Any:
 def _create_array(function: Any, args: Any, state: Any, attributes: Any = None) -> Any:
     machine = current_session().machine
     array = machine.build(machine.call(function, tuple(args)), state)
-    for name, value in (attributes or {}).items() if hasattr(array, "__dict__") else ():
-        machine.check_attribute(array, name, value)
-        vars(array)[name] = value
+    if attributes and isinstance(array, np.ndarray):
+        machine.check_state(array, attributes)
+        vars(array).update(attributes)
     return array
 
 

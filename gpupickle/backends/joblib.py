@@ -7,12 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from gpupickle.backends.numpy import array_from
+from gpupickle.backends.numpy import array_from, as_subclass
 from gpupickle.containers.arrays import read_array, read_npy
 from gpupickle.containers.zfile import open_zfile
 from gpupickle.errors import LoadError
 from gpupickle.format.source import Source
-from gpupickle.missing import is_stand_in
 from gpupickle.registry import REPAIRS, REPLACEMENTS, Become
 from gpupickle.session import current_session
 
@@ -53,9 +52,7 @@ def read_beside(wrapper: _Beside, state: dict[str, Any]) -> Become:
 
 def _finish(array: Any, state: dict[str, Any]) -> Become:
     current_session().findings.add("containers", "joblib", instead_of="pickle")
-    cls = state.get("subclass", np.ndarray)
-    plain = is_stand_in(cls) or cls in (type(array), np.memmap)
-    return Become(array if plain else np.ndarray.view(array, type=cls))
+    return Become(as_subclass(array, state.get("subclass", np.ndarray)))
 
 
 @contextlib.contextmanager

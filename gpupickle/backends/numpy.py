@@ -9,7 +9,7 @@ import numpy as np
 from gpupickle.format.arrays import Array, dtype_name, numpy_dtype
 from gpupickle.libraries import Held
 from gpupickle.machine import raw_bytes
-from gpupickle.missing import is_stand_in
+from gpupickle.missing import is_stand_in, stand_in
 from gpupickle.records import Name, Record
 from gpupickle.registry import (
     ACCESSORS,
@@ -117,10 +117,34 @@ def from_buffer(data: Any, dtype: Any, shape: Any, order: Any, axes: Any = None)
     return array
 
 
+class _OfMissingClass:
+    """An array of a subclass that is not to be had, until its state arrives."""
+
+    def __init__(self, *args: Any) -> None:
+        self.args = args
+
+
 @REPLACEMENTS.add(f"{_CORE}.multiarray._reconstruct")
 def reconstruct(cls: Any, shape: Any, dtype: Any) -> Any:
-    """An array that waits for its state. One of a missing subclass is a plain array."""
-    return np.ndarray.__new__(np.ndarray if is_stand_in(cls) else cls, (0,), "b")
+    """An array that waits for its state."""
+    if is_stand_in(cls):
+        return _OfMissingClass(cls, shape, dtype)
+    return np.ndarray.__new__(cls, (0,), "b")
+
+
+@REPAIRS.add(f"{__name__}._OfMissingClass")
+def repair_subclass(array: _OfMissingClass, state: Any) -> Become:
+    if type(state) is tuple and len(state) == 5 and isinstance(state[2], np.dtype):
+        return Become(as_subclass(array_from(state), array.args[0]))
+    stub = stand_in("numpy.core.multiarray", "_reconstruct")(*array.args)
+    stub.__setstate__(state)
+    return Become(stub)
+
+
+def as_subclass(array: Array, cls: Any) -> Any:
+    if cls is type(array) or getattr(cls, "__name__", None) == "memmap":
+        return array
+    return (stand_in("numpy", "ndarray.view") if is_stand_in(cls) else np.ndarray.view)(array, cls)
 
 
 @REPLACEMENTS.add("numpy.random.__RandomState_ctor")
@@ -135,7 +159,7 @@ def repair_array(array: Array, state: Any) -> Any:
     if array.size:  # the flags of a torch Parameter that has loaded as its values
         return state if session.runs_code and len(state) > 3 else Become(array)
     if type(state) is not tuple or not any(isinstance(part, np.dtype) for part in state[:3]):
-        if session.runs_code or is_stand_in(state):
+        if session.runs_code:
             return state  # a subclass's own
         raise ValueError("this is not the state of an array")
     at = 0 if isinstance(state[1], np.dtype) else 1  # the oldest have no version
@@ -184,6 +208,7 @@ def _is_empty(shape: Any = None, dtype: Any = None, *buffer: Any) -> bool:
     return not buffer and (shape == (0,) or (isinstance(dtype, np.dtype) and not dtype.itemsize))
 
 
+GUARDS.builtin["numpy.ma.core._mareconstruct"] = lambda *args: args[2:3] == ((0,),)
 GUARDS.builtin["numpy.take"] = lambda *args: len(args) == 2 and type(args[0]) is np.ndarray
 GUARDS.builtin["numpy.ndarray.view"] = lambda *args: not any(map(is_stand_in, args))
 GUARDS.builtin["numpy.dtype"] = GUARDS.builtin["numpy.ndarray.view"]

@@ -12,6 +12,7 @@ from typing import Any
 from gpupickle import state, stored
 from gpupickle.errors import UnsafeError
 from gpupickle.missing import Missing, construct, is_stand_in, stand_in
+from gpupickle.presence import imported
 from gpupickle.records import Name
 from gpupickle.registry import (
     FALLBACKS,
@@ -89,7 +90,11 @@ def _get_attribute(owner: Any, name: str, *default: Any) -> Any:
     session = current_session()
     known = session.vouched.get(id(owner))
     if known and isinstance(owner, type) and not is_stand_in(owner):
-        if owner.__module__.startswith("gpupickle.") and not name.startswith("_"):
+        if (
+            owner.__module__.startswith("gpupickle.backends.")
+            and name[:1] != "_"
+            and name in vars(owner)
+        ):
             return session.vouch(getattr(owner, name))  # one of our replacements
         return session.find(owner.__module__, f"{owner.__qualname__}.{name}")
     if session.policy.inert or is_stand_in(owner):
@@ -100,12 +105,14 @@ def _get_attribute(owner: Any, name: str, *default: Any) -> Any:
 
 @STANDS_FOR.add("builtins.setattr")
 def set_attribute(owner: Any, name: str, value: Any) -> Any:
-    """`setattr` for a file that is not trusted: it can do no more than a state can."""
+    """`setattr` for a file that is not trusted: only a tensor's attributes are spelled so."""
     machine = current_session().machine
     if is_stand_in(owner):
         return stand_in("builtins", "setattr")(owner, name, value)
     machine.check_own(owner)
-    machine.check_attribute(owner, name, value)
+    if not isinstance(owner, imported("torch", "Tensor") or ()):
+        raise UnsafeError(f"it is not safe: it sets an attribute of a {type(owner).__name__}")
+    machine.check_state(owner, {name: value})
     vars(owner)[name] = value
     return None
 

@@ -47,8 +47,7 @@ def _each(files: Sequence[str], action: Callable[[str], None]) -> int:
             raise
         except (GPUPickleError, OSError, ImportError, MemoryError) as error:
             _say(f"error: {error or type(error).__name__}")
-            is_usage = isinstance(error, OptionError) and "--force" not in str(error)
-            status = max(status, _MISUSED if is_usage else _FAILED)
+            status = max(status, _MISUSED if isinstance(error, OptionError) else _FAILED)
     return status
 
 

@@ -3,16 +3,20 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from gpupickle.containers import archives, arrays, hdf5, pickles, torch, zfile
 from gpupickle.containers.hdf5 import Named
-from gpupickle.errors import EmptyFileError, LoadError, TruncatedError
+from gpupickle.errors import DamagedFileError, EmptyFileError, LoadError, TruncatedError, warn
 from gpupickle.format import compression
+from gpupickle.format.arrays import Array
 from gpupickle.format.reader import is_ours
 from gpupickle.format.source import Source
+from gpupickle.naming import named_arrays
 from gpupickle.native import load_native
 from gpupickle.session import Session
 
-__all__ = ["Named", "is_known", "read", "read_all"]
+__all__ = ["Named", "arrays_in", "has_more", "is_known", "plain_arrays", "read", "read_all"]
 
 
 class Container(NamedTuple):
@@ -82,15 +86,40 @@ def read(source: Source, session: Session) -> tuple[Any, Source]:
         return read(result, session) if isinstance(result, Source) else (result, source)
 
 
+def has_more(source: Source) -> bool:
+    """Whether anything but padding follows. Looking also tests a stream's closing checksum."""
+    return bool(source.head().strip(b"\r\n\0 "))
+
+
 def read_all(source: Source, session: Session) -> Any:
     """A whole load: of the object in a file, or of a list of them if it has several."""
     objects: list[Any] = []
     with session:
-        while not objects or source.head().strip(b"\r\n\0 "):
+        while not objects or has_more(source):
+            if objects and not (is_known(source) or pickles.may_be_pickle(source.head())):
+                warn(f"{source.name} ends in bytes of no known format, which were passed over")
+                break
             obj, source = read(source, session)
             objects.append(obj)
     session.findings.objects = len(objects)
     return objects if len(objects) > 1 else objects[0]
+
+
+def arrays_in(contents: Any) -> dict[str, Array]:
+    """The arrays in what an inert load gave, by name. Each still knows its library and device."""
+    if isinstance(contents, Named):
+        return contents.arrays
+    try:
+        return named_arrays(contents)
+    except (TypeError, ValueError, LookupError, AttributeError, RecursionError) as error:
+        raise DamagedFileError(
+            f"a model in the file is not put together as one is: {error!r}"
+        ) from error
+
+
+def plain_arrays(contents: Any) -> dict[str, Array]:
+    arrays = arrays_in(contents)
+    return arrays if isinstance(contents, Named) else {k: np.asarray(v) for k, v in arrays.items()}
 
 
 def _read_doubtful(source: Source, session: Session) -> Any:

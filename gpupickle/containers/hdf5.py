@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpupickle.errors import DamagedFileError, GPUPickleError, LoadError, require
+from gpupickle.errors import DamagedFileError, GPUPickleError, LoadError, TooLargeError, require
 from gpupickle.format.arrays import Array
 from gpupickle.format.source import Source
 from gpupickle.session import Session
@@ -72,8 +72,5 @@ def _arrays(root: Any, h5py: Any, session: Session, size: int) -> dict[str, Arra
         raise LoadError("it keeps some of its arrays in other files")
     limit = session.policy.limits.decompressed(size)
     if sum(dataset.nbytes for dataset in datasets) > max(limit, size):
-        raise LoadError(
-            f"its arrays take more than the limit of {limit:,} bytes; "
-            "if that is expected, pass limits={'decompressed_bytes': ...}"
-        )
+        raise TooLargeError.past(limit)
     return {str(d.attrs.get(NAME_ATTRIBUTE, d.name[1:])): np.asarray(d[()]) for d in datasets}

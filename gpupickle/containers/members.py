@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from gpupickle.containers.arrays import read_bytes
-from gpupickle.errors import DamagedFileError, GPUPickleError, LoadError
+from gpupickle.errors import DamagedFileError, GPUPickleError, TooLargeError
 from gpupickle.format.arrays import Array
 from gpupickle.format.source import Source
 from gpupickle.session import Session
@@ -77,10 +77,7 @@ class Zip(Members):
         self._mapped = source.map() if session.policy.mmap else None
         limit = session.policy.limits.decompressed(self.end - self._start)
         if sum(member.file_size for member in members) > max(limit, self.end - self._start):
-            raise LoadError(
-                f"it decompresses to more than the limit of {limit:,} bytes; "
-                "if that is expected, pass limits={'decompressed_bytes': ...}"
-            )
+            raise TooLargeError.past(limit)
         if all(member.CRC or not member.file_size for member in members):
             session.found("checksums", "CRC-32")
 

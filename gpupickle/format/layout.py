@@ -11,8 +11,9 @@ from gpupickle.errors import DamagedFileError, LoadError
 
 VERSION = 1
 ALIGNMENT = 64
-PIECE = 2 << 20  # each has a checksum, and is small enough to be hashed while still in cache
-RUN = PIECE + 2 * ALIGNMENT  # a piece and its lead-in
+# Payloads are cut into pieces wherever the file passes a multiple of this. Each has a checksum,
+# and is hashed while still in cache. Writes so aligned let the kernel cache them in huge pages.
+PIECE = 2 << 20
 
 # Every version keeps the signature, the header's size and the places of the version, the flags
 # and the header's checksum, so that an old reader can tell a new file from a damaged one.
@@ -128,15 +129,15 @@ def plan(sizes: Iterable[int], position: int) -> tuple[list[Run], int]:
     for payload, nbytes in enumerate(sizes):
         lead_in = _PADDINGS[-(position + _SHORTEST_LEAD_IN) % ALIGNMENT]
         lead_in += nbytes.to_bytes(8, "little")
-        for begin in range(0, nbytes or 1, PIECE):
-            size = min(PIECE, nbytes - begin)
-            if position + len(lead_in) + size - start > RUN:
+        begin = 0
+        while lead_in or begin < nbytes:
+            if position // PIECE != start // PIECE:
                 runs.append(Run(start, position - start, pieces))
                 start, pieces = position, []
             position += len(lead_in)
+            size = min(nbytes - begin, PIECE - position % PIECE)
             pieces.append((payload, begin, size, position - start, lead_in))
-            position += size
-            lead_in = b""
+            position, begin, lead_in = position + size, begin + size, b""
     if pieces:
         runs.append(Run(start, position - start, pieces))
     return runs, position

@@ -69,18 +69,20 @@ class Reader:
 
         def read_run(run: Run, stage: Stage) -> list[int]:
             view, address = stage
-            position = self.start + run.start
-            payload, begin, size, at, lead_in = run.pieces[0]
-            if len(run.pieces) == 1 and payload in in_place:
-                source.read_at(position, view[:at])
-                _check_lead_in(view[:at], lead_in)
-                target = in_place[payload][begin : begin + size]
-                source.read_at(position + at, target)
-                return [checksum(target)]
-            source.read_at(position, view[: run.nbytes])
+            done = 0
+            for payload, begin, size, at, _ in run.pieces if in_place else ():
+                if payload in in_place:
+                    source.read_at(self.start + run.start + done, view[done:at])
+                    target = in_place[payload][begin : begin + size]
+                    source.read_at(self.start + run.start + at, target)
+                    done = at + size
+            source.read_at(self.start + run.start + done, view[done : run.nbytes])
             found: list[int] = []
             for payload, begin, size, at, lead_in in run.pieces:
                 _check_lead_in(view[at - len(lead_in) : at], lead_in)
+                if payload in in_place:
+                    found.append(checksum(in_place[payload][begin : begin + size]))
+                    continue
                 found.append(checksum(view[at : at + size]))
                 if store:
                     store(payload, begin, address + at, size)

@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from gpupickle.errors import LoadError, TruncatedError
+from gpupickle.errors import TooLargeError, TruncatedError
 
 HEAD = 512  # enough to tell any container, tar being the last to show itself
 _GULP = 8 << 20
@@ -72,10 +72,7 @@ class Source:
         if self.size is not None and end > self.size:
             raise _truncated(self.size, end)
         if self.allowance is not None and end > self.allowance():
-            raise LoadError(
-                f"it decompresses to more than the limit of {self.allowance():,} bytes; "
-                "if that is expected, pass limits={'decompressed_bytes': ...}"
-            )
+            raise TooLargeError.past(self.allowance())
 
     def read_some(self, nbytes: int) -> bytes:
         """Read `nbytes`, or fewer if the file ends first."""

@@ -4,7 +4,13 @@ import contextlib
 import pickle
 from collections.abc import Iterator, Mapping
 
-from gpupickle.errors import DamagedFileError, GPUPickleError, LoadError, OptionError, warn
+from gpupickle.errors import (
+    DamagedFileError,
+    GPUPickleError,
+    OptionError,
+    TooLargeError,
+    warn,
+)
 from gpupickle.files import File, StorageOptions, open_sink, open_source
 from gpupickle.format.source import Source
 from gpupickle.keras import archive, keras3, masks, recovery, unattached, usercode, writer
@@ -98,10 +104,7 @@ def reading(
 
         def check_size(size: int) -> None:
             if size > allowed:
-                raise LoadError(
-                    f"its arrays take more than the limit of {allowed:,} bytes; "
-                    "if that is expected, pass limits={'decompressed_bytes': ...}"
-                )
+                raise TooLargeError.past(allowed)
 
         with _blaming_the_file(OSError), contextlib.ExitStack() as stack:
             if source is not opened:

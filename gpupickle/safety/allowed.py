@@ -75,7 +75,7 @@ _TORCH = {
     "torch.cuda": _OLD_TENSORS,
     "torch._C": "Generator",
     "torch._C._nn": "gelu",
-    "torch._utils": """_rebuild_parameter _rebuild_meta_tensor_no_storage _rebuild_qtensor
+    "torch._utils": """_rebuild_parameter _rebuild_meta_tensor_no_storage
         _rebuild_sparse_tensor""",
     "torch.serialization": "_get_layout",
     "torch.torch_version": "TorchVersion",

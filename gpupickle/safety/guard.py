@@ -43,9 +43,7 @@ class Guard(Machine):
         return super().build(obj, state)
 
     def set_state(self, obj: Any, state: Any) -> None:
-        for part in state if type(state) is tuple else (state,):
-            for name, value in part.items() if isinstance(part, dict) else ():
-                self.check_attribute(obj, name, value)
+        self.check_state(obj, state)
         super().set_state(obj, state)
 
     def extend(self, obj: Any, items: list[Any]) -> None:
@@ -62,13 +60,13 @@ class Guard(Machine):
         if not is_stand_in(obj) and (isinstance(obj, _SHARED) or id(obj) in self.session.vouched):
             raise self._refusal(f"tries to modify {describe(obj)}")
 
-    def check_attribute(self, obj: Any, name: Any, value: Any) -> None:
+    def check_state(self, obj: Any, state: Any) -> None:
         """An attribute that hid a method would be called in its place."""
-        if is_stand_in(obj) or type(name) is not str:
-            return
-        hides = callable(value) and callable(getattr(type(obj), name, None))
-        if hides or name in ("__class__", "__dict__", "__setstate__"):
-            raise self._refusal(f"tries to replace {describe(type(obj))}.{name}")
+        for part in () if is_stand_in(obj) else state if type(state) is tuple else (state,):
+            for name, value in part.items() if isinstance(part, dict) else ():
+                hides = callable(value) and callable(getattr(type(obj), str(name), None))
+                if hides or name in ("__class__", "__dict__", "__setstate__"):
+                    raise self._refusal(f"tries to replace {describe(type(obj))}.{name}")
 
     def _checked(self, function: Any, args: tuple[Any, ...]) -> Any:
         """`function`, if it may be given these arguments."""

@@ -198,3 +198,58 @@ def test_a_plain_pickle_of_cuda_tensors_loads_with_its_sharing(two_gpus, no_gpu,
 def test_each_kind_of_tensor_from_a_plain_pickle(name):
     data = pickle.dumps(TENSORS[name]())
     assert describe(gpupickle.loads(data)) == describe(pickle.loads(data))
+
+
+class Spelled(torch.Tensor):
+    def __reduce_ex__(self, protocol):
+        return super().__reduce_ex__(protocol)
+
+
+def test_a_subclass_with_its_own_reduction_is_left_to_torch(one_gpu):
+    loaded = gpupickle.loads(
+        one_gpu(lambda: gpupickle.dumps(annotated(grid().cuda().as_subclass(Spelled))))
+    )
+    assert describe(loaded) == describe(annotated(grid().as_subclass(Spelled)))
+
+
+def without(module, *names):
+    for name in names:
+        del vars(module)[name]
+    return module
+
+
+@pytest.mark.parametrize(
+    ("make", "names"),
+    [
+        (nn.GELU, ["approximate"]),
+        (lambda: nn.AvgPool2d(2, padding=1), ["divisor_override", "count_include_pad"]),
+        (lambda: nn.BatchNorm2d(2), ["track_running_stats"]),
+        (lambda: nn.LeakyReLU(0.3), ["inplace"]),
+        (lambda: nn.MaxPool2d(2), ["return_indices", "ceil_mode", "dilation"]),
+        (lambda: nn.Upsample(8, mode="bilinear", align_corners=True), ["align_corners"]),
+    ],
+)
+def test_a_layer_gets_the_options_that_it_has_gained_since(make, names):
+    x = grid().reshape(1, 2, 3, 4)
+    assert gpupickle.loads(pickle.dumps(without(make(), *names)))(x).equal(make()(x))
+
+
+def test_an_old_transformer_and_loss_work():
+    layer = nn.TransformerEncoderLayer(6, 2, 4, 0)
+    expected = layer(grid())
+    without(without(layer, "norm_first").self_attn, "batch_first")
+    data = pickle.dumps(layer, 2).replace(b"NonDynamicallyQuantizableLinear", b"_LinearWithBias")
+    assert gpupickle.loads(data)(grid()).equal(expected)
+
+    loss = without(nn.MSELoss(), "reduction")
+    loss.size_average = False
+    assert gpupickle.loads(pickle.dumps(loss))(torch.ones(3), torch.zeros(3)) == 3
+
+
+@pytest.mark.parametrize(
+    "cls", [b"torch.autograd.variable\nVariable", b"torch.nn.parameter\nParameter"]
+)
+def test_variables_of_torch_0_1(cls, no_frameworks):
+    data = b"\x80\x02c%s\n)\x81(%sNN\x88\x89tb." % (cls, pickle.dumps(grid(), 2)[2:-1])
+    assert gpupickle.loads(data).requires_grad and gpupickle.loads(data).equal(grid())
+    assert no_frameworks(gpupickle.loads, data, missing="stub").tolist() == grid().tolist()

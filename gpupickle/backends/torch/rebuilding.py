@@ -258,6 +258,10 @@ _WRAPPERS = (
     *("torch.nn.Parameter", "torch.nn.parameter.Parameter", "torch.autograd.variable.Variable"),
     *("torch._utils._rebuild_parameter", "torch.Tensor.requires_grad_", "torch.Tensor.as_subclass"),
 )
+_MOVED = {
+    "torch.nn.modules.linear._LinearWithBias": ("torch.nn.modules.linear", "Linear"),
+    "torch.tensor.Tensor": ("torch", "Tensor"),
+}
 
 
 @RESOLVERS.add("torch")
@@ -265,8 +269,12 @@ def resolve(module: str, qualname: str) -> Any:
     session, name = current_session(), f"{module}.{qualname}"
     if qualname.endswith("Storage") and module in ("torch", "torch.cuda", "torch.storage"):
         return dtype_of(qualname) if "Typed" not in qualname else NotImplemented
+    if moved := _MOVED.get(name) or (module == "torch.tensor" and ("torch._tensor", qualname)):
+        return session.find(*moved)
     if session.policy.inert:
         return NotImplemented
+    if module == "torch.nn.parallel.distributed" and qualname.startswith("_"):
+        return stand_in(module, qualname)  # a part of a DDP wrapper, which is left behind
     if not session.has("torch"):
         session.lacking.setdefault("torch", "")
         return _Values if name in _WRAPPERS else NotImplemented

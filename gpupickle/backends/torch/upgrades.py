@@ -30,6 +30,10 @@ def repair_module(module: Any, state: dict[str, Any]) -> dict[str, Any]:
         added["reduction"] = _reduction(state["size_average"], state.get("reduce", True))
     if "Upsample" in stock and "linear" in state.get("mode", ""):
         added["align_corners"] = True  # which was the only way, until the option came
+    if "_padding_repeated_twice" in state:
+        added["_reversed_padding_repeated_twice"] = [
+            n for n in state["padding"][::-1] for _ in "ab"
+        ]
     tables = [state.get(name) or {} for name in ("_parameters", "_buffers", "_modules")]
     if "running_mean" in tables[1] and stock:
         tables[1].setdefault("num_batches_tracked", None)

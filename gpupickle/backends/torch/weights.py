@@ -1,5 +1,6 @@
 """Name, read and write the tensors in modules, live or made of stand-ins."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +11,8 @@ from gpupickle.format.arrays import Array, dtype_name
 from gpupickle.missing import is_stand_in
 from gpupickle.naming import attributes_of, parts_of
 from gpupickle.registry import ACCESSORS, NAMERS, Accessor, Part
+
+_MOST_MODULES = 500_000
 
 
 class _Computed:
@@ -54,7 +57,11 @@ def _holds_stand_ins(root: Any) -> bool:
 def name_stored_module(root: Any) -> Iterator[Part]:
     """What `state_dict` would give, from the attributes alone; and the rest, set aside."""
     pending: list[tuple[str, Any, tuple[int, ...]]] = [("", root, ())]
-    while pending:
+    for count in itertools.count():
+        if not pending:
+            return
+        if count > _MOST_MODULES:  # a few that share their children can have this many names
+            raise ValueError(f"a module has more than {_MOST_MODULES:,} submodules")
         prefix, module, ancestors = pending.pop()
         state = attributes_of(module)
         tables = [state.pop(key, None) for key in ("_parameters", "_buffers", "_modules")]

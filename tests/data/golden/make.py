@@ -47,6 +47,7 @@ values = {
 }
 name = f"format{layout.VERSION}"
 gpupickle.dump(values, HERE / f"{name}.pkl")
+values["pieces"] = np.ones(5 << 20, np.uint8)
 gpupickle.dump(values, HERE / f"{name}.pkl.gz", compress="gzip")
 with warnings.catch_warnings(action="ignore"):
     namespace = {"__name__": "__main__"}
