@@ -33,7 +33,7 @@ def main():
     libraries = ", ".join(f"{n} {version(n)}" for n in ("torch", "safetensors", "joblib", "numpy"))
     print(f"{len(os.sched_getaffinity(0))} cores, Python {platform.python_version()}, {libraries}")
     print(f"medians of {options.rounds} rounds, {'cold' if options.cold else 'warm'} page cache")
-    print("save makes a new file; overwrite replaces one, and only gpupickle then syncs it")
+    print("save makes a new file; overwrite (3 rounds) replaces one, which only gpupickle syncs")
     results, sizes = {}, {}
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
         for title, obj in cases(options.only):

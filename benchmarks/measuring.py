@@ -98,7 +98,7 @@ def compare(obj, nbytes, folder, rounds, cold):
             if (path := folder / name.partition(",")[0]).exists():
                 _settle(path, cold)
                 results["load"][name].append(measure(nbytes, load_and_touch, load, path))
-    for _ in range(rounds):
+    for _ in range(min(rounds, 3)):  # these wait for the disk
         for name, save in savers.items():
             results["overwrite"][name].append(measure(nbytes, save, obj, folder / name))
             _settle(folder / name, cold)

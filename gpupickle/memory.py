@@ -2,9 +2,10 @@
 
 import contextlib
 import ctypes
+import itertools
 import math
 import mmap
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from gpupickle.format.arrays import Array, Layout, extent
 from gpupickle.format.layout import PIECE
 
 _HUGE_PAGE = 2 << 20
+_LARGEST_SHARED = 32 << 20
 _WIDEST_GAP = 64 << 10  # reading across a wider gap costs more than a second copy does
 
 
@@ -126,3 +128,19 @@ def allocate(nbytes: int) -> Array:
             region.madvise(mmap.MADV_HUGEPAGE, start, nbytes - nbytes % _HUGE_PAGE)
             return whole[start : start + nbytes]
     return np.empty(nbytes, np.uint8)
+
+
+def allocate_each(sizes: list[int]) -> Iterator[Array]:
+    """Neighbours share an allocation, so that their ends too lie in huge pages.
+
+    Each allocation is kept small, since one array that is still in use keeps all of it.
+    """
+    groups: list[list[int]] = [[]]
+    for nbytes in sizes:
+        if sum(groups[-1]) + nbytes > _LARGEST_SHARED:
+            groups.append([])
+        groups[-1].append(nbytes)
+    for group in groups:
+        starts = [0, *itertools.accumulate(nbytes + -nbytes % mmap.PAGESIZE for nbytes in group)]
+        whole = allocate(starts.pop())
+        yield from (whole[start : start + n] for start, n in zip(starts, group, strict=True))

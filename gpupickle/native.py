@@ -17,7 +17,7 @@ from gpupickle.format.layout import ALIGNMENT, PIECE
 from gpupickle.format.reader import Reader
 from gpupickle.format.source import Source
 from gpupickle.libraries import Held, Library
-from gpupickle.memory import allocate
+from gpupickle.memory import allocate_each
 from gpupickle.naming import named_arrays
 from gpupickle.policy import Policy
 from gpupickle.progress import progress_bar
@@ -65,14 +65,13 @@ def _read_blocks(reader: Reader, places: list[tuple[Library, str]], policy: Poli
         spans = zip(places, reader.offsets(), sizes, strict=True)
         return [library.adopt(mapped[start : start + n]) for (library, _), start, n in spans]
 
-    blocks, in_place = [], {}
-    for number, (place, nbytes) in enumerate(zip(places, sizes, strict=True)):
-        if nbytes < PIECE or streams[place]:
-            blocks.append(place[0].empty(nbytes, place[1]))
-        else:
-            host = allocate(nbytes)
-            in_place[number] = host.data
-            blocks.append(place[0].adopt(host))
+    large = [n for n, place in enumerate(places) if sizes[n] >= PIECE and not streams[place]]
+    hosts = dict(zip(large, allocate_each([sizes[number] for number in large]), strict=True))
+    in_place = {number: host.data for number, host in hosts.items()}
+    blocks = [
+        library.adopt(hosts[number]) if number in hosts else library.empty(sizes[number], device)
+        for number, (library, device) in enumerate(places)
+    ]
     for library, device in streams:
         library.synchronize(device)
 

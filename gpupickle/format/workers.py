@@ -1,9 +1,11 @@
 """Work through a file's runs on a few threads, each with a staging buffer of its own."""
 
+import contextlib
 import ctypes
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 from gpupickle.format.layout import Run
@@ -45,10 +47,10 @@ def map_runs(
     failures: list[BaseException] = []
     largest = max((run.nbytes for run in runs), default=0)
 
-    def take_turns(numbers: range) -> None:
+    def take_turns(own: deque[int]) -> None:
         try:
             stage = Stage.allocate(largest)
-            for number in numbers:
+            for number in _claims(own, shares):
                 if failures:
                     return
                 results[number] = work(runs[number], stage)
@@ -58,7 +60,9 @@ def map_runs(
             failures.append(error)
 
     count = _thread_count(runs) if threaded else 1
-    shares = [range(len(runs) * i // count, len(runs) * (i + 1) // count) for i in range(count)]
+    shares = [
+        deque(range(len(runs) * i // count, len(runs) * (i + 1) // count)) for i in range(count)
+    ]
     helpers = []
     try:
         for share in shares[1:]:
@@ -75,6 +79,14 @@ def map_runs(
     if failures:
         raise failures[0]
     return [result for group in results for result in group]
+
+
+def _claims(own: deque[int], shares: list[deque[int]]) -> Iterator[int]:
+    """A thread's own runs in order; then, so that all finish together, the last of the others'."""
+    for take in (own.popleft, *(share.pop for share in shares)):
+        with contextlib.suppress(IndexError):
+            while True:
+                yield take()
 
 
 def _thread_count(runs: Sequence[Run]) -> int:
