@@ -22,7 +22,7 @@ from gpupickle.format.source import Source
 from gpupickle.libraries import Held
 from gpupickle.missing import ENTRIES, ITEMS, Missing, StandIn, is_stand_in, name_of
 from gpupickle.placement import device_attributes
-from gpupickle.registry import REPAIRS, Become
+from gpupickle.registry import CALLS, REPAIRS, Become
 from gpupickle.safety.trust import name_of_code
 from gpupickle.session import Session
 
@@ -116,6 +116,8 @@ class Machine(_PythonUnpickler):  # type: ignore[misc]
         return self._attempt("fetching a stored object", self._persistent_load, pid)
 
     def call(self, function: Any, args: tuple[Any, ...]) -> Any:
+        if isinstance(function, type):
+            function = CALLS.named(name_of(function)) or function
         if is_stand_in(function):
             return missing.construct(function, args, None, "call")
         if function is CodeType and (writer := bytecode.foreign_writer(args)):

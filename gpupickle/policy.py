@@ -53,6 +53,7 @@ class Policy:
     inert: bool = False  # import and call nothing: objects are stand-ins, and arrays `Held`
     values: bool = True  # False lets an inert load leave arrays unread, and full of zeros
     verifies: bool = False  # test every checksum, and note the arrays that fail
+    memo: dict[int, Any] = field(default_factory=dict)  # as the last pickle of the file left it
     find_class: Callable[[str, str], Any] | None = None  # these two are an `Unpickler`'s
     persistent_load: Callable[[Any], Any] | None = None
 

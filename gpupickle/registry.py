@@ -128,6 +128,8 @@ STATE_HOOKS: Table[StateHooks] = Table()
 # Loading. What a pickled name stands for: always, or else only when it is not to be had.
 REPLACEMENTS: Table[Any] = Table()
 FALLBACKS: Table[Any] = Table()
+# What is done in place of calling a class, whose name otherwise still stands for itself.
+CALLS: Table[Callable[..., Any]] = Table()
 # The replacements that a resolver gives, so that one that is saved again gets its name back.
 STANDS_FOR: Table[Any] = Table()
 # By top-level package: (module, qualname) -> what the name stands for, or NotImplemented.

@@ -1,5 +1,6 @@
 """Plain pickles: how to know one, and how to undo what Windows' text mode did to it."""
 
+import contextlib
 import pickle
 import warnings
 from collections.abc import Callable
@@ -67,7 +68,36 @@ def read_pickle(source: Source, session: Session) -> Any:
     session.findings.writer.setdefault("pickle protocol", protocol)
     if _was_written_as_text(head):
         source = Source(_UnixLines(source), source.name, source.folder)
-    return machine_for(source, session).load()
+    machine = machine_for(source, session)
+    if session.machine:
+        return machine.load()
+    earlier = session.policy.memo
+    machine.memo = dict(earlier) if earlier and _needs_earlier_memo(source) else {}
+    obj = machine.load()
+    earlier.clear()
+    earlier.update(machine.memo)
+    return obj
+
+
+class _WatchedMemo(dict[int, Any]):
+    is_incomplete = False
+
+    def __getitem__(self, slot: int) -> Any:
+        # A root container that seems to hold itself is far likelier to hold the last root.
+        self.is_incomplete |= slot not in self or (slot == 0 and type(self.get(0)) in (list, dict))
+        return super().__getitem__(slot)
+
+
+def _needs_earlier_memo(source: Source) -> bool:
+    """Whether the next pickle came from the same `Pickler` as the last, and refers back to it."""
+    if source.size is None:
+        return False
+    start, scanner = source.position, Scanner(source)
+    scanner.memo = memo = _WatchedMemo()
+    with contextlib.suppress(LoadError):
+        scanner.load()
+    source.seek(start)
+    return memo.is_incomplete
 
 
 def _has_only_crlf(data: bytes) -> bool:

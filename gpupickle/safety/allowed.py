@@ -63,7 +63,18 @@ TENSOR_TYPES = {
     "Byte": "uint8",
     "Bool": "bool",
 }
-_OLD_TENSORS = " ".join(f"{kind}Tensor" for kind in TENSOR_TYPES)
+STORAGE_TYPES = {
+    **TENSOR_TYPES,
+    "ComplexFloat": "complex64",
+    "ComplexDouble": "complex128",
+    "Untyped": "uint8",
+    "QInt8": "qint8",
+    "QUInt8": "quint8",
+    "QInt32": "qint32",
+    "QUInt4x2": "quint4x2",
+    "QUInt2x4": "quint2x4",
+}
+_TYPES = " ".join([*(f"{k}Tensor" for k in TENSOR_TYPES), *(f"{k}Storage" for k in STORAGE_TYPES)])
 _TORCH = {
     "torch": f"""Size Tensor device Generator Generator.set_state Generator.manual_seed from_numpy
         Tensor.as_subclass Tensor.requires_grad_ Tensor.storage Tensor.untyped_storage conj
@@ -71,8 +82,9 @@ _TORCH = {
         per_tensor_affine per_channel_affine per_channel_affine_float_qparams qint8 quint8 qint32
         {" ".join(TENSOR_TYPES.values())} uint16 uint32 uint64 complex32 complex64 complex128
         float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu float4_e2m1fn_x2
-        {_OLD_TENSORS}""",
-    "torch.cuda": _OLD_TENSORS,
+        {_TYPES}""",
+    "torch.cuda": _TYPES,
+    "torch.storage": "UntypedStorage",
     "torch._C": "Generator",
     "torch._C._nn": "gelu",
     "torch._utils": """_rebuild_parameter _rebuild_meta_tensor_no_storage

@@ -253,3 +253,17 @@ def test_variables_of_torch_0_1(cls, no_frameworks):
     data = b"\x80\x02c%s\n)\x81(%sNN\x88\x89tb." % (cls, pickle.dumps(grid(), 2)[2:-1])
     assert gpupickle.loads(data).requires_grad and gpupickle.loads(data).equal(grid())
     assert no_frameworks(gpupickle.loads, data, missing="stub").tolist() == grid().tolist()
+
+
+@pytest.mark.parametrize("dumps", [gpupickle.dumps, pickle.dumps])
+def test_torchs_own_classes_are_still_themselves(dumps):
+    classes = [torch.device, torch.FloatStorage, torch.FloatTensor, nn.Parameter]
+    assert gpupickle.loads(dumps(classes)) == classes
+    assert gpupickle.loads(dumps(torch.cuda.FloatTensor)) is torch.FloatTensor
+
+
+def test_a_storage_that_torch_0_3_pickled_as_a_list(no_frameworks):
+    storage = b"ctorch.cuda\nFloatStorage\n((F1.5\nF2.5\nltR"
+    data = b"ctorch._utils\n_rebuild_tensor\n(%sI0\n(I2\nt(I1\nttR." % storage
+    assert gpupickle.loads(data, safe=True).tolist() == [1.5, 2.5]
+    assert no_frameworks(gpupickle.loads, data, missing="stub").tolist() == [1.5, 2.5]

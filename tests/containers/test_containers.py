@@ -295,3 +295,17 @@ def test_code_of_this_python_runs_and_survives_convert(dumps, tmp_path):
 
     gpupickle.convert(io.BytesIO(dumps(Shift())), tmp_path / "new.pkl")
     assert gpupickle.loads(dumps(Shift()))(1) == gpupickle.load(tmp_path / "new.pkl")(1) == [2, 2]
+
+
+@pytest.mark.parametrize("protocol", [2, 4])
+@pytest.mark.parametrize("one_pickler", [True, False])
+def test_an_unpickler_reads_pickles_that_share_a_memo_or_do_not(protocol, one_pickler):
+    first, second, file = [torch.ones(1)], torch.zeros(1), io.BytesIO()
+    pickler = pickle.Pickler(file, protocol)
+    for obj in first, [first], [second, second]:
+        (pickler if one_pickler else pickle.Pickler(file, protocol)).dump(obj)
+    file.seek(0)
+    unpickler = gpupickle.Unpickler(file)
+    a, (b,), (c, d) = (unpickler.load() for _ in range(3))
+    assert (a, b, c.tolist(), a is b, c is d) == (first, first, [0], one_pickler, True)
+    assert gpupickle.weights(io.BytesIO(file.getvalue()))["2.1"].tolist() == [0]

@@ -3,6 +3,7 @@
 A storage is a `TypedStorage`, or where torch is not to be had, a flat NumPy array.
 """
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -17,9 +18,12 @@ from gpupickle.format.source import Source
 from gpupickle.machine import raw_bytes
 from gpupickle.missing import ARGS, EFFECTS, Missing, is_stand_in, stand_in
 from gpupickle.placement import is_host
+from gpupickle.presence import imported
 from gpupickle.registry import (
+    CALLS,
     FALLBACKS,
     GUARDS,
+    LIBRARIES,
     NAMERS,
     REPAIRS,
     REPLACEMENTS,
@@ -27,30 +31,23 @@ from gpupickle.registry import (
     Become,
     Part,
 )
-from gpupickle.safety.allowed import TENSOR_TYPES
+from gpupickle.safety.allowed import STORAGE_TYPES, TENSOR_TYPES
 from gpupickle.session import Block, current_session
 
-_STORAGES = {
-    **TENSOR_TYPES,
-    "ComplexFloat": "complex64",
-    "ComplexDouble": "complex128",
-    "Untyped": "uint8",
-    "QInt8": "qint8",
-    "QUInt8": "quint8",
-    "QInt32": "qint32",
-    "QUInt4x2": "quint4x2",
-    "QUInt2x4": "quint2x4",
-}
 _INTEGERS = {"qint8": "int8", "qint32": "int32"}  # the other quantized types are made of uint8
 _OLD_TENSORS = [f"{module}.{k}Tensor" for module in ("torch", "torch.cuda") for k in TENSOR_TYPES]
 _MADE, _PAYLOADS = "torch storages", "torch payloads"
 
 
 class StorageType(NamedTuple):
-    """What the name of a storage class stands for."""
+    """The elements of a storage."""
 
     name: str
     dtype: str  # of the elements as they are stored
+
+    @classmethod
+    def named(cls, name: str) -> "StorageType":
+        return cls(name, _INTEGERS.get(name, "uint8") if name[0] == "q" else name)
 
     @property
     def itemsize(self) -> int:
@@ -72,17 +69,27 @@ class _Storage(NamedTuple):
 
 def dtype_of(kind: Any) -> StorageType:
     """The type of a storage class, given as what this load has for it, or as its bare name."""
-    if isinstance(kind, StorageType):
-        return kind
-    name = _STORAGES.get(str(kind).removeprefix("_").removesuffix("Storage"))
+    spelled = kind if isinstance(kind, str) else getattr(kind, "__name__", "")
+    name = STORAGE_TYPES.get(spelled.removeprefix("_").removesuffix("Storage"))
     if name is None:
         raise LoadError(f"it has a storage of the unknown type {kind!r}")
-    return StorageType(name, _INTEGERS.get(name, "uint8") if name[0] == "q" else name)
+    return StorageType.named(name)
 
 
 def place(data: Array, kind: StorageType, location: str) -> Any:
     """A storage of these bytes, on the device that the policy gives for `location`."""
     return _storage(current_session().block(data, "torch", location), kind, 0, data.nbytes)
+
+
+def _from_list(name: str, location: str, values: Any = ()) -> Any:
+    """How plain pickle spelled a storage until 0.4.1."""
+    kind = dtype_of(name)
+    return place(np.array(list(values), kind.dtype).view(np.uint8), kind, location)
+
+
+for _module, _location in ("torch", "cpu"), ("torch.cuda", "cuda:0"):
+    for _name in (f"{kind}Storage" for kind in STORAGE_TYPES):
+        CALLS.builtin[f"{_module}.{_name}"] = functools.partial(_from_list, _name, _location)
 
 
 def slice_of(storage: Any, offset: int, count: int) -> Any:
@@ -105,9 +112,17 @@ def _storage(block: Block, kind: StorageType, start: int, nbytes: int) -> Any:
 
 def _known(storage: Any) -> _Storage:
     found: _Storage | None = current_session().notes.get(_MADE, {}).get(id(storage))
-    if found is None:
-        raise ValueError(f"expected a storage from this file, not a {type(storage).__name__}")
-    return found
+    if found is not None:
+        return found
+    if not isinstance(
+        storage,
+        (imported("torch", "TypedStorage") or (), imported("torch", "UntypedStorage") or ()),
+    ):
+        raise ValueError(f"expected a storage, not a {type(storage).__name__}")
+    untyped = storage.untyped()
+    name = str(getattr(storage, "dtype", "uint8")).removeprefix("torch.")
+    block = Block(LIBRARIES.builtin["torch"], untyped, str(untyped.device), untyped.nbytes())
+    return _Storage(block, StorageType.named(name), 0, block.nbytes, storage)  # in a file of ours
 
 
 @REPLACEMENTS.add("torch.storage._load_from_bytes")
@@ -259,6 +274,7 @@ _WRAPPERS = (
     *("torch._utils._rebuild_parameter", "torch.Tensor.requires_grad_", "torch.Tensor.as_subclass"),
 )
 _MOVED = {
+    "torch.storage._UntypedStorage": ("torch.storage", "UntypedStorage"),
     "torch.nn.modules.linear._LinearWithBias": ("torch.nn.modules.linear", "Linear"),
     "torch.tensor.Tensor": ("torch", "Tensor"),
 }
@@ -267,8 +283,6 @@ _MOVED = {
 @RESOLVERS.add("torch")
 def resolve(module: str, qualname: str) -> Any:
     session, name = current_session(), f"{module}.{qualname}"
-    if qualname.endswith("Storage") and module in ("torch", "torch.cuda", "torch.storage"):
-        return dtype_of(qualname) if "Typed" not in qualname else NotImplemented
     if moved := _MOVED.get(name) or (module == "torch.tensor" and ("torch._tensor", qualname)):
         return session.find(*moved)
     if session.policy.inert:
@@ -278,12 +292,14 @@ def resolve(module: str, qualname: str) -> Any:
     if not session.has("torch"):
         session.lacking.setdefault("torch", "")
         return _Values if name in _WRAPPERS else NotImplemented
-    if name in _OLD_TENSORS and module != "torch" and is_host(session.follow("cuda", "torch")):
+    is_cuda_type = name in _OLD_TENSORS and module != "torch"
+    if is_cuda_type and is_host(session.follow("cuda", "torch")):
         return session.find("torch", qualname)
     return NotImplemented
 
 
-GUARDS.add("torch.Tensor", "torch.autograd.variable.Variable", *_OLD_TENSORS)(
+_CONSTRUCTORS = ("torch.Tensor", "torch.autograd.variable.Variable", "torch.storage.UntypedStorage")
+GUARDS.add(*_CONSTRUCTORS, *_OLD_TENSORS, *(name for name in CALLS.builtin if "Storage" in name))(
     lambda *args: all(type(arg) is list for arg in args)  # a number would be a size to allocate
 )
 FALLBACKS.builtin.update({"torch.conj": np.conjugate, "torch._neg_view": np.negative})

@@ -9,7 +9,7 @@ from gpupickle.libraries import ACCELERATORS
 from gpupickle.missing import is_stand_in
 from gpupickle.placement import kind_of
 from gpupickle.records import IGNORE, Bound, Call, Name
-from gpupickle.registry import BINDINGS, REDUCERS, REPAIRS, REPLACEMENTS, Become
+from gpupickle.registry import BINDINGS, CALLS, REDUCERS, REPAIRS, Become
 from gpupickle.session import current_session
 
 _PARAMETER = Name("torch.nn", "Parameter")
@@ -106,7 +106,7 @@ def reduce_device(device: Any) -> Any:
     return Bound(_DEVICE("cpu"), "torch.device", str(device))
 
 
-@REPLACEMENTS.add("torch.device")
+@CALLS.add("torch.device")
 def rebuild_device(kind: str, index: int | None = None) -> Any:
     session = current_session()
     make = session.original("torch", "device")
