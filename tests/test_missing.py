@@ -136,3 +136,27 @@ def test_with_stubs_an_object_that_its_class_rejects_keeps_its_arrays(dumps):
     with pytest.warns(gpupickle.GPUPickleWarning, match="stand-in.*Fragile failed"):
         first, again = gpupickle.loads(dumps([part, part]), missing="stub")
     assert first is again and isinstance(first, Missing) and first.weight.tolist() == [1, 1]
+
+
+def test_stylegans_modules_give_their_weights_and_their_source_never_runs(monkeypatch):
+    def rebuild(meta):
+        exec(meta["module_src"])
+
+    rebuild.__module__, rebuild.__qualname__ = (
+        "torch_utils.persistence",
+        "_reconstruct_persistent_obj",
+    )
+
+    class Persistent(models.MLP):
+        def __reduce__(self):
+            return rebuild, ({"module_src": "raise SystemExit", "state": vars(self)},)
+
+    with monkeypatch.context() as patch:
+        for name in "torch_utils", rebuild.__module__:
+            patch.setitem(
+                sys.modules, name, types.SimpleNamespace(_reconstruct_persistent_obj=rebuild)
+            )
+        data = pickle.dumps({"G": Persistent()})
+    expected = {f"G.{name}": value.tolist() for name, value in models.MLP().state_dict().items()}
+    for source in io.BytesIO(data), gpupickle.loads(data, missing="stub"):
+        assert {name: w.tolist() for name, w in gpupickle.weights(source).items()} == expected

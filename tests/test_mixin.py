@@ -1,5 +1,6 @@
 import copy
 import functools
+import io
 import pickle
 import threading
 
@@ -237,3 +238,19 @@ def test_a_base_that_would_hide_it_is_refused_with_the_fix():
 
         class Net(torch.nn.Module, PortableNet):
             pass
+
+
+@pytest.mark.parametrize("as_zip", [True, False], ids=["zip", "legacy stream"])
+def test_the_blobs_of_older_skorches_open(one_gpu, as_zip):
+    def save():
+        pipeline = nets.fitted_pipeline(skorch.NeuralNetClassifier, device="cuda")
+        state, key = pipeline[-1].__getstate__(), "__cuda_dependent_attributes__"
+        torch.save(
+            pickle.loads(state[key]), blob := io.BytesIO(), _use_new_zipfile_serialization=as_zip
+        )
+        pipeline[-1].__getstate__ = lambda: {**state, key: blob.getvalue()}
+        return pickle.dumps(pipeline)
+
+    assert nets.predictions(gpupickle.loads(one_gpu(save))) == nets.predictions(
+        nets.fitted_pipeline()
+    )

@@ -310,12 +310,12 @@ def test_a_pipeline_needs_one_preset(last, name):
 
 
 @pytest.mark.parametrize("save", [joblib.dump, gpupickle.dump])
-def test_a_gpu_pipeline_needs_only_presets_and_the_users_classes(one_gpu, tmp_path, save):
+def test_a_gpu_pipeline_needs_only_a_preset_and_the_users_classes(one_gpu, tmp_path, save):
     def both():
         return nets.fitted_pipeline(device="cuda"), Ridge(library="cupy").fit(X, Y)
 
     one_gpu(lambda: save(both(), tmp_path / "file"))
-    trusted = ["sklearn", "skorch", nets.PortableClassifier, models.MLP, Ridge]
+    trusted = ["skorch", nets.PortableClassifier, models.MLP, Ridge]
     pipeline, ridge = gpupickle.load(tmp_path / "file", safe=True, trusted=trusted)
     assert nets.predictions(pipeline) == nets.predictions(nets.fitted_pipeline())
     assert np.array_equal(ridge.predict(X), Ridge().fit(X, Y).predict(X))

@@ -200,3 +200,19 @@ def test_progress_goes_to_the_error_stream(capsys):
     gpupickle.loads(gpupickle.dumps(np.zeros(MIB), progress=True), progress=True)
     out, err = capsys.readouterr()
     assert not out and "Saving" in err and "Loading" in err and "8.0/8.0 MiB" in err
+
+
+def test_several_threads_can_be_the_first_to_use_it():
+    source = """
+import io, pickle, numpy, gpupickle
+from concurrent.futures import ThreadPoolExecutor
+data = pickle.dumps(numpy.ones(2))
+uses = [
+    lambda: gpupickle.loads(gpupickle.dumps(numpy.ones(2))),
+    lambda: gpupickle.loads(data, safe=True),
+    lambda: gpupickle.weights(io.BytesIO(data))["array"],
+    lambda: gpupickle.convert and gpupickle.portable and gpupickle.loads(data),
+]
+print(*(result.sum() for result in ThreadPoolExecutor(8).map(lambda use: use(), uses * 2)))
+"""
+    assert script(source).stdout.split() == ["2.0"] * 8

@@ -11,6 +11,7 @@ BACKENDS = {
     "numpy": "numpy",
     "ml_dtypes": "numpy",
     "torch": "torch",
+    "torch_utils": "torch",
     "skorch": "skorch",
     "cupy": "cupy",
     "cupyx": "cupy",

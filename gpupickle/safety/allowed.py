@@ -6,6 +6,7 @@ the calls of those that would otherwise not qualify.
 """
 
 import importlib
+import itertools
 from collections.abc import Callable, Iterator
 
 Name = tuple[str, str]
@@ -196,5 +197,5 @@ def _sklearn() -> Iterator[Name]:
 
 PRESETS: dict[str, Callable[[], Iterator[Name]]] = {
     "sklearn": _sklearn,
-    "skorch": lambda: iter(_names(_SKORCH)),
+    "skorch": lambda: itertools.chain(_sklearn(), _names(_SKORCH)),
 }

@@ -4,7 +4,6 @@ A storage is a `TypedStorage`, or where torch is not to be had, a flat NumPy arr
 """
 
 import functools
-from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +15,7 @@ from gpupickle.errors import LoadError
 from gpupickle.format.arrays import Array, Layout, itemsize
 from gpupickle.format.source import Source
 from gpupickle.machine import raw_bytes
-from gpupickle.missing import ARGS, EFFECTS, Missing, is_stand_in, stand_in
+from gpupickle.missing import EFFECTS, Missing, is_stand_in, stand_in
 from gpupickle.placement import is_host
 from gpupickle.presence import imported
 from gpupickle.registry import (
@@ -24,12 +23,10 @@ from gpupickle.registry import (
     FALLBACKS,
     GUARDS,
     LIBRARIES,
-    NAMERS,
     REPAIRS,
     REPLACEMENTS,
     RESOLVERS,
     Become,
-    Part,
 )
 from gpupickle.safety.allowed import STORAGE_TYPES, TENSOR_TYPES
 from gpupickle.session import Block, current_session
@@ -304,31 +301,3 @@ GUARDS.add(*_CONSTRUCTORS, *_OLD_TENSORS, *(name for name in CALLS.builtin if "S
 )
 FALLBACKS.builtin.update({"torch.conj": np.conjugate, "torch._neg_view": np.negative})
 GUARDS.add("torch.conj", "torch._neg_view")(lambda *args: len(args) == 1)
-
-
-def _namer(parts: Callable[..., Iterator[Part]]) -> Callable[[Missing], Iterator[Part]]:
-    return lambda stub: parts(*vars(stub).get(ARGS, ()))
-
-
-@NAMERS.add("torch._make_per_tensor_quantized_tensor", "torch._make_per_channel_quantized_tensor")
-@_namer
-def name_quantized(integers: Array, scale: Any, zero: Any, axis: int = 0) -> Iterator[Part]:
-    """Its values, as `weights` gives those of a live one."""
-    shape = [-1 if number == axis else 1 for number in range(integers.ndim)]
-    scale, zero = (np.reshape(np.asarray(x, np.float32), shape) for x in (scale, zero))
-    yield Part("", (integers.astype(np.float32) - zero) * scale)
-
-
-@NAMERS.add("torch._utils._rebuild_sparse_tensor")
-@_namer
-def name_sparse(layout: Any, data: tuple[Any, ...]) -> Iterator[Part]:
-    arrays = [part for part in data if isinstance(part, np.ndarray)]
-    names = ("compressed_indices", "indices", "values")[-len(arrays) :]
-    return (Part(name, array) for name, array in zip(names, arrays, strict=False))
-
-
-@NAMERS.add("torch._tensor._rebuild_from_type_v2")
-@_namer
-def name_subclass(function: Any, cls: Any, args: Any, state: Any) -> Iterator[Part]:
-    yield Part("", args[0][0])
-    yield Part("", state, aside=True)

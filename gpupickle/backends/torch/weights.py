@@ -1,17 +1,18 @@
 """Name, read and write the tensors in modules, live or made of stand-ins."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from gpupickle.backends.torch.storage import import_torch, record_of
 from gpupickle.format.arrays import Array, dtype_name
-from gpupickle.missing import is_stand_in
+from gpupickle.missing import ARGS, Missing, is_stand_in, name_of
 from gpupickle.naming import attributes_of, parts_of
 from gpupickle.registry import ACCESSORS, NAMERS, Accessor, Part
 
+_PERSISTENT = "torch_utils.persistence._reconstruct_persistent_obj"
 _MOST_MODULES = 500_000
 
 
@@ -53,7 +54,13 @@ def _holds_stand_ins(root: Any) -> bool:
     return any(map(is_stand_in, pending))
 
 
-@NAMERS.add("torch._parameters")
+def _state_of(module: Any) -> dict[str, Any]:
+    """StyleGAN's pickles make each module by a call, which is given its source and its state."""
+    state = attributes_of(module)
+    return dict(state[ARGS][0]["state"]) if name_of(module) == _PERSISTENT else state
+
+
+@NAMERS.add("torch._parameters", _PERSISTENT)
 def name_stored_module(root: Any) -> Iterator[Part]:
     """What `state_dict` would give, from the attributes alone; and the rest, set aside."""
     pending: list[tuple[str, Any, tuple[int, ...]]] = [("", root, ())]
@@ -63,7 +70,7 @@ def name_stored_module(root: Any) -> Iterator[Part]:
         if count > _MOST_MODULES:  # a few that share their children can have this many names
             raise ValueError(f"a module has more than {_MOST_MODULES:,} submodules")
         prefix, module, ancestors = pending.pop()
-        state = attributes_of(module)
+        state = _state_of(module)
         tables = [state.pop(key, None) for key in ("_parameters", "_buffers", "_modules")]
         parameters, buffers, children = (t if isinstance(t, dict) else None for t in tables)
         if parameters is None or buffers is None or children is None:
@@ -85,6 +92,34 @@ def name_stored_module(root: Any) -> Iterator[Part]:
 @NAMERS.add("torch.optim.optimizer.Optimizer", "torch.param_groups")
 def name_optimizer(optimizer: Any) -> Iterator[Part]:
     return (part._replace(aside=True) for part in parts_of(optimizer))
+
+
+def _namer(parts: Callable[..., Iterator[Part]]) -> Callable[[Missing], Iterator[Part]]:
+    return lambda stub: parts(*vars(stub).get(ARGS, ()))
+
+
+@NAMERS.add("torch._make_per_tensor_quantized_tensor", "torch._make_per_channel_quantized_tensor")
+@_namer
+def name_quantized(integers: Array, scale: Any, zero: Any, axis: int = 0) -> Iterator[Part]:
+    """Its values, as `weights` gives those of a live one."""
+    shape = [-1 if number == axis else 1 for number in range(integers.ndim)]
+    scale, zero = (np.reshape(np.asarray(x, np.float32), shape) for x in (scale, zero))
+    yield Part("", (integers.astype(np.float32) - zero) * scale)
+
+
+@NAMERS.add("torch._utils._rebuild_sparse_tensor")
+@_namer
+def name_sparse(layout: Any, data: tuple[Any, ...]) -> Iterator[Part]:
+    arrays = [part for part in data if isinstance(part, np.ndarray)]
+    names = ("compressed_indices", "indices", "values")[-len(arrays) :]
+    return (Part(name, array) for name, array in zip(names, arrays, strict=False))
+
+
+@NAMERS.add("torch._tensor._rebuild_from_type_v2")
+@_namer
+def name_subclass(function: Any, cls: Any, args: Any, state: Any) -> Iterator[Part]:
+    yield Part("", args[0][0])
+    yield Part("", state, aside=True)
 
 
 def _get(tensor: Any) -> Array:
