@@ -53,9 +53,9 @@ def print_targets(results, sizes, imports):
         "<= 64 MiB",
         excess <= 64,
     )
-    for statement in list(imports)[1:]:
-        ratio = imports[statement] / imports["import numpy"]
-        line(f"{statement}, against import numpy", f"{ratio:.2f}x", "<= 1.5x", ratio <= 1.5)
+    _, ratio, used = (seconds / imports["import numpy"] for seconds in imports.values())
+    line("import gpupickle, against import numpy", f"{ratio:.2f}x", "<= 1.5x", ratio <= 1.5)
+    print(f"  (with dump and load, which are imported on first use: {used:.2f}x)")
 
 
 def draw(results, path):

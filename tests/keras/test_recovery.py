@@ -1,5 +1,6 @@
 """Multi-GPU and CuDNN files of the old Keras versions, back on one device."""
 
+import importlib
 import json
 import marshal
 import os
@@ -142,14 +143,20 @@ def test_a_weights_only_file_asks_for_the_architecture():
         gpupickle.keras.load_model(DATA / "k224_weights_bn.h5")
 
 
-def test_the_vae_trains_at_batch_12_on_three_devices(keras):
-    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1", "CPU:2"])
+def train_vae(library):
+    importlib.import_module("tests.keras.conftest")
+    keras = importlib.import_module(library)
     keras.utils.set_random_seed(0)
-    with strategy.scope():
-        vae = recovered(DATA / "k224_vae.h5", keras)
+    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1", "CPU:2"]).scope():
+        with warnings.catch_warnings(action="ignore", category=gpupickle.GPUPickleWarning):
+            vae = recovered(DATA / "k224_vae.h5", keras)
         vae.compile(keras.optimizers.Adam(0.02))
     x = np.random.default_rng(0).random((24, 10), "float32")
-    losses = vae.fit(x, batch_size=12, epochs=10, verbose=0).history["loss"]
+    return vae.fit(x, batch_size=12, epochs=10, verbose=0).history["loss"]
+
+
+def test_the_vae_trains_at_batch_12_on_three_devices(keras):
+    losses = fresh(train_vae, keras.__name__)  # two strategies in one process can collide
     assert np.isfinite(losses).all() and losses[-1] < losses[0]
 
 
