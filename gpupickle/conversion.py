@@ -48,13 +48,16 @@ def convert(
     policy = Policy(inert=True, rename=rename or {}, progress=progress, limits=Limits.of(limits))
     session = Session(policy)
     with open_source(src, storage_options) as source:
-        source = source.spooled() if extension in (".h5", ".hdf5") else source
-        if extension in (".h5", ".hdf5") and _is_keras(source):
-            from gpupickle.keras import files
+        if extension in (".h5", ".hdf5"):
+            from gpupickle.keras import archive, files
 
-            options: dict[str, Any] = {"keras": keras, "architecture": architecture}
-            files.convert(source, dst, **options, storage_options=storage_options, limits=limits)
-            return
+            source = source.spooled()
+            if archive.is_keras(source.file):
+                options: dict[str, Any] = {"keras": keras, "architecture": architecture}
+                files.convert(
+                    source, dst, **options, storage_options=storage_options, limits=limits
+                )
+                return
         contents = containers.read_all(source, session)
     if unwrap:
         contents = wrappers.unwrap(contents)
@@ -68,15 +71,6 @@ def convert(
         with open_sink(dst, None, storage_options) as sink:
             for graph in graphs:
                 write_graph(graph, sink, compress, progress=progress)
-
-
-def _is_keras(source: Any) -> bool:
-    head = source.head()
-    if not (head.startswith(containers.hdf5.MAGIC) or containers.hdf5.is_keras_pickle(head)):
-        return False
-    from gpupickle.keras import files
-
-    return files.is_keras_file(source)
 
 
 def _export(

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from gpupickle.errors import require
+from gpupickle.format.source import RandomAccess
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(://|::)")
 _FIRST_READ = 64 << 10
@@ -25,36 +26,26 @@ def locate(url: str, storage_options: Mapping[str, Any] | None) -> tuple[Any, st
     return found
 
 
-class _Ranges(io.RawIOBase):
+class _Ranges(RandomAccess):
     """Each request is twice the size of the last, for as long as reading goes straight on."""
 
     def __init__(self, system: Any, path: str, size: int) -> None:
-        self._system, self._path, self._size = system, path, size
-        self._position = self._start = 0
-        self._block = b""
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
+        super().__init__(size)
+        self._system, self._path = system, path
+        self._start, self._block = 0, b""
 
     def readinto(self, buffer: Any) -> int:
         view, at = memoryview(buffer).cast("B"), self._position - self._start
-        if self._position >= self._size:
+        if self._position >= self._nbytes:
             return 0
         if not 0 <= at < len(self._block):
             ahead = 2 * len(self._block) if at == len(self._block) else 0
             nbytes = min(max(ahead, len(view), _FIRST_READ), _LARGEST_READ)
-            end = min(self._position + nbytes, self._size)
+            end = min(self._position + nbytes, self._nbytes)
             self._block = b""
             self._block = self._system.cat_file(self._path, start=self._position, end=end)
             # A server that knows nothing of ranges sends the whole file.
-            self._start = 0 if len(self._block) == self._size else self._position
+            self._start = 0 if len(self._block) == self._nbytes else self._position
             at = self._position - self._start
         count = min(len(view), len(self._block) - at)
         view[:count] = memoryview(self._block)[at : at + count]

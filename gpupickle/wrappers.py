@@ -67,9 +67,7 @@ def _clone(obj: Any) -> Any:
     if rename := _new_keys(obj):
         clone.clear()  # type: ignore[union-attr]
         clone.update({rename(key, 1): value for key, value in obj.items()})  # type: ignore[union-attr]
-        if metadata := getattr(
-            obj, "_metadata", None
-        ):  # a wrapper's entry gives way to its module's
+        if metadata := getattr(obj, "_metadata", None):  # a wrapper's gives way to its module's
             clone._metadata = type(metadata)((rename(k, 0), v) for k, v in metadata.items())  # type: ignore[union-attr]
     return clone
 

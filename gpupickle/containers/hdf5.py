@@ -12,8 +12,8 @@ from gpupickle.session import Session
 MAGIC = b"\x89HDF\r\n\x1a\n"
 NAME_ATTRIBUTE = "name"  # of a dataset whose array's name HDF5 would not take
 
-_KERAS_ATTRIBUTES = {"model_config", "layer_names", "layer_names0"}
-_KERAS_KEYS = (b"_is_group", b"keras_version", b"model_weights", b"optimizer_weights")
+KERAS_ATTRIBUTES = {"model_config", "layer_names", "layer_names0"}
+KERAS_KEYS = ("_is_group", "keras_version", "model_weights", "optimizer_weights")  # of a pickle
 
 
 class Named(NamedTuple):
@@ -23,7 +23,7 @@ class Named(NamedTuple):
 
 
 def is_keras_pickle(head: bytes) -> bool:
-    if not any(key in head for key in _KERAS_KEYS):
+    if not any(key.encode() in head for key in KERAS_KEYS):
         return False
     from gpupickle.keras.archive import is_model_pickle
 
@@ -50,7 +50,7 @@ def read_hdf5(source: Source, session: Session) -> Any:
     start, size = source.position, (source.size or 0) - source.position
     try:
         with h5py.File(source.part(start, size).file, "r") as root:
-            is_keras = bool(_KERAS_ATTRIBUTES & {*root.attrs})
+            is_keras = bool(KERAS_ATTRIBUTES & {*root.attrs})
             found = {} if is_keras else _arrays(root, h5py, session, size)
     except (GPUPickleError, MemoryError):
         raise

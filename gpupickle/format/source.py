@@ -213,9 +213,11 @@ class Window(io.RawIOBase):
         return len(data)
 
 
-class _Slice(io.RawIOBase):
-    def __init__(self, source: Source, start: int, nbytes: int) -> None:
-        self._source, self._start, self._nbytes = source, start, nbytes
+class RandomAccess(io.RawIOBase):
+    """The base of a file of known size that reads from wherever its position is."""
+
+    def __init__(self, nbytes: int) -> None:
+        self._nbytes = nbytes
         self._position = 0
 
     def readable(self) -> bool:
@@ -230,6 +232,12 @@ class _Slice(io.RawIOBase):
             raise OSError("cannot seek to before the start")
         self._position = position
         return position
+
+
+class _Slice(RandomAccess):
+    def __init__(self, source: Source, start: int, nbytes: int) -> None:
+        super().__init__(nbytes)
+        self._source, self._start = source, start
 
     def readinto(self, buffer: Any) -> int:
         view = memoryview(buffer).cast("B")[: max(self._nbytes - self._position, 0)]

@@ -14,13 +14,12 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
+from gpupickle.containers import hdf5
 from gpupickle.errors import DamagedFileError, LoadError, require
 
-HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 Arrays = list[tuple[str, NDArray[Any]]]
 
 _PICKLE_HEAD = 4096
-_FIRST_KEYS = {"_is_group", "keras_version", "model_weights", "optimizer_weights"}
 _BOOKKEEPING = re.compile("PROTO|FRAME|MEMOIZE|.*PUT|.*UNICODE|MARK|.*TUPLE|NONE")
 _OPENING = re.compile("((STACK_)?GLOBAL NEWOBJ|(GLOBAL ){3}REDUCE) (EMPTY_)?DICT ")
 
@@ -51,10 +50,10 @@ def is_keras(file: BinaryIO) -> bool:
     start = file.tell()
     try:
         head = file.read(_PICKLE_HEAD)
-        if not head.startswith(HDF5_MAGIC):
+        if not head.startswith(hdf5.MAGIC):
             return is_model_pickle(head)
         with require("h5py", "reading an HDF5 file").File(file, "r") as root:
-            return bool({"model_config", "layer_names", "layer_names0"} & set(root.attrs))
+            return bool(hdf5.KERAS_ATTRIBUTES & set(root.attrs))
     except OSError:
         return False
     finally:
@@ -66,7 +65,7 @@ def read(file: BinaryIO, check_size: Callable[[int], None]) -> Archive:
     start = file.tell()
     head = file.read(_PICKLE_HEAD)
     file.seek(start)
-    if head.startswith(HDF5_MAGIC):
+    if head.startswith(hdf5.MAGIC):
         with require("h5py", "reading a Keras file").File(file, "r") as root:
             return _archive(_Group(root, _Budget(check_size)))
     if is_model_pickle(head):
@@ -232,7 +231,7 @@ def is_model_pickle(head: bytes) -> bool:
         warnings.simplefilter("ignore")  # about escapes in what may be any kind of file
         for opcode, argument, _ in pickletools.genops(head):
             if steps.endswith("DICT ") and isinstance(argument, str):
-                return argument in _FIRST_KEYS and bool(_OPENING.fullmatch(steps))
+                return argument in hdf5.KERAS_KEYS and bool(_OPENING.fullmatch(steps))
             if not _BOOKKEEPING.fullmatch(opcode.name):
                 steps += opcode.name + " "
     return False

@@ -25,15 +25,6 @@ _SYMPTOMS = (
 )
 
 
-def is_keras_file(source: File | Source) -> bool:
-    """Whether this is a Keras HDF5 file or a Keras 2.2 pickle. Nothing of it is consumed."""
-    with _opened(source, None) as opened:
-        if opened.size is None:  # a stream cannot be searched, so any HDF5 file may be one
-            head = opened.head()
-            return head.startswith(archive.HDF5_MAGIC) or archive.is_model_pickle(head)
-        return archive.is_keras(opened.file)
-
-
 def convert(
     src: File | Source,
     dst: File,

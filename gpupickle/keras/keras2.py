@@ -75,9 +75,7 @@ def upgrade_layers(model: Layer, version: str) -> None:
         if isinstance(dtype := layer.config.get("dtype"), str):
             layer.config["dtype"] = dtype.removesuffix("_ref")
             if "float" not in dtype and layer.kind != "InputLayer" and not layer.custom:
-                del layer.config[
-                    "dtype"
-                ]  # it was that of the input, and is now that of the weights
+                del layer.config["dtype"]  # once the input's, and now the weights'
         if layer.kind == "Dot" and version < "2.2.5" and np.max(layer.config["axes"]) > 2:
             raise refusal(layer, "multiplies tensors of four or more axes as no later Keras does")
     _spread_dtype(model)

@@ -159,9 +159,8 @@ class _Puzzle:
         ordered = _distinct(self.checked(self.by_order(frozen)) for frozen in guesses)
         agreeing = [x for x in ordered if all(map(_is_named, self.scopes, x))]
         if len(agreeing) > 1 and ranked == self.by_order(set()):
-            options = [
-                x for x in agreeing if x == ranked
-            ]  # namesakes, in the order of their making
+            # Namesakes, in the order of their making.
+            options = [x for x in agreeing if x == ranked]
         elif agreeing:
             options = agreeing
         elif is_own_config:

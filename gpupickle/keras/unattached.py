@@ -27,9 +27,8 @@ def groups(archive: Archive, keras: int) -> dict[str, Arrays]:
         raise LoadError(f"only the model can tell the order of its weights. {recovery.PASS_IT}")
     new = {name: array for leaf in model(archive).leaves() for name, array in leaf.arrays}
     old = {name: array for arrays in archive.groups.values() for name, array in arrays}
-    if len(old) != sum(
-        map(len, archive.groups.values())
-    ):  # names that only their group tells apart
+    # Some names are told apart only by their group.
+    if len(old) != sum(map(len, archive.groups.values())):
         return {name: keras2.from_cudnn(arrays) for name, arrays in archive.groups.items()}
     has_gates = any("recurrent_kernel" in name and new[name] is old[name] for name in old)
     if has_gates and keras == 3 and archive.release < (3,):
