@@ -72,7 +72,6 @@ class Patcher:
                 self._blocks += 1
                 if self._blocks == 1:
                     self._install()
-                self._add_users_reducers()
             yield
         finally:
             with self._lock:
@@ -83,12 +82,6 @@ class Patcher:
     @staticmethod
     def is_active() -> bool:
         return _INSIDE.get()
-
-    @staticmethod
-    def session() -> Any:
-        """The load that a hook is part of. Under an unseen unpickler, one of its own."""
-        running = active_session()
-        return contextlib.nullcontext(running) if running else Session()
 
     def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         """Inside a block, call `wrapper(original, ...)` in place of a module's function."""
@@ -136,9 +129,7 @@ class Patcher:
         for library in filter(is_importable, _LIBRARIES):
             backends.activate(library)
             PATCHES.builtin[library](self)
-
-    def _add_users_reducers(self) -> None:
-        for cls, reducer in REDUCERS.user_classes().items() if self._blocks == 1 else ():
+        for cls, reducer in REDUCERS.user_classes().items():
             self.reduce(cls, reducer)
 
 

@@ -34,6 +34,12 @@ def active_session() -> "Session | None":
     return _ACTIVE.get()
 
 
+def running_or_new() -> "contextlib.AbstractContextManager[Session]":
+    """The load that is running or, under any other unpickler, a load of its own."""
+    running = _ACTIVE.get()
+    return contextlib.nullcontext(running) if running else Session()
+
+
 def current_session() -> "Session":
     """The load that is running, for the functions that backends put in place of a file's."""
     session = _ACTIVE.get()

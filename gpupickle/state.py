@@ -5,7 +5,6 @@ like that of a `dump` file. The rest is handed to the outer pickler as it is, an
 identity with whatever is pickled beside the net.
 """
 
-import contextlib
 from collections import defaultdict
 from types import FunctionType, ModuleType
 from typing import Any
@@ -25,7 +24,7 @@ from gpupickle.records import Bound, Call, DeviceText, Name, Record
 from gpupickle.reduction import Reducer, edit_state
 from gpupickle.registry import REDUCERS, STATE_EDITS
 from gpupickle.saving import index_of
-from gpupickle.session import Session, active_session
+from gpupickle.session import running_or_new
 from gpupickle.walking import holders, parts
 
 VERSION = 1
@@ -89,8 +88,7 @@ def unpack(net: Any, packed: dict[str, Any]) -> Any:
         )
     rest = packed[KEY]
     index = Index.decode(rest["index"])
-    running = active_session()  # under any other unpickler, this is a load of its own
-    with contextlib.nullcontext(running) if running else Session() as session, session.nested():
+    with running_or_new() as session, session.nested():
         members: dict[int, list[tuple[View, str]]] = defaultdict(list)
         views = (entry for entry in index.entries if isinstance(entry, View))
         for entry, name in zip(views, rest["names"], strict=True):

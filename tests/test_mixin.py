@@ -20,11 +20,7 @@ from gpupickle import PortableNet
 from tests import models, nets
 from tests.estimators import Ridge, X, Y
 from tests.machines import fresh
-
-
-def by_bytes(dumps):
-    return lambda obj, path: path.write_bytes(dumps(obj)), lambda p: pickle.loads(p.read_bytes())
-
+from tests.savers import by_bytes
 
 SAVERS = {
     **{f"pickle {n}": by_bytes(functools.partial(pickle.dumps, protocol=n)) for n in range(2, 6)},

@@ -34,7 +34,7 @@ def _blaming(what: str) -> Iterator[None]:
 
 
 class Members:
-    """An archive that can seek. Making one leaves the source at the archive's end."""
+    """An archive in a source that can seek."""
 
     names: list[str]
 

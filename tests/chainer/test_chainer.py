@@ -10,13 +10,10 @@ import pytest
 import gpupickle
 from tests.chainer import nets
 from tests.machines import ROOT
+from tests.savers import by_bytes
 
 DATA = ROOT / "tests" / "data"
 SPREAD = ["@cupy:0", "@cupy:0", "@cupy:1", "@cupy:1"]
-
-
-def by_bytes(dumps, loads=pickle.loads):
-    return lambda obj, path: path.write_bytes(dumps(obj)), lambda path: loads(path.read_bytes())
 
 
 CASES = {

@@ -9,12 +9,8 @@ from nolearn.lasagne import NeuralNet
 
 import gpupickle
 from tests.estimators import X
+from tests.savers import by_bytes
 from tests.theano import nets
-
-
-def by_bytes(dumps):
-    return lambda obj, path: path.write_bytes(dumps(obj)), lambda p: pickle.loads(p.read_bytes())
-
 
 SAVERS = {
     "pickle 2": by_bytes(lambda obj: pickle.dumps(obj, 2)),

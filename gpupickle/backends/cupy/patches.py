@@ -8,6 +8,7 @@ import numpy as np
 
 from gpupickle.backends.cupy.arrays import record_of, reduce_device
 from gpupickle.registry import FOLLOWERS, PATCHES
+from gpupickle.session import running_or_new
 
 
 @PATCHES.add("cupy")
@@ -16,7 +17,7 @@ def patch(patcher: Any) -> None:
         """Only unpicklers look the function up here: CuPy's own code has it from elsewhere."""
         if args or options or not isinstance(host, np.ndarray):
             return original(host, *args, **options)
-        with patcher.session() as session:
+        with running_or_new() as session:
             return session.array(host, "cupy")
 
     cupy = importlib.import_module("cupy")

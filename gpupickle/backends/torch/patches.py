@@ -9,6 +9,7 @@ from gpupickle.libraries import ACCELERATORS
 from gpupickle.placement import kind_of
 from gpupickle.records import Bound
 from gpupickle.registry import FOLLOWERS, PATCHES
+from gpupickle.session import running_or_new
 
 
 @PATCHES.add("torch")
@@ -21,7 +22,7 @@ def patch(patcher: Any) -> None:
     def restore(storage: Any, location: str) -> Any:
         if not patcher.is_active() or kind_of(location) not in ("cpu", *ACCELERATORS):
             return None
-        with patcher.session() as session:
+        with running_or_new() as session:
             _, target = session.locate("torch", location)
         return storage if target == "cpu" else storage.to(device=torch.device(target))
 
