@@ -11,6 +11,7 @@ import copyreg
 import functools
 import importlib
 import io
+import os
 import pickle
 import sys
 import threading
@@ -149,6 +150,8 @@ def _is_ours(file: Any) -> bool:
     """Whether `dump` wrote a file, as far as can be told without consuming any of it."""
     if not is_path(file) and not getattr(file, "seekable", bool)():
         return begins_ours(getattr(file, "peek", lambda _: b"")(64))
+    if is_path(file) and not os.path.isfile(file):  # a FIFO gives its bytes only once
+        return False
     start = None if is_path(file) else file.tell()
     try:
         with open_source(file) as source:

@@ -3,9 +3,11 @@
 import copy
 import copyreg
 import io
+import os
 import pickle
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pickle import dumps as early_dumps
 from pickle import loads as early_loads
 from types import SimpleNamespace
@@ -157,3 +159,10 @@ def test_everything_is_undone_after_an_error():
         assert snapshot() != before
         divmod(1, 0)
     assert snapshot() == before
+
+
+def test_joblib_gets_all_that_is_in_a_fifo(tmp_path):
+    os.mkfifo(path := tmp_path / "fifo")
+    with ThreadPoolExecutor() as pool, gpupickle.portable():
+        pool.submit(path.write_bytes, pickle.dumps([1, 2]))
+        assert joblib.load(path) == [1, 2]
