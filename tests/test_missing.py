@@ -13,6 +13,7 @@ import torch
 import gpupickle
 from gpupickle import Missing
 from tests import models
+from tests.savers import torch_saved
 
 SOURCE = """
 import torch
@@ -41,11 +42,6 @@ def install(patch, name="lost.nets"):
     patch.setitem(sys.modules, name.partition(".")[0], types.ModuleType("package"))
     patch.setitem(sys.modules, name, module)
     return module
-
-
-def torch_saved(obj):
-    torch.save(obj, file := io.BytesIO())
-    return file.getvalue()
 
 
 @pytest.fixture(

@@ -12,6 +12,7 @@ from torch import nn
 import gpupickle
 from tests import models, nets
 from tests.estimators import Ridge, X, Y
+from tests.savers import torch_saved
 
 
 def blank(model):
@@ -74,11 +75,6 @@ def test_a_mismatch_lists_everything_and_changes_nothing():
     skipped = gpupickle.set_weights(model, offered, strict=False)
     assert sorted(skipped) == ["layers.0.bias", "layers.2.bias", "spare"]
     assert model.layers[0].weight.equal(models.MLP().layers[0].weight)
-
-
-def torch_saved(obj, **options):
-    torch.save(obj, file := io.BytesIO(), **options)
-    return file.getvalue()
 
 
 @pytest.mark.parametrize("dumps", [gpupickle.dumps, pickle.dumps, torch_saved])

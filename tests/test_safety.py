@@ -23,8 +23,9 @@ from torch import nn
 import gpupickle.stored
 from gpupickle import UnsafeError
 from tests import models, nets
-from tests.containers.test_containers import WRITERS, npy, torch_zip, zipped
+from tests.containers.test_containers import WRITERS, npy, zipped
 from tests.estimators import Ridge, X, Y
+from tests.savers import torch_saved
 
 
 class Calls:
@@ -137,7 +138,7 @@ def test_every_container_fails_closed(name, payload):
 
 def test_the_file_that_is_checked_is_the_file_that_is_loaded(payload, tmp_path):
     with (
-        zipfile.ZipFile(file := io.BytesIO(torch_zip(1)), "a") as archive,
+        zipfile.ZipFile(file := io.BytesIO(torch_saved(1)), "a") as archive,
         pytest.warns(UserWarning),
     ):
         archive.writestr("archive/data.pkl", pickle.dumps(payload))

@@ -27,6 +27,7 @@ import zstandard
 import gpupickle
 from tests import models
 from tests.machines import ROOT
+from tests.savers import torch_saved
 
 DATA = ROOT / "tests" / "data"
 GRID = np.arange(6.0).reshape(2, 3)
@@ -55,15 +56,14 @@ def tarred(members):
     return file.getvalue()
 
 
-torch_zip = written(torch.save)
 npy = written(lambda array, file: np.save(file, array))
 CODECS = [gzip, bz2, lzma, zlib, lz4.frame, zstandard]
 WRITERS = {
     **{f"pickle {n}": lambda obj, n=n: pickle.dumps(obj, n) for n in range(6)},
     **{f"CRLF {n}": lambda o, n=n: pickle.dumps(o, n).replace(b"\n", b"\r\n") for n in range(3)},
     **{codec.__name__: lambda o, c=codec: c.compress(pickle.dumps(o)) for codec in CODECS},
-    "torch zip": torch_zip,
-    "torch zip, gzipped": lambda obj: gzip.compress(torch_zip(obj)),
+    "torch zip": torch_saved,
+    "torch zip, gzipped": lambda obj: gzip.compress(torch_saved(obj)),
     "torch legacy": written(lambda o, f: torch.save(o, f, _use_new_zipfile_serialization=False)),
     "torch with dill": written(lambda obj, file: torch.save(obj, file, pickle_module=dill)),
     "joblib": written(joblib.dump),
@@ -193,7 +193,7 @@ def test_safetensors():
 
 def test_a_zip_of_checkpoints_is_a_dict_by_member(one_gpu):
     blob = {":serialized:": base64.b64encode(pickle.dumps(GRID)).decode()}
-    policy = one_gpu(lambda: torch_zip({"w": torch.ones(1).cuda()}))
+    policy = one_gpu(lambda: torch_saved({"w": torch.ones(1).cuda()}))
     members = {"policy.pth": policy, "data": json.dumps({"low": blob}), "version": "2.6.0"}
     loaded = gpupickle.loads(zipped({**members, "icon": b"\xff\x00"}))
     assert (loaded["policy.pth"]["w"].tolist(), loaded["data"]["low"].tolist()) == (
@@ -220,8 +220,8 @@ def test_torchs_oldest_tar():
     assert gpupickle.loads(tarred(members))["w"].tolist() == (GRID + 1).tolist()
 
 
-def test_a_big_endian_torch_zip():
-    with zipfile.ZipFile(io.BytesIO(torch_zip(torch.tensor(GRID)))) as archive:
+def test_a_big_endian_torch_saved():
+    with zipfile.ZipFile(io.BytesIO(torch_saved(torch.tensor(GRID)))) as archive:
         members = {name: archive.read(name) for name in archive.namelist()}
     members |= {"archive/byteorder": b"big", "archive/data/0": GRID.astype(">f8").tobytes()}
     assert gpupickle.loads(zipped(members)).tolist() == GRID.tolist()
