@@ -49,7 +49,7 @@ def load(
     :param encoding: of Python 2 strings. By default text is told from binary data.
     :param progress: show a progress bar.
     :param storage_options: for fsspec, when `file` is a URL.
-    :param limits: other values for "nesting" and "decompressed_bytes".
+    :param limits: other values for "nesting", "decompressed_bytes" and "opcodes".
     """
     options = mmap, missing, rename or {}, safe, trusted, encoding, progress, Limits.of(limits)
     with open_source(file, storage_options) as source:
@@ -109,6 +109,7 @@ def load_source(source: Source, policy: Policy, *, whole: bool = False) -> Any:
     try:
         with session:
             source, rest = resume(source)
+            session.meter(source)
             obj, rest = containers.read(rest, session)
             if not whole:
                 suspend(source, rest)

@@ -17,7 +17,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from gpupickle import bytecode, missing
-from gpupickle.errors import DamagedFileError, GPUPickleError, LoadError, warn
+from gpupickle.errors import DamagedFileError, GPUPickleError, LoadError, TooLargeError, warn
 from gpupickle.format.source import Source
 from gpupickle.libraries import Held
 from gpupickle.missing import ENTRIES, ITEMS, Missing, StandIn, is_stand_in, name_of
@@ -67,9 +67,14 @@ class Machine(_PythonUnpickler):  # type: ignore[misc]
         read, dispatch = self.read, self.dispatch
         try:
             with self.running():
-                while (opcode := read(1)) != pickle.STOP:
+                for _ in self.session.turns:
+                    if (opcode := read(1)) == pickle.STOP:
+                        return self.stack.pop()
                     dispatch.get(opcode[0], _unknown_opcode)(self)
-            return self.stack.pop()
+            raise TooLargeError(
+                "it runs more pickle opcodes than the limit; "
+                "if that is expected, pass limits={'opcodes': ...}"
+            )
         except (GPUPickleError, OSError):
             raise
         except Exception as error:

@@ -124,6 +124,7 @@ def _damage(reader: Reader, graph: bytes) -> DamagedFileError:
 
     try:
         with Session(Policy(inert=True)) as session:
+            session.turns = session.policy.limits.turns()
             obj = run_graph(graph, reader.index, session, lambda v: placeholder(v, reader.index))
         arrays = named_arrays(obj).items()
         names = [name for name, array in arrays if is_damaged(getattr(array, "entry", None))]

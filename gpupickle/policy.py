@@ -1,6 +1,8 @@
 """The caller's choices for a load, checked once."""
 
-from collections.abc import Callable, Collection, Mapping
+import itertools
+import sys
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -9,6 +11,8 @@ from gpupickle.placement import AUTO
 
 _FREE_BYTES = 1 << 30
 _FREE_RATIO = 200
+_FREE_OPCODES = 5_000_000
+_OPCODES_A_BYTE = 10
 
 
 @dataclass(frozen=True)
@@ -17,6 +21,7 @@ class Limits:
 
     nesting: int = 32  # of archives, compressed streams and pickles within one another
     decompressed_bytes: int | None = None  # by default 1 GiB and 200 times the compressed size
+    opcodes: int | None = None  # of an untrusted file; by default 5 million and 10 for each byte
 
     @classmethod
     def of(cls, limits: "Mapping[str, int] | Limits | None") -> "Limits":
@@ -35,6 +40,19 @@ class Limits:
         if self.decompressed_bytes is not None:
             return self.decompressed_bytes
         return _FREE_BYTES + _FREE_RATIO * compressed
+
+    def turns(self, size: Callable[[], int] = int) -> Iterator[None]:
+        """One item for each opcode that a file may run. A stream's `size` grows as it is read."""
+
+        def lots() -> Iterator[Iterator[None]]:
+            given = 0
+            while (more := _FREE_OPCODES + _OPCODES_A_BYTE * size() - given) > 0:
+                given += more
+                yield itertools.repeat(None, more)
+
+        if self.opcodes is None:
+            return itertools.chain.from_iterable(lots())
+        return itertools.repeat(None, min(self.opcodes, sys.maxsize))
 
 
 @dataclass(frozen=True)

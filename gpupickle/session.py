@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import importlib
+import itertools
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -23,6 +24,7 @@ from gpupickle.registry import BINDINGS, FALLBACKS, LIBRARIES, REPLACEMENTS, RES
 from gpupickle.safety.trust import Trust, name_of_code
 
 if TYPE_CHECKING:
+    from gpupickle.format.source import Source
     from gpupickle.machine import Machine
 
 _ACTIVE: contextvars.ContextVar["Session | None"] = contextvars.ContextVar("load", default=None)
@@ -97,16 +99,12 @@ class Session:
         self.vouched: dict[int, tuple[str, Any]] = {}  # by id: what may be called, and its name
         self.trust = Trust(policy.trusted) if policy.safe else None
         self.machine: Machine = None  # type: ignore[assignment]  # the innermost that is running
+        self.turns: Iterator[None] = itertools.repeat(None)  # each opcode takes one
         self.findings = Findings()
         self.notes: dict[str, Any] = {}  # for backends and containers, each under its own key
         self._locations: dict[tuple[str, str], tuple[Library, str]] = {}
         self._later: list[Callable[[], object]] = []
         self._depth = 0
-
-    @staticmethod
-    def idle() -> "Session":
-        """A session for looking at opcodes, which resolves and places nothing."""
-        return Session(Policy(inert=True))
 
     def __enter__(self) -> "Session":
         self._token = _ACTIVE.set(self)
@@ -134,6 +132,11 @@ class Session:
             raise
         except Exception as error:
             raise LoadError(f"it was read, but making it work here failed: {error!r}") from error
+
+    def meter(self, file: "Source") -> None:
+        """Bound the work that a file can ask for, unless it may run any code in any case."""
+        if not self.runs_code:
+            self.turns = self.policy.limits.turns(lambda: file.size or file.position)
 
     def later(self, action: Callable[[], object]) -> None:
         """Do something once the whole object is built, when every neighbour has its state."""

@@ -94,6 +94,7 @@ def has_more(source: Source) -> bool:
 def read_all(source: Source, session: Session) -> Any:
     """A whole load: of the object in a file, or of a list of them if it has several."""
     objects: list[Any] = []
+    session.meter(source)
     with session:
         while not objects or has_more(source):
             if objects and not (is_known(source) or pickles.may_be_pickle(source.head())):

@@ -3,12 +3,13 @@
 import contextlib
 import pickle
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from gpupickle.errors import LoadError, TruncatedError
 from gpupickle.format.source import HEAD, Source
 from gpupickle.machine import Machine
+from gpupickle.policy import Policy
 from gpupickle.safety.guard import machine_for
 from gpupickle.session import Session
 
@@ -20,8 +21,15 @@ _LINE_ENDS_WITHIN = 64 << 10
 class Scanner(Machine):
     """Follows a pickle's opcodes, and makes and calls nothing. A name is just its last part."""
 
-    def __init__(self, source: Source, on_persistent_id: Callable[[Any], Any] = id) -> None:
-        super().__init__(source, Session.idle(), on_persistent_id)
+    def __init__(
+        self,
+        source: Source,
+        turns: Iterator[None] | None = None,
+        on_persistent_id: Callable[[Any], Any] = id,
+    ) -> None:
+        """`turns` are those of the load that this is a part of."""
+        super().__init__(source, Session(Policy(inert=True)), on_persistent_id)
+        self.session.turns = turns or self.session.turns
 
     def find_class(self, module: str, qualname: str) -> Any:
         return qualname
@@ -72,7 +80,7 @@ def read_pickle(source: Source, session: Session) -> Any:
     if session.machine:
         return machine.load()
     earlier = session.policy.memo
-    machine.memo = dict(earlier) if earlier and _needs_earlier_memo(source) else {}
+    machine.memo = dict(earlier) if earlier and _needs_earlier_memo(source, session) else {}
     obj = machine.load()
     earlier.clear()
     earlier.update(machine.memo)
@@ -88,11 +96,11 @@ class _WatchedMemo(dict[int, Any]):
         return super().__getitem__(slot)
 
 
-def _needs_earlier_memo(source: Source) -> bool:
+def _needs_earlier_memo(source: Source, session: Session) -> bool:
     """Whether the next pickle came from the same `Pickler` as the last, and refers back to it."""
     if source.size is None:
         return False
-    start, scanner = source.position, Scanner(source)
+    start, scanner = source.position, Scanner(source, session.turns)
     scanner.memo = memo = _WatchedMemo()
     with contextlib.suppress(LoadError):
         scanner.load()

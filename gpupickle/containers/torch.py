@@ -91,7 +91,7 @@ class _Recorder:
 def read_legacy(source: Source, session: Session) -> Any:
     """The data follows the object, but is read first, since a `__setstate__` may need it."""
     for _ in ("magic number", "version", "system"):
-        Scanner(source).load()
+        Scanner(source, session.turns).load()
     kinds: dict[Any, Any] = {}
 
     def note(pid: Any) -> None:
@@ -99,7 +99,7 @@ def read_legacy(source: Source, session: Session) -> Any:
             kinds.setdefault(_text(pid[2]), _storages().dtype_of(pid[1]))
 
     recorder = _Recorder(source)
-    Scanner(Source(recorder), note).load()
+    Scanner(Source(recorder), session.turns, note).load()
     data: dict[str, Array] = {}
     for key in map(_text, _plain(source, session, list)):
         if key not in kinds:
@@ -129,7 +129,7 @@ def read_tar(archive: Members, session: Session) -> Any:
 
         source = archive.open("tensors")
         for _ in range(_plain(source, session, int)):
-            key, storage, _ = Scanner(source).load()
+            key, storage, _ = Scanner(source, session.turns).load()
             (rank,) = struct.unpack("<I4x", source.read(8))
             *numbers, offset = struct.unpack(f"<{2 * rank + 1}q", source.read(16 * rank + 8))
             shape, strides = (numbers[:rank], numbers[rank:]) if rank else ((0,), (1,))

@@ -6,6 +6,7 @@ import os
 import pickletools
 import shutil
 import stat
+import sys
 import tempfile
 import weakref
 from collections.abc import Callable
@@ -42,6 +43,7 @@ class Source:
         self.size: int | None = None
         self.descriptor = _descriptor(file)
         self._ahead = b""
+        self._allowed = 0 if allowance else sys.maxsize  # as last asked; it never shrinks
         if _seeks(file):
             self.position = file.tell()
             file.seek(0, os.SEEK_END)
@@ -71,8 +73,10 @@ class Source:
         end = self.position + nbytes
         if self.size is not None and end > self.size:
             raise _truncated(self.size, end)
-        if self.allowance is not None and end > self.allowance():
-            raise TooLargeError.past(self.allowance())
+        if end > self._allowed and self.allowance is not None:
+            self._allowed = self.allowance()
+            if end > self._allowed:
+                raise TooLargeError.past(self._allowed)
 
     def read_some(self, nbytes: int) -> bytes:
         """Read `nbytes`, or fewer if the file ends first."""
@@ -91,8 +95,8 @@ class Source:
 
     def read(self, nbytes: int) -> bytes:
         """Read exactly `nbytes`."""
-        if nbytes < HEAD and not (self._ahead or self.allowance):  # most of a pickle is read so
-            data: bytes = self.file.read(nbytes) or b""
+        if nbytes < HEAD < self._allowed - self.position and not self._ahead:
+            data: bytes = self.file.read(nbytes) or b""  # most of a pickle is read so
             if len(data) == nbytes:
                 self.position += nbytes
                 return data

@@ -1,13 +1,11 @@
 """Read what an old Keras stored, from HDF5 or from a Keras 2.2 pickle, running none of it."""
 
 import contextlib
-import io
 import json
-import pickle
 import pickletools
 import re
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
@@ -15,7 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpupickle.containers import hdf5
+from gpupickle.containers.pickles import Scanner
 from gpupickle.errors import DamagedFileError, LoadError, require
+from gpupickle.format.source import Source
+from gpupickle.machine import Machine
 
 Arrays = list[tuple[str, NDArray[Any]]]
 
@@ -60,7 +61,7 @@ def is_keras(file: BinaryIO) -> bool:
         file.seek(start)
 
 
-def read(file: BinaryIO, check_size: Callable[[int], None]) -> Archive:
+def read(file: BinaryIO, check_size: Callable[[int], None], turns: Iterator[None]) -> Archive:
     """Read a whole file. `check_size` sees the running total of bytes before they are allocated."""
     start = file.tell()
     head = file.read(_PICKLE_HEAD)
@@ -69,7 +70,7 @@ def read(file: BinaryIO, check_size: Callable[[int], None]) -> Archive:
         with require("h5py", "reading a Keras file").File(file, "r") as root:
             return _archive(_Group(root, _Budget(check_size)))
     if is_model_pickle(head):
-        return _archive(_Dict(_InertUnpickler(file).load().state))
+        return _archive(_Dict(_Recorder(Source(file), turns).load().state, turns))
     raise LoadError(
         "this is neither a Keras HDF5 file nor a Keras 2.2 pickle. "
         "Open a .keras file or a SavedModel with Keras itself."
@@ -173,6 +174,7 @@ class _Dict:
     """The same tree as a pickle holds it. Each array is a second pickle, under a marked key."""
 
     node: Mapping[str, Any]
+    turns: Iterator[None]
 
     def has(self, key: str) -> bool:
         return key in self.node
@@ -181,14 +183,14 @@ class _Dict:
         return self.node.get(key)
 
     def group(self, key: str) -> "_Dict":
-        return _Dict(self.node[key])
+        return _Dict(self.node[key], self.turns)
 
     def array(self, key: str) -> NDArray[Any]:
         stored = self.node[key]
         if isinstance(stored, str):
             stored = stored.encode("latin1")
         if isinstance(stored, bytes):
-            stored = _InertUnpickler(io.BytesIO(stored)).load()
+            stored = _Recorder(Source.of(stored), self.turns).load()
         if stored.state is None:  # a NumPy scalar
             shape, (dtype, data), fortran = (), stored.args, False
         else:
@@ -199,29 +201,32 @@ class _Dict:
         return flat.reshape(shape, order="F" if fortran else "C").copy()
 
 
-class _Inert:
-    """Stands for every class and function that a pickle names, and records what it is given."""
+@dataclass
+class _Made:
+    """What a pickle would have made an object from."""
 
-    args: tuple[Any, ...] = ()
+    args: tuple[Any, ...]
     state: Any = None
 
-    def __new__(cls, *args: Any) -> "_Inert":
-        self = super().__new__(cls)
-        self.args = args
-        return self
 
-    def __setstate__(self, state: Any) -> None:
-        self.state = state
+class _Recorder(Scanner):
+    """Keeps a pickle's plain data, and only notes its calls."""
 
+    extend, update = Machine.extend, Machine.update
 
-class _InertUnpickler(pickle.Unpickler):
-    def __init__(self, file: BinaryIO) -> None:
-        super().__init__(file, encoding="latin1")
+    def call(self, function: Any, args: tuple[Any, ...]) -> Any:
+        is_bytes = function == "encode"  # as protocols 0 to 2 spell them
+        return args[0].encode("latin1") if is_bytes else _Made(args)
 
-    def find_class(self, module: str, name: str) -> Any:
-        if (module, name) == ("_codecs", "encode"):  # how protocols 0 to 2 spell bytes
-            return lambda text, encoding: text.encode("latin1")
-        return type("Inert", (_Inert,), {})  # a fresh class, since a pickle can alter one
+    def new(self, cls: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
+        return _Made(args)
+
+    def build(self, obj: Any, state: Any) -> Any:
+        obj.state = state
+        return obj
+
+    def _decode_string(self, data: bytes) -> str:
+        return data.decode("latin1")
 
 
 def is_model_pickle(head: bytes) -> bool:

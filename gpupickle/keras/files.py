@@ -1,7 +1,6 @@
 """What the rest of gpupickle asks of Keras files. None of it imports Keras."""
 
 import contextlib
-import pickle
 from collections.abc import Iterator, Mapping
 
 from gpupickle.errors import (
@@ -19,10 +18,7 @@ from gpupickle.keras.recovery import Architecture, Recovered
 from gpupickle.keras.transfer import FileWeights
 from gpupickle.policy import Limits
 
-_SYMPTOMS = (
-    *(LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RuntimeError),
-    *(EOFError, pickle.UnpicklingError),
-)
+_SYMPTOMS = LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RuntimeError
 
 
 def convert(
@@ -100,7 +96,7 @@ def reading(
         with _blaming_the_file(OSError), contextlib.ExitStack() as stack:
             if source is not opened:
                 stack.enter_context(source.file)
-            content = archive.read(source.file, check_size)
+            content = archive.read(source.file, check_size, bounds.turns())
         with _blaming_the_file():
             yield content
 

@@ -1,10 +1,12 @@
 """A damaged file of ours gives an error of ours or the exact original, and never anything else."""
 
 import contextlib
+import gzip
 import io
 import json
 import pickle
 import struct
+import zipfile
 import zlib
 
 import numpy as np
@@ -167,3 +169,46 @@ def test_nesting_and_decompression_have_adjustable_limits():
         gpupickle.loads(data)
     with pytest.raises(gpupickle.GPUPickleError, match="limits must map"):
         gpupickle.loads(data, limits={"depth": 1})
+
+
+BUSY = b"N0" * 1000
+KERAS = b"\x80\x02ckeras.engine.training\nModel\n)\x81}(X\x09\0\0\0_is_group\x88"
+
+
+def archive_of(*members):
+    with zipfile.ZipFile(data := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        for number, member in enumerate(members):
+            archive.writestr(f"{number}.pkl", member)
+    return data.getvalue()
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        zlib.compress(b"\x80\x02" + BUSY + b"N."),
+        zlib.compress(b"\x80\x02N." * 1000),
+        archive_of(*[b"\x80\x02" + BUSY[:400] + b"N."] * 5),
+        zlib.compress(pickle.dumps(0x1950A86A20F9469CFC6C, 2) + BUSY),
+        zlib.compress(KERAS + BUSY),
+        gpupickle.dumps([None] * 2000, compress="zlib"),
+    ],
+    ids=["pickle", "many pickles", "many members", "torch legacy", "Keras", "ours"],
+)
+def test_the_opcodes_of_a_whole_file_count_against_one_limit(data):
+    with pytest.raises(gpupickle.LoadError, match=r"limits=\{'opcodes'"):
+        gpupickle.weights(io.BytesIO(data), limits={"opcodes": 1000})
+
+
+@pytest.mark.parametrize(
+    "stream", [io.BytesIO, lambda data: gzip.GzipFile(fileobj=io.BytesIO(gzip.compress(data)))]
+)
+def test_by_default_an_untrusted_file_may_run_opcodes_in_step_with_its_size(monkeypatch, stream):
+    monkeypatch.setattr("gpupickle.policy._FREE_OPCODES", 100)
+    plain = pickle.dumps(obj := [None] * 20_000)
+    assert gpupickle.load(stream(plain), safe=True) == obj
+    assert gpupickle.load(stream(zlib.compress(plain))) == obj
+    with pytest.raises(gpupickle.LoadError, match="more pickle opcodes"):
+        gpupickle.load(stream(zlib.compress(plain)), safe=True)
+    assert (
+        gpupickle.load(stream(zlib.compress(plain)), safe=True, limits={"opcodes": 1 << 70}) == obj
+    )
