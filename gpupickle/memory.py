@@ -1,11 +1,8 @@
 """Bytes that live somewhere, and can be copied to the host a piece at a time."""
 
-import contextlib
 import ctypes
-import itertools
 import math
-import mmap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,8 +10,6 @@ import numpy as np
 from gpupickle.format.arrays import Array, Layout, extent
 from gpupickle.format.layout import PIECE
 
-_HUGE_PAGE = 2 << 20
-_LARGEST_SHARED = 32 << 20
 _WIDEST_GAP = 64 << 10  # reading across a wider gap costs more than a second copy does
 
 
@@ -116,31 +111,3 @@ def address_of(array: Any) -> int:
 def bytes_at(address: int, nbytes: int) -> Array:
     """Host memory as an array, valid for as long as its owner keeps it."""
     return np.frombuffer(memoryview((ctypes.c_char * nbytes).from_address(address)), np.uint8)
-
-
-def allocate(nbytes: int) -> Array:
-    """Host memory to be filled. Huge pages, where there are any, halve the time that takes."""
-    if nbytes >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
-        with contextlib.suppress(OSError):
-            region = mmap.mmap(-1, nbytes + _HUGE_PAGE, mmap.MAP_PRIVATE)
-            whole = np.frombuffer(region, np.uint8)
-            start = -address_of(whole) % _HUGE_PAGE
-            region.madvise(mmap.MADV_HUGEPAGE, start, nbytes - nbytes % _HUGE_PAGE)
-            return whole[start : start + nbytes]
-    return np.empty(nbytes, np.uint8)
-
-
-def allocate_each(sizes: list[int]) -> Iterator[Array]:
-    """Neighbours share an allocation, so that their ends too lie in huge pages.
-
-    Each allocation is kept small, since one array that is still in use keeps all of it.
-    """
-    groups: list[list[int]] = [[]]
-    for nbytes in sizes:
-        if sum(groups[-1]) + nbytes > _LARGEST_SHARED:
-            groups.append([])
-        groups[-1].append(nbytes)
-    for group in groups:
-        starts = [0, *itertools.accumulate(nbytes + -nbytes % mmap.PAGESIZE for nbytes in group)]
-        whole = allocate(starts.pop())
-        yield from (whole[start : start + n] for start, n in zip(starts, group, strict=True))

@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
+from gpupickle.allocation import SMALL, allocate_each
 from gpupickle.collector import collector_paused
 from gpupickle.errors import DamagedFileError, GPUPickleError, LoadError, warn
 from gpupickle.format import table
 from gpupickle.format.arrays import Array, extent, numpy_dtype
 from gpupickle.format.index import Entry, Global, Index, View
-from gpupickle.format.layout import ALIGNMENT, PIECE
+from gpupickle.format.layout import ALIGNMENT
 from gpupickle.format.reader import Reader
 from gpupickle.format.source import Source
 from gpupickle.libraries import Held, Library
-from gpupickle.memory import allocate_each
 from gpupickle.naming import named_arrays
 from gpupickle.policy import Policy
 from gpupickle.progress import progress_bar
@@ -65,7 +65,7 @@ def _read_blocks(reader: Reader, places: list[tuple[Library, str]], policy: Poli
         spans = zip(places, reader.offsets(), sizes, strict=True)
         return [library.adopt(mapped[start : start + n]) for (library, _), start, n in spans]
 
-    large = [n for n, place in enumerate(places) if sizes[n] >= PIECE and not streams[place]]
+    large = [n for n, place in enumerate(places) if sizes[n] >= SMALL and not streams[place]]
     hosts = dict(zip(large, allocate_each([sizes[number] for number in large]), strict=True))
     in_place = {number: host.data for number, host in hosts.items()}
     blocks = [

@@ -2,9 +2,10 @@
 
 from typing import Any, NamedTuple
 
+from gpupickle.allocation import allocate
 from gpupickle.format.arrays import Array, Layout, extent, view
 from gpupickle.format.layout import PIECE
-from gpupickle.memory import HOST, Memory, Packed, address_of, allocate
+from gpupickle.memory import HOST, Memory, Packed, address_of
 
 
 class Record(NamedTuple):

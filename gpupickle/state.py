@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from gpupickle.allocation import allocate
 from gpupickle.errors import DamagedFileError, LoadError
 from gpupickle.format.arrays import Array, numpy_dtype, view
 from gpupickle.format.index import Index, View
-from gpupickle.memory import allocate
 from gpupickle.naming import Survey
 from gpupickle.native import run_graph
 from gpupickle.pickler import Hooks, pickle_graph

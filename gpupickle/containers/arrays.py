@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.lib import format as npy
 
+from gpupickle.allocation import allocate
 from gpupickle.errors import DamagedFileError, LoadError
 from gpupickle.format.arrays import Array, Layout, extent, view
 from gpupickle.format.source import Source
-from gpupickle.memory import allocate
 from gpupickle.safety.guard import machine_for
 from gpupickle.session import Session
 

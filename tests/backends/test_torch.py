@@ -1,3 +1,4 @@
+import gc
 import pickle
 
 import pytest
@@ -267,3 +268,10 @@ def test_a_storage_that_torch_0_3_pickled_as_a_list(no_frameworks):
     data = b"ctorch._utils\n_rebuild_tensor\n(%sI0\n(I2\nt(I1\nttR." % storage
     assert gpupickle.loads(data, safe=True).tolist() == [1.5, 2.5]
     assert no_frameworks(gpupickle.loads, data, missing="stub").tolist() == [1.5, 2.5]
+
+
+def test_a_large_tensor_keeps_its_memory_when_its_neighbours_are_gone():
+    tensors = [torch.rand(300_000) for _ in range(5)]
+    storage = gpupickle.loads(gpupickle.dumps(tensors))[2].untyped_storage()
+    gc.collect()
+    assert torch.empty(0).set_(storage).equal(tensors[2])

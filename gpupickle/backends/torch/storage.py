@@ -7,6 +7,7 @@ import importlib
 from collections.abc import Iterator
 from typing import Any
 
+from gpupickle.allocation import SMALL
 from gpupickle.format.arrays import Array, Layout, extent
 from gpupickle.format.layout import PIECE
 from gpupickle.libraries import Library, OutOfMemoryError
@@ -16,7 +17,6 @@ from gpupickle.records import Record
 from gpupickle.registry import LIBRARIES
 
 _ADDRESSABLE = ("cuda", "mps", "xpu")  # the kinds of device whose storages can be sliced
-_OWNED_BELOW = 64 << 10  # borrowed memory cannot be resized, as quantization observers need
 
 
 @functools.cache
@@ -118,7 +118,7 @@ class Torch(Library):
 
     def adopt(self, host: Array) -> Any:
         torch = import_torch()
-        if host.nbytes >= _OWNED_BELOW:
+        if host.nbytes >= SMALL:
             return torch.from_numpy(host).untyped_storage()
         storage = self.empty(host.nbytes, "cpu")
         if host.nbytes:
