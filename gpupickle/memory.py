@@ -19,7 +19,7 @@ class Memory:
     ordered = False  # whether it must be read first byte to last, by the thread that saves
 
     def synchronize(self) -> None:
-        """Wait for pending writes. Called before any `read`, by the thread that saves."""
+        """Wait for the whole device. Called before any `read`, by the thread that saves."""
 
     def read(self, start: int, address: int, nbytes: int) -> None:
         """Copy `nbytes` from `start` to a host address. Several threads may call at once."""

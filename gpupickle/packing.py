@@ -30,7 +30,8 @@ class Packing:
         self.fetches: list[Fetch] = []
         self.views: dict[int, View] = {}
         self._records = records
-        self._memories = {record.memory for record in records}
+        # One memory of each kind on a device speaks for all the others.
+        self._memories = {(type(r.memory), r.device): r.memory for r in records}.values()
         self.ordered = any(memory.ordered for memory in self._memories)
         for members, low, high in sorted(_overlapping(records)):
             self._add(members, low, high)

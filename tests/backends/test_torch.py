@@ -7,6 +7,7 @@ from torch import nn
 
 import gpupickle
 from tests import models
+from tests.machines import fresh
 
 LOADERS = pytest.mark.parametrize("loads", [gpupickle.loads, pickle.loads], ids=["ours", "bare"])
 DTYPES = sorted(
@@ -275,3 +276,12 @@ def test_a_large_tensor_keeps_its_memory_when_its_neighbours_are_gone():
     storage = gpupickle.loads(gpupickle.dumps(tensors))[2].untyped_storage()
     gc.collect()
     assert torch.empty(0).set_(storage).equal(tensors[2])
+
+
+def test_a_save_in_inference_mode_does_not_spoil_the_next():
+    def run():
+        with torch.inference_mode():
+            first = gpupickle.dumps(grid().cuda())
+        return first, gpupickle.dumps(grid().cuda())
+
+    assert all(gpupickle.loads(data).equal(grid()) for data in fresh(run, gpus=1))

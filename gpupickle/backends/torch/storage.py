@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import importlib
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,6 +18,7 @@ from gpupickle.records import Record
 from gpupickle.registry import LIBRARIES
 
 _ADDRESSABLE = ("cuda", "mps", "xpu")  # the kinds of device whose storages can be sliced
+_SPARE_STAGES: defaultdict[Any, list[Any]] = defaultdict(list)  # by device
 
 
 @functools.cache
@@ -66,12 +68,18 @@ def _bytes_of(storage: Any) -> Any:
 
 @contextlib.contextmanager
 def _stage(device: Any) -> Iterator[Any]:
-    """A piece's worth of host memory. torch keeps pinned blocks, so each is used again."""
-    torch = import_torch()
-    pinned = device.type == "cuda"
-    # A new thread's current device is the first, on which pinning would start a context.
-    with torch.cuda.device(device) if pinned else contextlib.nullcontext():
-        yield torch.empty(PIECE, dtype=torch.uint8, device="cpu", pin_memory=pinned)
+    """A piece's worth of host memory, which nobody else is using."""
+    spare = _SPARE_STAGES[device]
+    try:
+        stage = spare.pop()
+    except IndexError:
+        torch, pinned = import_torch(), device.type == "cuda"
+        # A new thread's current device is the first, on which pinning would start a context.
+        there = torch.cuda.device(device) if pinned else contextlib.nullcontext()
+        with there, torch.inference_mode(False):  # or it could be written to only in that mode
+            stage = torch.empty(PIECE, dtype=torch.uint8, device="cpu", pin_memory=pinned)
+    yield stage
+    spare.append(stage)
 
 
 def _synchronize(device: Any) -> None:
