@@ -11,19 +11,23 @@ from benchmarks import measuring, reporting
 from benchmarks.workloads import WORKLOADS, tensors_of
 
 
-def cases(names):
-    for name in names:
+def cases(names, devices):
+    for name in names if "cpu" in devices else ():
         yield name, WORKLOADS[name](1)
         yield f"{name}, a tenth", WORKLOADS[name](0.1)
-    # A simulated GPU is host memory, so its timings would mean nothing.
-    if "GPT-2" in names and torch.cuda.is_available() and "CUDASIM_GPUS" not in os.environ:
-        weights = {name: weight.cuda() for name, weight in WORKLOADS["GPT-2"](1).items()}
-        yield f"GPT-2 on {torch.cuda.get_device_name()}", weights
+    for name in names if "cuda" in devices else ():
+        if isinstance(weights := WORKLOADS[name](1), dict):
+            title = f"{name} on {torch.cuda.get_device_name()}"
+            yield title, {key: weight.cuda() for key, weight in weights.items()}
 
 
 def main():
+    # A simulated GPU is host memory, so its timings would mean nothing.
+    has_gpu = torch.cuda.is_available() and "CUDASIM_GPUS" not in os.environ
+    devices = ["cpu", "cuda"] if has_gpu else ["cpu"]
     parser = argparse.ArgumentParser("python -m benchmarks")
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--devices", nargs="+", choices=devices, default=devices)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--cold", action="store_true", help="evict each file before loading it")
     parser.add_argument("--folder", help="where to write; by default the temporary folder")
@@ -36,7 +40,7 @@ def main():
     print("save makes a new file; overwrite (3 rounds) replaces one, which only gpupickle syncs")
     results, sizes = {}, {}
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
-        for title, obj in cases(options.only):
+        for title, obj in cases(options.only, options.devices):
             sizes[title] = sum(tensor.nbytes for tensor in tensors_of(obj))
             results[title] = measuring.compare(
                 obj, sizes[title], Path(folder), options.rounds, options.cold

@@ -3,14 +3,37 @@
 import numpy as np
 import skorch
 import torch
-from huggingface_hub import hf_hub_download
+from huggingface_hub import hf_hub_download, is_offline_mode
 from safetensors.torch import load_file
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 
+def random_gpt2():
+    """The names and shapes of GPT-2's 160 tensors. No contender's work depends on the values."""
+    width = 768
+    shapes = {"wte.weight": (50257, width), "wpe.weight": (1024, width)}
+    layers = {"ln_f": (width,)}
+    for block in (f"h.{number}" for number in range(12)):
+        shapes[f"{block}.attn.bias"] = (1, 1, 1024, 1024)
+        layers |= {
+            f"{block}.ln_1": (width,),
+            f"{block}.ln_2": (width,),
+            f"{block}.attn.c_attn": (width, 3 * width),
+            f"{block}.attn.c_proj": (width, width),
+            f"{block}.mlp.c_fc": (width, 4 * width),
+            f"{block}.mlp.c_proj": (4 * width, width),
+        }
+    for name, shape in layers.items():
+        shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[-1:]}
+    return {name: torch.rand(shapes[name]) for name in sorted(shapes)}
+
+
 def gpt2(scale):
-    weights = load_file(hf_hub_download("openai-community/gpt2", "model.safetensors"))
+    if is_offline_mode():
+        weights = random_gpt2()
+    else:
+        weights = load_file(hf_hub_download("openai-community/gpt2", "model.safetensors"))
     if scale < 1:
         weights = {name: w.flatten()[: int(w.numel() * scale)] for name, w in weights.items()}
     return {name: weight.clone() for name, weight in weights.items()}
