@@ -10,9 +10,19 @@ from gpupickle.errors import SaveError, warn
 from gpupickle.format.arrays import Array, Layout, dtype_name, view
 from gpupickle.libraries import Library, OutOfMemoryError
 from gpupickle.memory import Deferred
+from gpupickle.missing import ARGS, is_stand_in
 from gpupickle.placement import is_host, normalize
 from gpupickle.records import Bound, Record
-from gpupickle.registry import ACCESSORS, BINDINGS, LIBRARIES, REDUCERS, REPLACEMENTS, Accessor
+from gpupickle.registry import (
+    ACCESSORS,
+    BINDINGS,
+    LIBRARIES,
+    REDUCERS,
+    REPAIRS,
+    REPLACEMENTS,
+    Accessor,
+    Become,
+)
 from gpupickle.session import current_session
 
 _ARRAYS = ("jaxlib._jax.ArrayImpl", "jaxlib.xla_extension.ArrayImpl")
@@ -140,6 +150,16 @@ def bind_array(array: Any, device: str, extra: dict[str, Any]) -> Any:
 def reduce_key(key: Any) -> Bound:
     random = _jax().random
     return Bound(random.key_data(key), "jax.key", "cpu", str(random.key_impl(key)))
+
+
+@REPAIRS.add(*_KEYS)
+def repair_key(key: Any, state: dict[str, Any]) -> Any:
+    """A key in a plain pickle names JAX's private classes. Without those, spell it as ours."""
+    if not is_stand_in(key):
+        return state
+    fields = vars(state["_impl"])[ARGS] if is_stand_in(state["_impl"]) else state["_impl"]
+    *_, algorithm, _ = fields
+    return Become(current_session().bind(Bound(state["_base_array"], "jax.key", "cpu", algorithm)))
 
 
 @BINDINGS.add("jax.key")

@@ -65,3 +65,22 @@ def test_jaxs_own_pickles_load_with_and_without_it(four_devices, no_frameworks):
     data = four_devices(save)
     assert four_devices(load, data) == ("ArrayImpl", "bfloat16", [0, 1, 2])
     assert no_frameworks(load, data) == ("ndarray", "bfloat16", [0, 1, 2])
+
+
+@pytest.mark.parametrize("algorithm", ["threefry2x32", "rbg"])
+def test_a_pickled_key_survives_convert(four_devices, no_frameworks, tmp_path, algorithm):
+    def save():
+        import jax
+
+        (tmp_path / "old").write_bytes(pickle.dumps(key := jax.random.key(5, impl=algorithm)))
+        return jax.random.uniform(key).item()
+
+    def draw():
+        import jax
+
+        return jax.random.uniform(gpupickle.load(tmp_path / "new.pkl")).item()
+
+    expected = four_devices(save)
+    no_frameworks(gpupickle.convert, tmp_path / "old", tmp_path / "new.pkl")
+    assert four_devices(draw) == expected
+    assert b"jax._src" not in (tmp_path / "new.pkl").read_bytes()
