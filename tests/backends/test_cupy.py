@@ -103,3 +103,12 @@ def test_plain_pickles_give_their_recorded_values(path, no_gpu):
     for name, expected in np.load(path.with_suffix(".npz")).items():
         found = loaded if name == "array" else loaded[name]
         assert found.dtype == expected.dtype and np.array_equal(found, expected)
+
+
+@pytest.mark.parametrize("kind", ["Stream", "Event"])
+def test_a_handle_is_refused_by_name(one_gpu, kind):
+    def save():
+        with pytest.raises(gpupickle.SaveError, match=r"obj\.handle.*CUDA handle"):
+            gpupickle.dumps(SimpleNamespace(handle=getattr(cupy().cuda, kind)()))
+
+    one_gpu(save)

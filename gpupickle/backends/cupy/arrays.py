@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from gpupickle.errors import SaveError
 from gpupickle.format.arrays import Array, Layout, numpy_dtype
 from gpupickle.format.layout import PIECE
 from gpupickle.libraries import Library, OutOfMemoryError
@@ -160,6 +161,15 @@ class HostDevice(str):
 @REDUCERS.add("cupy.cuda.device.Device")
 def reduce_device(device: Any) -> Bound:
     return Bound("cpu", "cupy.device", f"cuda:{device.id}")
+
+
+@REDUCERS.add("cupy.cuda.stream._BaseStream", "cupy.cuda.stream.Event")
+def refuse_handle(handle: Any) -> Any:
+    """CuPy would pickle the bare address, for another process to use and to free."""
+    raise SaveError(
+        "it is a CUDA handle, which means nothing in another process. "
+        "Leave it out with __getstate__ or portable_exclude"
+    )
 
 
 @BINDINGS.add("cupy.device")
