@@ -6,7 +6,6 @@ import io
 import json
 import pickle
 import struct
-import zipfile
 import zlib
 
 import numpy as np
@@ -18,6 +17,7 @@ from gpupickle.format import layout
 from gpupickle.format.arrays import Layout
 from gpupickle.format.index import Index, Payload, View
 from gpupickle.format.writer import Writer
+from tests.containers.test_containers import zipped
 
 CALLS = []
 
@@ -175,19 +175,12 @@ BUSY = b"N0" * 1000
 KERAS = b"\x80\x02ckeras.engine.training\nModel\n)\x81}(X\x09\0\0\0_is_group\x88"
 
 
-def archive_of(*members):
-    with zipfile.ZipFile(data := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
-        for number, member in enumerate(members):
-            archive.writestr(f"{number}.pkl", member)
-    return data.getvalue()
-
-
 @pytest.mark.parametrize(
     "data",
     [
         zlib.compress(b"\x80\x02" + BUSY + b"N."),
         zlib.compress(b"\x80\x02N." * 1000),
-        archive_of(*[b"\x80\x02" + BUSY[:400] + b"N."] * 5),
+        zipped({f"{number}.pkl": b"\x80\x02" + BUSY[:400] + b"N." for number in range(5)}),
         zlib.compress(pickle.dumps(0x1950A86A20F9469CFC6C, 2) + BUSY),
         zlib.compress(KERAS + BUSY),
         gpupickle.dumps([None] * 2000, compress="zlib"),
