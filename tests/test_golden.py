@@ -14,7 +14,7 @@ from gpupickle import state
 from gpupickle.format import layout
 from tests import models, nets
 from tests.estimators import Ridge, X, Y
-from tests.machines import ROOT
+from tests.machines import ROOT, fresh
 
 GOLDEN = ROOT / "tests" / "data" / "golden"
 GRID = np.arange(12.0).reshape(3, 4)
@@ -83,3 +83,40 @@ def test_the_mixins_state(version):
     pipeline, ridge = joblib.load(GOLDEN / f"mixin{version}.joblib")
     assert_close(nets.predictions(pipeline)[:2], nets.predictions(nets.fitted_pipeline())[:2])
     assert_close(ridge.decision_function(X), Ridge().fit(X, Y).decision_function(X))
+
+
+def read(name, loads):
+    return loads((GOLDEN / name).read_bytes())
+
+
+EITHER_LOADER = pytest.mark.parametrize("loads", [gpupickle.loads, pickle.loads])
+
+
+@EITHER_LOADER
+@pytest.mark.parametrize("name", ["names-in-code.pkl", "names-in-code.cloudpickle"])
+def test_a_class_stored_by_value_still_reaches_our_functions(name, loads, tmp_path):
+    net = read(name, loads)
+    assert net.summary() == 3
+    with pytest.warns(gpupickle.GPUPickleWarning, match="stored in the file"):
+        assert net.through_a_file(tmp_path / "net.pkl")["parameters"].tolist() == [0, 1, 2]
+    assert len(net.public_names()) == 26
+    for public, value in net.public_names():
+        assert value is getattr(gpupickle, public)
+
+
+@EITHER_LOADER
+def test_public_names_that_were_saved_as_values(loads):
+    values = read("names-in-graph.pkl", loads)
+    assert len(values) == 25
+    assert values == {name: getattr(gpupickle, name) for name in values}
+
+
+def test_what_rays_pickler_wrote_to_disk():
+    packed, function = fresh(read, "names-in-transport.pkl", pickle.loads)
+    assert packed["w"].tolist() == [0, 1, 2]
+    assert function is len
+
+
+@EITHER_LOADER
+def test_a_torch_file_that_was_saved_again_without_torch(loads):
+    assert read("names-without-torch.pkl", loads)["w"].tolist() == [0, 1, 2]
