@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from gpupickle import old_names
 from gpupickle.errors import (
     DamagedFileError,
     DeviceError,
@@ -16,16 +17,16 @@ from gpupickle.errors import (
 from gpupickle.version import __version__
 
 if TYPE_CHECKING:
-    from gpupickle.ambient import portable
-    from gpupickle.conversion import convert
-    from gpupickle.inspection import inspect, verify
+    from gpupickle.interop.portable import portable
     from gpupickle.loading import Unpickler, load, loads
-    from gpupickle.missing import Missing
     from gpupickle.mixin import PortableNet
-    from gpupickle.parameters import set_weights, weights
+    from gpupickle.objects.stand_ins import Missing
+    from gpupickle.objects.unwrap import unwrap
     from gpupickle.registry import register_array, register_reducer, register_replacement
     from gpupickle.saving import Pickler, dump, dumps
-    from gpupickle.wrappers import unwrap
+    from gpupickle.tools.convert import convert
+    from gpupickle.tools.inspect import inspect, verify
+    from gpupickle.tools.weights import set_weights, weights
 
 __all__ = [
     "DamagedFileError",
@@ -59,17 +60,20 @@ __all__ = [
 
 # Each module is imported when one of its names is first used.
 _NAMES = {
-    "ambient": ["portable"],
-    "conversion": ["convert"],
-    "inspection": ["inspect", "verify"],
+    "interop.portable": ["portable"],
+    "tools.convert": ["convert"],
+    "tools.inspect": ["inspect", "verify"],
     "loading": ["Unpickler", "load", "loads"],
-    "missing": ["Missing"],
+    "objects.stand_ins": ["Missing"],
     "mixin": ["PortableNet"],
-    "parameters": ["set_weights", "weights"],
+    "tools.weights": ["set_weights", "weights"],
     "registry": ["register_array", "register_reducer", "register_replacement"],
     "saving": ["Pickler", "dump", "dumps"],
-    "wrappers": ["unwrap"],
+    "interop.transport": ["open_parcel"],  # not public, but 0.1.0 stored it: see `old_names`
+    "objects.unwrap": ["unwrap"],
 }
+
+old_names.keep_importable()
 
 
 def __getattr__(name: str) -> Any:

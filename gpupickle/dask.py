@@ -8,8 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 from gpupickle.errors import require
-from gpupickle.parcels import Packer, open_parcel
-from gpupickle.walking import ATOMS
+from gpupickle.interop.transport import Packer, open_parcel
+from gpupickle.objects.walk import ATOMS
 
 __all__ = ["setup"]
 

@@ -5,7 +5,7 @@ from types import FunctionType
 from typing import Any
 
 from gpupickle.errors import require
-from gpupickle.parcels import Packer
+from gpupickle.interop.transport import Packer
 
 __all__ = ["setup"]
 

@@ -1,6 +1,7 @@
 """The tables through which users and backends teach gpupickle about types and names."""
 
 import functools
+import importlib
 import operator
 import sys
 from collections.abc import Callable, Iterable
@@ -8,14 +9,74 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from gpupickle import backends
+from gpupickle.arrays.devices import normalize
+from gpupickle.arrays.library import Library, Registered
+from gpupickle.arrays.record import Record
 from gpupickle.errors import OptionError
-from gpupickle.format.arrays import Array
-from gpupickle.libraries import Library, Registered
-from gpupickle.records import Record
+from gpupickle.format.strides import Array
+from gpupickle.imports import is_importable
 
 T = TypeVar("T")
 F = TypeVar("F")
+
+# The top-level package of a name, and the backend that knows about it.
+BACKENDS = {
+    "numpy": "numpy",
+    "ml_dtypes": "numpy",
+    "torch": "torch",
+    "torch_utils": "torch",
+    "skorch": "skorch",
+    "cupy": "cupy",
+    "cupyx": "cupy",
+    "jax": "jax",
+    "jaxlib": "jax",
+    "keras": "keras",
+    "tf_keras": "keras",
+    "tensorflow": "keras",
+    "theano": "theano",
+    "lasagne": "theano",
+    "nolearn": "theano",
+    "pygpu": "theano",
+    "chainer": "chainer",
+    "cuml": "cuml",
+    "gnumpy": "gnumpy",
+    "sklearn": "sklearn",
+    "joblib": "joblib",
+    "dill": "dill",
+    "__builtin__": "python",
+    "functools": "python",
+    "pathlib": "python",
+    "builtins": "python",
+    "copyreg": "python",
+    "collections": "python",
+    "_codecs": "python",
+    "_operator": "python",
+    "gpupickle": "python",
+}
+
+# Keys that mark a state as a package's, whatever the class that holds it is called.
+MARKERS = {
+    "_parameters": "torch",
+    "_all_weights": "torch",
+    "param_groups": "torch",
+    "cuda_dependent_attributes_": "skorch",
+    "__cuda_dependent_attributes__": "skorch",
+    "_persistent": "chainer",
+    "input_layer": "lasagne",
+    "input_layers": "lasagne",
+    "train_history_": "nolearn",
+    "portable_net": "gpupickle",
+}
+
+_activated: set[str] = set()
+
+
+def activate(name: str) -> None:
+    """Import the backend for a dotted name's package, if there is one."""
+    backend = BACKENDS.get(name.partition(".")[0])
+    if backend is not None and backend not in _activated:
+        importlib.import_module(f"gpupickle.backends.{backend}")
+        _activated.add(backend)
 
 
 def dotted_name(cls: type) -> str:
@@ -41,7 +102,7 @@ class Table(Generic[T]):
     def named(self, name: str, default: Any = None) -> T | None:
         if name in self.user:
             return self.user[name]
-        backends.activate(name)
+        activate(name)
         return self.builtin.get(name, default)
 
     def user_classes(self) -> dict[type, T]:
@@ -62,7 +123,7 @@ class Table(Generic[T]):
         found: list[T | None] = [*self.users_for(cls)]
         for base in cls.__mro__:
             name = dotted_name(base)
-            backends.activate(name)
+            activate(name)
             found.append(self.builtin.get(name))
         return [value for value in found if value is not None]
 
@@ -75,7 +136,7 @@ class Table(Generic[T]):
 
     def marked(self, state: Any) -> list[T]:
         """The values that were added as "package.key" for the markers among a state's keys."""
-        markers = backends.MARKERS.items() if isinstance(state, dict) else ()
+        markers = MARKERS.items() if isinstance(state, dict) else ()
         found = [self.named(f"{package}.{key}") for key, package in markers if key in state]
         return [value for value in found if value is not None]
 
@@ -159,7 +220,7 @@ WRAPPERS: Table[Callable[[Any], Any]] = Table()
 
 def replaced_name(code: Any) -> str | None:
     """The name in whose place a load put one of our backends' classes or functions."""
-    if not str(code.__module__).startswith(f"{backends.__name__}."):
+    if not str(code.__module__).startswith("gpupickle.backends."):
         return None
     known = {**REPLACEMENTS.builtin, **STANDS_FOR.builtin}
     return next((name for name, replacement in known.items() if replacement is code), None)
@@ -199,8 +260,6 @@ def register_array(
     `from_host(ndarray, device)` is its inverse. It is also asked for ``"cpu"``; if it raises
     then, or the type is not registered in the loading program, the NumPy array is used.
     """
-    from gpupickle.placement import normalize, present_devices
-
     _check(cls, to_host=to_host, from_host=from_host)
     name = cls if isinstance(cls, str) else dotted_name(cls)
 
@@ -229,3 +288,13 @@ def _check(cls: object, **functions: object) -> None:
     for role, function in functions.items():
         if not callable(function):
             raise OptionError(f"{role} must be callable, not {function!r}")
+
+
+def present_devices() -> list[str]:
+    """The devices, apart from the CPU, that any installed library sees."""
+    found: dict[str, None] = {}
+    for name in ("torch", "cupy", "jax"):
+        library = LIBRARIES.named(name)
+        if library and is_importable(library.package):
+            found.update(dict.fromkeys(library.devices()))
+    return list(found)

@@ -11,9 +11,10 @@ import weakref
 from typing import Any
 
 from gpupickle.errors import LoadError, MissingCodeError, UnsafeError
-from gpupickle.missing import stand_in
-from gpupickle.records import Call
-from gpupickle.session import Session, active_session, import_name
+from gpupickle.imports import import_name
+from gpupickle.objects.recipes import Call
+from gpupickle.objects.stand_ins import stand_in
+from gpupickle.unpickling.session import Session, active_session
 
 PYTHON = f"{platform.python_implementation()} {sys.version_info[0]}.{sys.version_info[1]}"
 SELF = -1  # the persistent id by which stored code refers to what it defines

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 import gpupickle
-from gpupickle.naming import Survey
-from tests.machines import REAL_CORPUS
+from gpupickle.objects.find_arrays import Survey
+from tests.support.workers import REAL_CORPUS
 
 if not REAL_CORPUS.is_dir():
     pytest.skip("the corpus of other people's files is not here", allow_module_level=True)

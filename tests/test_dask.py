@@ -10,8 +10,8 @@ import torch
 
 import gpupickle
 from tests import models
-from tests.docs import examples
-from tests.machines import Machine, launcher
+from tests.support.docs import examples
+from tests.support.workers import Worker, launcher
 
 
 @contextlib.contextmanager
@@ -59,7 +59,7 @@ def connected(machine, scheduler_file):
 
 @pytest.fixture(scope="module")
 def laptop(scheduler_file):
-    with Machine(without=["cupy", "cupyx"]) as machine:
+    with Worker(without=["cupy", "cupyx"]) as machine:
         yield connected(machine, scheduler_file)
 
 

@@ -7,8 +7,8 @@ import pytest
 
 import gpupickle
 from gpupickle.cli import main
-from tests.docs import examples
-from tests.machines import ROOT, script
+from tests.support.docs import examples
+from tests.support.workers import ROOT, script
 
 
 @pytest.mark.parametrize(

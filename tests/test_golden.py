@@ -10,15 +10,15 @@ import pytest
 import torch
 
 import gpupickle
-from gpupickle import state
-from gpupickle.format import layout
+from gpupickle.format import framing
+from gpupickle.mixin import state
 from tests import models, nets
 from tests.estimators import Ridge, X, Y
-from tests.machines import ROOT, fresh
+from tests.support.workers import ROOT, fresh
 
 GOLDEN = ROOT / "tests" / "data" / "golden"
 GRID = np.arange(12.0).reshape(3, 4)
-FORMATS = pytest.mark.parametrize("version", range(1, layout.VERSION + 1))
+FORMATS = pytest.mark.parametrize("version", range(1, framing.VERSION + 1))
 STATES = pytest.mark.parametrize("version", range(1, state.VERSION + 1))
 
 

@@ -9,7 +9,7 @@ import pytest
 
 import gpupickle
 from tests.hardware import runs
-from tests.machines import ROOT
+from tests.support.workers import ROOT
 
 FOLDER = ROOT / "tests" / "data" / "gpu"
 EXPECTED = json.loads((FOLDER / "expected.json").read_text())

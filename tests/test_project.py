@@ -7,7 +7,7 @@ import zipfile
 
 import pytest
 
-from tests.machines import ROOT, launcher
+from tests.support.workers import ROOT, launcher
 
 
 def run(*command, cwd, gpus=0):

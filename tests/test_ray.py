@@ -14,8 +14,8 @@ import pytest
 
 import gpupickle
 from tests import models
-from tests.docs import examples
-from tests.machines import Machine, launcher
+from tests.support.docs import examples
+from tests.support.workers import Worker, launcher
 from tests.test_dask import arrays, describe, expected, train
 
 PRIVATE = {
@@ -77,7 +77,7 @@ def driver():
     with (
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home,
         cluster(home) as address,
-        Machine(without=["cupy", "cupyx"], env=PRIVATE) as machine,
+        Worker(without=["cupy", "cupyx"], env=PRIVATE) as machine,
     ):
         machine(start, address)
         yield lambda function: machine(run, function)

@@ -4,13 +4,13 @@ import importlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from gpupickle.defaults import stored_defaults
-from gpupickle.missing import ARGS, is_stand_in
-from gpupickle.naming import attributes_of, parts_of
-from gpupickle.placement import is_host
-from gpupickle.records import Bound, Name
+from gpupickle.arrays.devices import is_host
+from gpupickle.backends.old_defaults import stored_defaults
+from gpupickle.objects.find_arrays import attributes_of, parts_of
+from gpupickle.objects.recipes import Bound, Name
+from gpupickle.objects.stand_ins import ARGS, is_stand_in
 from gpupickle.registry import BINDINGS, NAMERS, REDUCERS, REPAIRS, RESOLVERS, Become, Part
-from gpupickle.session import current_session
+from gpupickle.unpickling.session import current_session
 
 _GPU = "chainer.backends.cuda.GpuDevice"
 _CPU = "chainer.backends._cpu", "CpuDevice"

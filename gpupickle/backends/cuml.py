@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from gpupickle.registry import RESOLVERS
-from gpupickle.session import current_session
+from gpupickle.unpickling.session import current_session
 
 _NO_CONVERTER = (
     "cuML runs only on a GPU, and gpupickle has no converter to scikit-learn; "

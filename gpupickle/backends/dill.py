@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gpupickle.registry import RESOLVERS, STANDS_FOR
-from gpupickle.session import current_session
+from gpupickle.unpickling.session import current_session
 
 _OLD_TYPES = {
     "ObjectType": "object",

@@ -3,7 +3,7 @@
 from typing import Any
 
 from gpupickle.registry import REPAIRS, REPLACEMENTS, Become
-from gpupickle.session import current_session
+from gpupickle.unpickling.session import current_session
 
 
 @REPLACEMENTS.add("gnumpy.garray")

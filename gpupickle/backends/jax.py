@@ -5,14 +5,15 @@ from typing import Any
 
 import numpy as np
 
+from gpupickle.arrays.devices import is_host, normalize
+from gpupickle.arrays.library import Library, OutOfMemoryError
+from gpupickle.arrays.memory import Deferred
+from gpupickle.arrays.record import Record
 from gpupickle.backends.numpy import array_from
 from gpupickle.errors import SaveError, warn
-from gpupickle.format.arrays import Array, Layout, dtype_name, view
-from gpupickle.libraries import Library, OutOfMemoryError
-from gpupickle.memory import Deferred
-from gpupickle.missing import ARGS, is_stand_in
-from gpupickle.placement import is_host, normalize
-from gpupickle.records import Bound, Record
+from gpupickle.format.strides import Array, Layout, dtype_name, view
+from gpupickle.objects.recipes import Bound
+from gpupickle.objects.stand_ins import ARGS, is_stand_in
 from gpupickle.registry import (
     ACCESSORS,
     BINDINGS,
@@ -23,7 +24,7 @@ from gpupickle.registry import (
     Accessor,
     Become,
 )
-from gpupickle.session import current_session
+from gpupickle.unpickling.session import current_session
 
 _ARRAYS = ("jaxlib._jax.ArrayImpl", "jaxlib.xla_extension.ArrayImpl")
 _KEYS = ("jax._src.prng.PRNGKeyArray", "jax._src.random.prng.PRNGKeyArray")

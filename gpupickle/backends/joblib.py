@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from gpupickle.backends.numpy import array_from, as_subclass
-from gpupickle.containers.arrays import read_array, read_npy
-from gpupickle.containers.zfile import open_zfile
 from gpupickle.errors import LoadError
-from gpupickle.format.source import Source
+from gpupickle.files.source import Source
+from gpupickle.loading.array_files import read_array, read_npy
+from gpupickle.loading.zfile import open_zfile
 from gpupickle.registry import REPAIRS, REPLACEMENTS, Become
-from gpupickle.session import current_session
+from gpupickle.unpickling.session import current_session
 
 _PACKAGES = ("joblib", "sklearn.externals.joblib")
 _MODULES = [f"{p}.numpy_pickle{suffix}" for p in _PACKAGES for suffix in ("", "_compat")]

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from gpupickle.format.arrays import Array, dtype_name, numpy_dtype
-from gpupickle.libraries import Held
-from gpupickle.machine import raw_bytes
-from gpupickle.missing import is_stand_in, stand_in
-from gpupickle.records import Name, Record
+from gpupickle.arrays.library import Held
+from gpupickle.arrays.record import Record
+from gpupickle.format.strides import Array, dtype_name, numpy_dtype
+from gpupickle.objects.recipes import Name
+from gpupickle.objects.stand_ins import is_stand_in, stand_in
 from gpupickle.registry import (
     ACCESSORS,
     FALLBACKS,
@@ -22,7 +22,8 @@ from gpupickle.registry import (
     Accessor,
     Become,
 )
-from gpupickle.session import current_session
+from gpupickle.unpickling.loop import raw_bytes
+from gpupickle.unpickling.session import current_session
 
 _VIEW = Name("numpy", "ndarray.view")
 _TAKE = Name("numpy", "take")

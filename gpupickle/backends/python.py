@@ -9,11 +9,12 @@ import sys
 from types import MethodType, ModuleType
 from typing import Any
 
-from gpupickle import state, stored
+from gpupickle import stored
 from gpupickle.errors import UnsafeError
-from gpupickle.missing import Missing, construct, is_stand_in, stand_in
-from gpupickle.presence import imported
-from gpupickle.records import Name
+from gpupickle.imports import imported
+from gpupickle.mixin import state
+from gpupickle.objects.recipes import Name
+from gpupickle.objects.stand_ins import Missing, construct, is_stand_in, stand_in
 from gpupickle.registry import (
     FALLBACKS,
     GUARDS,
@@ -24,7 +25,7 @@ from gpupickle.registry import (
     RESOLVERS,
     STANDS_FOR,
 )
-from gpupickle.session import current_session
+from gpupickle.unpickling.session import current_session
 
 
 @REDUCERS.add("builtins.module")

@@ -4,9 +4,9 @@ import importlib
 from typing import Any
 
 from gpupickle.backends import joblib
-from gpupickle.defaults import stored_defaults
+from gpupickle.backends.old_defaults import stored_defaults
 from gpupickle.registry import REPAIRS, RESOLVERS
-from gpupickle.session import current_session
+from gpupickle.unpickling.session import current_session
 
 __all__ = ["joblib"]  # of which it once bundled a copy
 

@@ -5,14 +5,14 @@ import pickle
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from gpupickle import containers
-from gpupickle.defaults import stored_defaults
-from gpupickle.format.source import Source
-from gpupickle.machine import raw_bytes
-from gpupickle.missing import is_stand_in
-from gpupickle.naming import parts_of
+from gpupickle.backends.old_defaults import stored_defaults
+from gpupickle.files.source import Source
+from gpupickle.loading import detect
+from gpupickle.objects.find_arrays import parts_of
+from gpupickle.objects.stand_ins import is_stand_in
 from gpupickle.registry import NAMERS, REDUCERS, REPAIRS, RESOLVERS, STATE_HOOKS, Part, StateHooks
-from gpupickle.session import active_session, current_session
+from gpupickle.unpickling.loop import raw_bytes
+from gpupickle.unpickling.session import active_session, current_session
 
 _NET = "skorch.net.NeuralNet"
 _PREFIXES = "cuda_dependent_attributes_"
@@ -46,7 +46,7 @@ def repair_net(net: Any, state: dict[str, Any]) -> dict[str, Any]:
     """Open the nested pickle under this load's policy, and leave skorch an empty one."""
     session, state = current_session(), {**state}
     if _BLOB in state and not (type(state[_BLOB]) is bytes and state[_BLOB] in _EMPTY_BLOBS):
-        hidden, _ = containers.read(Source.of(raw_bytes(session, state[_BLOB])), session)
+        hidden, _ = detect.read(Source.of(raw_bytes(session, state[_BLOB])), session)
         state = {**state, **hidden, _BLOB: _EMPTY_BLOBS[0]}
     if is_stand_in(net) or "portable_net" in state:
         return state

@@ -4,7 +4,7 @@ import argparse
 import json
 from typing import Any
 
-from gpupickle.format.compression import CODECS
+from gpupickle.files.compression import CODECS
 from gpupickle.version import __version__
 
 _EXAMPLES = {

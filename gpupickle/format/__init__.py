@@ -1,1 +1,1 @@
-"""Bytes only: the layout of our files, checksums, atomic writes and compression."""
+"""The bytes of our own file: its parts, its checksums, and its reader and writer."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from gpupickle.errors import DamagedFileError
-from gpupickle.format.arrays import Layout, check_bounds
+from gpupickle.format.strides import Layout, check_bounds
 
 
 class Payload(NamedTuple):

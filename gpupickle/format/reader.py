@@ -3,26 +3,27 @@
 from collections.abc import Callable, Mapping
 
 from gpupickle.errors import DamagedFileError
-from gpupickle.format import layout, table
+from gpupickle.files.progress import Progress
+from gpupickle.files.source import Source
+from gpupickle.format import framing, table
+from gpupickle.format.framing import Header, Run, checksum
 from gpupickle.format.index import Index
-from gpupickle.format.layout import Header, Run, checksum
-from gpupickle.format.source import Source
-from gpupickle.format.workers import Progress, Stage, map_runs
+from gpupickle.format.workers import Stage, map_runs
 
 Store = Callable[[int, int, int, int], object]  # (payload, start within it, host address, size)
 
 
 def is_ours(source: Source) -> bool:
     """Either end marks a file as ours, so that damage to one cannot switch the checks off."""
-    if layout.begins_ours(source.head()):
+    if framing.begins_ours(source.head()):
         return True
     total = (source.size or 0) - source.position
-    if total < layout.END_SIZE:
+    if total < framing.END_SIZE:
         return False
-    start, tail = source.position, bytearray(layout.END_SIZE)
-    source.read_at(start + total - layout.END_SIZE, memoryview(tail))
+    start, tail = source.position, bytearray(framing.END_SIZE)
+    source.read_at(start + total - framing.END_SIZE, memoryview(tail))
     source.seek(start)
-    return layout.ends_ours(bytes(tail), total)
+    return framing.ends_ours(bytes(tail), total)
 
 
 class Reader:
@@ -31,18 +32,18 @@ class Reader:
     def __init__(self, source: Source) -> None:
         self.source = source
         self.start = source.position
-        self.header = header = Header.decode(source.read(layout.HEADER_SIZE))
-        source.need(header.total - layout.HEADER_SIZE)
+        self.header = header = Header.decode(source.read(framing.HEADER_SIZE))
+        source.need(header.total - framing.HEADER_SIZE)
         part = source.read(header.index_size)
         _check(part, header.index_checksum, "index")
-        self.index = Index.decode(layout.unwrap_index(part))
+        self.index = Index.decode(framing.unwrap_index(part))
 
         sizes = [payload.nbytes for payload in self.index.payloads]
         if sum(sizes) > header.total:
             raise DamagedFileError("the index lists more data than the file holds")
-        self._runs, self._end = layout.plan(sizes, layout.HEADER_SIZE + header.index_size)
+        self._runs, self._end = framing.plan(sizes, framing.HEADER_SIZE + header.index_size)
         self._pieces = [piece for run in self._runs for piece in run.pieces]
-        back = header.table_size + header.graph_size + layout.trailer_size(len(self._pieces))
+        back = header.table_size + header.graph_size + framing.trailer_size(len(self._pieces))
         if self._end + back != header.total:
             raise DamagedFileError("the index and the header disagree about the file's size")
         self._found: list[int] = []
@@ -112,8 +113,8 @@ class Reader:
             )
         graph = rest.read(header.graph_size)
         _check(graph, header.graph_checksum, "object graph")
-        trailer = rest.read(layout.trailer_size(len(self._pieces)))
-        expected = layout.parse_trailer(trailer, len(self._pieces), header.total)
+        trailer = rest.read(framing.trailer_size(len(self._pieces)))
+        expected = framing.parse_trailer(trailer, len(self._pieces), header.total)
         if self._found != expected:
             pieces = zip(self._pieces, self._found, expected, strict=False)
             self.damaged = [

@@ -8,8 +8,8 @@ import functools
 import pickle as op
 import struct
 
-from gpupickle.format.arrays import NUMPY_DTYPES, Layout, is_numpy_dtype, itemsize
 from gpupickle.format.index import Global, Index, View
+from gpupickle.format.strides import NUMPY_DTYPES, Layout, is_numpy_dtype, itemsize
 
 # The memo slots that are filled when the graph begins. The graph uses the first three.
 ENTRY, TABLE, PICK, _PAYLOADS, _SCRATCH = range(5)

@@ -8,10 +8,10 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
-from gpupickle.format.layout import Run
+from gpupickle.files.progress import Progress
+from gpupickle.format.framing import Run
 
 T = TypeVar("T")
-Progress = Callable[[int], None]  # told of each further number of bytes done
 
 _MAX_THREADS = 8  # more gain nothing: memory bandwidth is the limit by then
 _RUNS_PER_THREAD = 2

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from gpupickle.files import File, StorageOptions
+from gpupickle.files.open import File, StorageOptions
 from gpupickle.keras import building, files, recovery
 
 __all__ = ["load_model"]

@@ -12,11 +12,11 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from gpupickle.containers import hdf5
-from gpupickle.containers.pickles import Scanner
 from gpupickle.errors import DamagedFileError, LoadError, require
-from gpupickle.format.source import Source
-from gpupickle.machine import Machine
+from gpupickle.files.signatures import HDF5_MAGIC, KERAS_ATTRIBUTES, KERAS_KEYS
+from gpupickle.files.source import Source
+from gpupickle.unpickling.loop import Machine
+from gpupickle.unpickling.scanner import Scanner
 
 Arrays = list[tuple[str, NDArray[Any]]]
 
@@ -51,10 +51,10 @@ def is_keras(file: BinaryIO) -> bool:
     start = file.tell()
     try:
         head = file.read(_PICKLE_HEAD)
-        if not head.startswith(hdf5.MAGIC):
+        if not head.startswith(HDF5_MAGIC):
             return is_model_pickle(head)
         with require("h5py", "reading an HDF5 file").File(file, "r") as root:
-            return bool(hdf5.KERAS_ATTRIBUTES & set(root.attrs))
+            return bool(KERAS_ATTRIBUTES & set(root.attrs))
     except OSError:
         return False
     finally:
@@ -66,7 +66,7 @@ def read(file: BinaryIO, check_size: Callable[[int], None], turns: Iterator[None
     start = file.tell()
     head = file.read(_PICKLE_HEAD)
     file.seek(start)
-    if head.startswith(hdf5.MAGIC):
+    if head.startswith(HDF5_MAGIC):
         with require("h5py", "reading a Keras file").File(file, "r") as root:
             return _archive(_Group(root, _Budget(check_size)))
     if is_model_pickle(head):
@@ -236,7 +236,7 @@ def is_model_pickle(head: bytes) -> bool:
         warnings.simplefilter("ignore")  # about escapes in what may be any kind of file
         for opcode, argument, _ in pickletools.genops(head):
             if steps.endswith("DICT ") and isinstance(argument, str):
-                return argument in hdf5.KERAS_KEYS and bool(_OPENING.fullmatch(steps))
+                return argument in KERAS_KEYS and bool(_OPENING.fullmatch(steps))
             if not _BOOKKEEPING.fullmatch(opcode.name):
                 steps += opcode.name + " "
     return False

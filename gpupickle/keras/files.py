@@ -10,13 +10,13 @@ from gpupickle.errors import (
     TooLargeError,
     warn,
 )
-from gpupickle.files import File, StorageOptions, open_sink, open_source
-from gpupickle.format.source import Source
+from gpupickle.files.limits import Limits
+from gpupickle.files.open import File, StorageOptions, open_sink, open_source
+from gpupickle.files.source import Source
 from gpupickle.keras import archive, keras3, masks, recovery, unattached, usercode, writer
 from gpupickle.keras.archive import Archive
 from gpupickle.keras.recovery import Architecture, Recovered
 from gpupickle.keras.transfer import FileWeights
-from gpupickle.policy import Limits
 
 _SYMPTOMS = LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RuntimeError
 

@@ -7,7 +7,7 @@ import pytest
 import scipy.sparse
 
 import gpupickle
-from tests.machines import ROOT
+from tests.support.workers import ROOT
 
 SAMPLES = ROOT / "tests" / "data" / "cupy"
 GRID = np.arange(24.0).reshape(4, 6)

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 import gpupickle
-from tests.machines import Machine
+from tests.support.workers import Worker
 
 
 @pytest.fixture(scope="module")
 def four_devices():
     env = {"XLA_FLAGS": "--xla_force_host_platform_device_count=4", "JAX_PLATFORMS": "cpu"}
-    with Machine(env=env) as machine:
+    with Worker(env=env) as machine:
         yield machine
 
 

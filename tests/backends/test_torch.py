@@ -7,7 +7,7 @@ from torch import nn
 
 import gpupickle
 from tests import models
-from tests.machines import fresh
+from tests.support.workers import fresh
 
 LOADERS = pytest.mark.parametrize("loads", [gpupickle.loads, pickle.loads], ids=["ours", "bare"])
 DTYPES = sorted(

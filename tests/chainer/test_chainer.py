@@ -9,8 +9,8 @@ import pytest
 
 import gpupickle
 from tests.chainer import nets
-from tests.machines import ROOT
-from tests.savers import by_bytes
+from tests.support.savers import by_bytes
+from tests.support.workers import ROOT
 
 DATA = ROOT / "tests" / "data"
 SPREAD = ["@cupy:0", "@cupy:0", "@cupy:1", "@cupy:1"]

@@ -6,7 +6,7 @@ import numpy as np
 import safetensors.numpy
 import torch
 
-from tests.containers.test_containers import WRITERS, npy, tarred
+from tests.loading.test_other_files import WRITERS, npy, tarred
 
 obj = {"net": torch.nn.Linear(2, 1), "a": np.ones(2, "i1,f2"), "d": torch.device("cuda")}
 names = "pickle 0", "pickle 4", "CRLF 2", "zlib", "torch zip", "joblib", "ours"

@@ -13,11 +13,11 @@ import pytest
 import torch
 
 import gpupickle
-from gpupickle.format import layout
-from gpupickle.format.arrays import Layout
+from gpupickle.format import framing
 from gpupickle.format.index import Index, Payload, View
+from gpupickle.format.strides import Layout
 from gpupickle.format.writer import Writer
-from tests.containers.test_containers import zipped
+from tests.loading.test_other_files import zipped
 
 CALLS = []
 
@@ -94,9 +94,9 @@ def test_mapped_arrays_are_aligned_and_copy_on_write(tmp_path):
 @pytest.mark.parametrize("change", [{"version": 2}, {"flags": 4}])
 def test_a_newer_format_asks_for_an_upgrade(change):
     data = gpupickle.dumps(1)
-    header = layout.Header.decode(data[: layout.HEADER_SIZE])._replace(**change)
+    header = framing.Header.decode(data[: framing.HEADER_SIZE])._replace(**change)
     with pytest.raises(gpupickle.LoadError, match="upgrade gpupickle"):
-        gpupickle.loads(header.encode() + data[layout.HEADER_SIZE :])
+        gpupickle.loads(header.encode() + data[framing.HEADER_SIZE :])
 
 
 @pytest.mark.parametrize("mmap", [False, True])
@@ -196,7 +196,7 @@ def test_the_opcodes_of_a_whole_file_count_against_one_limit(data):
     "stream", [io.BytesIO, lambda data: gzip.GzipFile(fileobj=io.BytesIO(gzip.compress(data)))]
 )
 def test_by_default_an_untrusted_file_may_run_opcodes_in_step_with_its_size(monkeypatch, stream):
-    monkeypatch.setattr("gpupickle.policy._FREE_OPCODES", 100)
+    monkeypatch.setattr("gpupickle.files.limits._FREE_OPCODES", 100)
     plain = pickle.dumps(obj := [None] * 20_000)
     assert gpupickle.load(stream(plain), safe=True) == obj
     assert gpupickle.load(stream(zlib.compress(plain))) == obj

@@ -10,7 +10,7 @@ import gpupickle.backends.joblib
 import gpupickle.backends.python
 import gpupickle.backends.torch
 import gpupickle.keras.files
-from gpupickle.format import layout
+from gpupickle.format import framing
 
 DATA = Path(__file__).parent.parent / "data"
 LIMITS = {"decompressed_bytes": 1 << 24}
@@ -23,13 +23,13 @@ def seeds():
 
 def resealed(data):
     """A file of ours with its checksums mended, so that damage gets past them to the parsers."""
-    if not layout.begins_ours(data) or len(data) < layout.HEADER_SIZE:
+    if not framing.begins_ours(data) or len(data) < framing.HEADER_SIZE:
         return data
-    header = layout.Header(*layout._FIELDS.unpack_from(data, len(layout.SIGNATURE)))
-    index = data[layout.HEADER_SIZE :][: header.index_size]
-    graph = data[: data.rfind(b"\x8e", 0, len(data) - layout.END_SIZE)][-header.graph_size :]
-    sums = {"index_checksum": layout.checksum(index), "graph_checksum": layout.checksum(graph)}
-    return header._replace(**sums).encode() + data[layout.HEADER_SIZE :]
+    header = framing.Header(*framing._FIELDS.unpack_from(data, len(framing.SIGNATURE)))
+    index = data[framing.HEADER_SIZE :][: header.index_size]
+    graph = data[: data.rfind(b"\x8e", 0, len(data) - framing.END_SIZE)][-header.graph_size :]
+    sums = {"index_checksum": framing.checksum(index), "graph_checksum": framing.checksum(graph)}
+    return header._replace(**sums).encode() + data[framing.HEADER_SIZE :]
 
 
 def check(data):

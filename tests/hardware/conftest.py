@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.machines import Machine, real_gpus
+from tests.support.workers import Worker, real_gpus
 
 # JAX would take most of the GPU, and NCCL listen on every interface.
 ENV = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
@@ -16,5 +16,5 @@ def needs_hardware():
 
 @pytest.fixture(scope="module")
 def gpu():
-    with Machine(1, env=ENV) as machine:
+    with Worker(1, env=ENV) as machine:
         yield machine

@@ -9,7 +9,7 @@ import torch
 
 import gpupickle
 from tests.backends.test_torch import TENSORS, describe
-from tests.machines import fresh
+from tests.support.workers import fresh
 
 MIB = 1 << 20
 CYCLES = 500_000_000  # about a quarter of a second

@@ -15,8 +15,8 @@ from torch.nn.parallel import DistributedDataParallel
 import gpupickle
 from tests.hardware import runs
 from tests.hardware.conftest import ENV
-from tests.machines import fresh
-from tests.savers import by_bytes
+from tests.support.savers import by_bytes
+from tests.support.workers import fresh
 
 
 def within_portable(obj, path):

@@ -4,7 +4,7 @@ import tarfile
 
 import pytest
 
-from tests.machines import ROOT
+from tests.support.workers import ROOT
 
 os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
 os.environ["TF_ENABLE_ONEDNN_OPTS"] = "1"  # which has convolutions with the channels first

@@ -8,8 +8,8 @@ import numpy as np
 import tensorflow as tf
 
 import gpupickle
-from tests.docs import examples
-from tests.machines import ROOT, Machine, fresh, script
+from tests.support.docs import examples
+from tests.support.workers import ROOT, Worker, fresh, script
 
 X = np.linspace(-1, 1, 72, dtype="float32").reshape(6, 3, 4)
 
@@ -55,7 +55,7 @@ def build(keras, seed=0):
 def test_weights_move_between_live_models_and_files(keras, tmp_path):
     source = build(keras)
     gpupickle.dump(source, tmp_path / "model")
-    with Machine(without=["keras", "tf_keras", "tensorflow"]) as bare:
+    with Worker(without=["keras", "tf_keras", "tensorflow"]) as bare:
         stored = bare(gpupickle.weights, tmp_path / "model")
     assert [name for name in stored if "states" not in name] == list(gpupickle.weights(source))
     for offered in source, stored, tmp_path / "model":

@@ -15,7 +15,7 @@ import tensorflow as tf
 import gpupickle
 from gpupickle.cli import main
 from tests.keras import usercode
-from tests.machines import CORPUS, ROOT, fresh
+from tests.support.workers import CORPUS, ROOT, fresh
 
 pytestmark = pytest.mark.filterwarnings("ignore:The optimizer's state")
 

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.machines import Machine, unavailable
+from tests.support.workers import Worker, unavailable
 from tests.theano import stack
 
 stack.theano_shims()
@@ -33,6 +33,6 @@ def gpu(tmp_path_factory):
 
         theano.gpuarray.use("opencl0:0", force=True, default_to_move_computation_to_gpu=False)
 
-    with Machine(python=prefix / "bin" / "python", env=env) as machine:
+    with Worker(python=prefix / "bin" / "python", env=env) as machine:
         machine(start)
         yield machine

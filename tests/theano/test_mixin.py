@@ -9,7 +9,7 @@ from nolearn.lasagne import NeuralNet
 
 import gpupickle
 from tests.estimators import X
-from tests.savers import by_bytes
+from tests.support.savers import by_bytes
 from tests.theano import nets
 
 SAVERS = {

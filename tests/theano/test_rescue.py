@@ -10,8 +10,8 @@ import pytest
 import theano
 
 import gpupickle
-from gpupickle.naming import named_arrays
-from tests.machines import REAL_CORPUS, ROOT
+from gpupickle.objects.find_arrays import named_arrays
+from tests.support.workers import REAL_CORPUS, ROOT
 from tests.theano import nets
 
 DATA = ROOT / "tests" / "data" / "theano-chainer"

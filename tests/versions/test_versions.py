@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import gpupickle
-from tests.machines import script, unavailable
+from tests.support.workers import script, unavailable
 
 VALUES = """
 import numpy as np, ml_dtypes

@@ -7,13 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from gpupickle.arrays.devices import is_host
+from gpupickle.arrays.library import Library, OutOfMemoryError
+from gpupickle.arrays.memory import Memory
+from gpupickle.arrays.record import Record
 from gpupickle.errors import SaveError
-from gpupickle.format.arrays import Array, Layout, numpy_dtype
-from gpupickle.format.layout import PIECE
-from gpupickle.libraries import Library, OutOfMemoryError
-from gpupickle.memory import Memory
-from gpupickle.placement import is_host, is_importable
-from gpupickle.records import Bound, Record
+from gpupickle.format.framing import PIECE
+from gpupickle.format.strides import Array, Layout, numpy_dtype
+from gpupickle.imports import is_importable
+from gpupickle.objects.recipes import Bound
 from gpupickle.registry import (
     ACCESSORS,
     BINDINGS,
@@ -24,7 +26,7 @@ from gpupickle.registry import (
     Accessor,
     Become,
 )
-from gpupickle.session import current_session
+from gpupickle.unpickling.session import current_session
 
 ARRAY_FUNCTIONS = (
     "cupy._core.core.array",

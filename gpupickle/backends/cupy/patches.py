@@ -8,7 +8,7 @@ import numpy as np
 
 from gpupickle.backends.cupy.arrays import record_of, reduce_device
 from gpupickle.registry import FOLLOWERS, PATCHES
-from gpupickle.session import running_or_new
+from gpupickle.unpickling.session import running_or_new
 
 
 @PATCHES.add("cupy")

@@ -3,12 +3,12 @@
 import importlib
 from typing import Any
 
+from gpupickle.arrays.devices import is_host
 from gpupickle.backends.cupy.arrays import on_device
-from gpupickle.missing import construct, is_stand_in
-from gpupickle.placement import is_host
-from gpupickle.records import Bound, Name
+from gpupickle.objects.recipes import Bound, Name
+from gpupickle.objects.stand_ins import construct, is_stand_in
 from gpupickle.registry import BINDINGS, REDUCERS, REPAIRS, REPLACEMENTS, Become
-from gpupickle.session import current_session
+from gpupickle.unpickling.session import current_session
 
 _PARTS = {
     "csr": ("indices", "indptr"),

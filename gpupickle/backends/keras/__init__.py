@@ -7,10 +7,10 @@ from gpupickle import stored
 from gpupickle.backends.keras import snapshot
 from gpupickle.keras import live, transfer
 from gpupickle.keras.names import named_arrays
-from gpupickle.missing import ARGS, is_stand_in, stand_in
-from gpupickle.naming import attributes_of
+from gpupickle.objects.find_arrays import attributes_of
+from gpupickle.objects.stand_ins import ARGS, is_stand_in, stand_in
 from gpupickle.registry import ACCESSORS, FITTERS, NAMERS, REDUCERS, Accessor, Part
-from gpupickle.session import active_session
+from gpupickle.unpickling.session import active_session
 
 _SECOND = ("tf_keras.src.engine", "keras.src.engine")
 _MODELS = ("keras.src.models.model.Model", *(f"{engine}.training.Model" for engine in _SECOND))

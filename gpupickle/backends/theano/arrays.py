@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from gpupickle.format.arrays import Array
-from gpupickle.libraries import Library
-from gpupickle.naming import attributes_of, parts_of
-from gpupickle.records import Record
+from gpupickle.arrays.library import Library
+from gpupickle.arrays.record import Record
+from gpupickle.format.strides import Array
+from gpupickle.objects.find_arrays import attributes_of, parts_of
 from gpupickle.registry import ACCESSORS, LIBRARIES, NAMERS, REDUCERS, REPLACEMENTS, Accessor, Part
-from gpupickle.session import current_session
+from gpupickle.unpickling.session import current_session
 
 GPU_PACKAGES = ("theano.sandbox.cuda", "theano.sandbox.gpuarray", "theano.gpuarray")
 DEVICE = "cuda:0"  # Theano's pickles do not say which

@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from gpupickle.backends.theano.graphs import is_usable, upgrade_nodes
-from gpupickle.missing import Missing, construct, is_stand_in, name_of, stand_in
-from gpupickle.naming import parts_of
-from gpupickle.records import Name
+from gpupickle.imports import import_name
+from gpupickle.objects.find_arrays import parts_of
+from gpupickle.objects.recipes import Name
+from gpupickle.objects.stand_ins import Missing, construct, is_stand_in, name_of, stand_in
 from gpupickle.registry import NAMERS, REDUCERS, REPLACEMENTS, Part
-from gpupickle.session import current_session, import_name
+from gpupickle.unpickling.session import current_session
 
 _MODULE = "theano.compile.function_module"
 _PENDING = "Theano functions"

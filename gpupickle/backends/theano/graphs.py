@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from gpupickle.backends.old_defaults import stored_defaults
 from gpupickle.backends.theano.arrays import DEVICE, GPU_PACKAGES
-from gpupickle.defaults import stored_defaults
-from gpupickle.missing import stand_in
-from gpupickle.records import Bound
+from gpupickle.imports import import_name
+from gpupickle.objects.recipes import Bound
+from gpupickle.objects.stand_ins import stand_in
 from gpupickle.registry import REDUCERS, REPAIRS, RESOLVERS
-from gpupickle.session import Session, current_session, import_name
+from gpupickle.unpickling.session import Session, current_session
 
 _IDENTITY = "theano.compile.ops", "ViewOp"
 _TYPE = "theano.tensor.type", "TensorType"

@@ -3,14 +3,14 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from gpupickle.backends.old_defaults import stored_defaults
 from gpupickle.backends.theano.functions import deeply, discard
 from gpupickle.backends.theano.graphs import is_usable, upgrade_nodes
-from gpupickle.defaults import stored_defaults
 from gpupickle.errors import warn
-from gpupickle.missing import ARGS, ENTRIES, Missing
-from gpupickle.naming import attributes_of, parts_of
+from gpupickle.objects.find_arrays import attributes_of, parts_of
+from gpupickle.objects.stand_ins import ARGS, ENTRIES, Missing
 from gpupickle.registry import NAMERS, REPAIRS, STATE_HOOKS, Part, StateHooks
-from gpupickle.session import current_session
+from gpupickle.unpickling.session import current_session
 
 _NET = "nolearn.lasagne.base.NeuralNet"
 _COMPILED = ("train_iter_", "eval_iter_", "predict_iter_", "_get_output_fn_cache")

@@ -2,12 +2,12 @@
 
 from typing import Any
 
+from gpupickle.arrays.devices import is_host, kind_of, normalize
 from gpupickle.backends.torch.storage import import_torch, record_of
-from gpupickle.missing import ARGS
-from gpupickle.placement import is_host, kind_of, normalize
-from gpupickle.records import Bound, first
+from gpupickle.objects.recipes import Bound, first
+from gpupickle.objects.stand_ins import ARGS
 from gpupickle.registry import BINDINGS, REDUCERS, REPAIRS, STATE_EDITS, WRAPPERS, Become
-from gpupickle.session import current_session
+from gpupickle.unpickling.session import current_session
 
 DATA_PARALLEL = "torch.nn.parallel.data_parallel.DataParallel"
 _DISTRIBUTED = "torch.nn.parallel.distributed.DistributedDataParallel"

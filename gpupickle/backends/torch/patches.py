@@ -2,14 +2,13 @@
 
 from typing import Any
 
+from gpupickle.arrays.devices import ACCELERATORS, kind_of
 from gpupickle.backends.torch.modules import DATA_PARALLEL, parallel_devices
 from gpupickle.backends.torch.storage import import_torch
 from gpupickle.backends.torch.tensors import reduce_device
-from gpupickle.libraries import ACCELERATORS
-from gpupickle.placement import kind_of
-from gpupickle.records import Bound
+from gpupickle.objects.recipes import Bound
 from gpupickle.registry import FOLLOWERS, PATCHES
-from gpupickle.session import running_or_new
+from gpupickle.unpickling.session import running_or_new
 
 
 @PATCHES.add("torch")

@@ -8,16 +8,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpupickle import containers
+from gpupickle.arrays.devices import is_host
 from gpupickle.backends.python import set_attribute
 from gpupickle.backends.torch.storage import import_torch
 from gpupickle.errors import LoadError
-from gpupickle.format.arrays import Array, Layout, itemsize
-from gpupickle.format.source import Source
-from gpupickle.machine import raw_bytes
-from gpupickle.missing import EFFECTS, Missing, is_stand_in, stand_in
-from gpupickle.placement import is_host
-from gpupickle.presence import imported
+from gpupickle.files.source import Source
+from gpupickle.format.strides import Array, Layout, itemsize
+from gpupickle.imports import imported
+from gpupickle.loading import detect
+from gpupickle.objects.stand_ins import EFFECTS, Missing, is_stand_in, stand_in
 from gpupickle.registry import (
     CALLS,
     FALLBACKS,
@@ -28,8 +27,9 @@ from gpupickle.registry import (
     RESOLVERS,
     Become,
 )
-from gpupickle.safety.allowed import STORAGE_TYPES, TENSOR_TYPES
-from gpupickle.session import Block, current_session
+from gpupickle.unpickling.allowed import STORAGE_TYPES, TENSOR_TYPES
+from gpupickle.unpickling.loop import raw_bytes
+from gpupickle.unpickling.session import Block, current_session
 
 _INTEGERS = {"qint8": "int8", "qint32": "int32"}  # the other quantized types are made of uint8
 _OLD_TENSORS = [f"{module}.{k}Tensor" for module in ("torch", "torch.cuda") for k in TENSOR_TYPES]
@@ -128,7 +128,7 @@ def load_from_bytes(payload: Any) -> Any:
     session = current_session()
     payload, loaded = raw_bytes(session, payload), session.notes.setdefault(_PAYLOADS, {})
     if payload not in loaded:
-        loaded[payload], _ = containers.read(Source.of(payload), session)
+        loaded[payload], _ = detect.read(Source.of(payload), session)
     return loaded[payload]
 
 

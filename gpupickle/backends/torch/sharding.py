@@ -3,14 +3,15 @@
 import copyreg
 from typing import Any
 
+from gpupickle.arrays.devices import normalize
+from gpupickle.arrays.memory import Deferred
+from gpupickle.arrays.record import Record
 from gpupickle.backends.torch.storage import host_bytes, import_torch
 from gpupickle.errors import SaveError
-from gpupickle.format.arrays import Layout
-from gpupickle.gathering import ACTIVE, Gathering
-from gpupickle.memory import Deferred
-from gpupickle.placement import normalize
-from gpupickle.records import Name, Record
+from gpupickle.format.strides import Layout
+from gpupickle.objects.recipes import Name
 from gpupickle.registry import REDUCERS, STATE_EDITS
+from gpupickle.saving.sharded import ACTIVE, Gathering
 
 _PRIVATE = ("__composable_api_", "_is_fsdp_managed_module", "_fsdp_use_orig_params")
 _HOOKS = ("_forward", "_backward", "_state_dict", "_load_state_dict")

@@ -8,13 +8,13 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from gpupickle.allocation import SMALL
-from gpupickle.format.arrays import Array, Layout, extent
-from gpupickle.format.layout import PIECE
-from gpupickle.libraries import Library, OutOfMemoryError
-from gpupickle.memory import HOST, Deferred, Memory, bytes_at
-from gpupickle.placement import kind_of, normalize
-from gpupickle.records import Record
+from gpupickle.arrays.allocate import SMALL
+from gpupickle.arrays.devices import kind_of, normalize
+from gpupickle.arrays.library import Library, OutOfMemoryError
+from gpupickle.arrays.memory import HOST, Deferred, Memory, bytes_at
+from gpupickle.arrays.record import Record
+from gpupickle.format.framing import PIECE
+from gpupickle.format.strides import Array, Layout, extent
 from gpupickle.registry import LIBRARIES
 
 _ADDRESSABLE = ("cuda", "mps", "xpu")  # the kinds of device whose storages can be sliced

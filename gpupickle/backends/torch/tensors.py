@@ -4,13 +4,12 @@ from typing import Any
 
 import numpy as np
 
+from gpupickle.arrays.devices import ACCELERATORS, kind_of
 from gpupickle.backends.torch.storage import import_torch, record_of
-from gpupickle.libraries import ACCELERATORS
-from gpupickle.missing import is_stand_in
-from gpupickle.placement import kind_of
-from gpupickle.records import IGNORE, Bound, Call, Name
+from gpupickle.objects.recipes import IGNORE, Bound, Call, Name
+from gpupickle.objects.stand_ins import is_stand_in
 from gpupickle.registry import BINDINGS, CALLS, REDUCERS, REPAIRS, Become
-from gpupickle.session import current_session
+from gpupickle.unpickling.session import current_session
 
 _PARAMETER = Name("torch.nn", "Parameter")
 _AS_SUBCLASS = Name("torch", "Tensor.as_subclass")

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from gpupickle.defaults import stored_defaults
-from gpupickle.missing import is_stand_in
-from gpupickle.records import Bound
+from gpupickle.backends.old_defaults import stored_defaults
+from gpupickle.objects.recipes import Bound
+from gpupickle.objects.stand_ins import is_stand_in
 from gpupickle.registry import REPAIRS
-from gpupickle.session import current_session
+from gpupickle.unpickling.session import current_session
 
 # Where torch is at hand its constructors say the same and more. These also serve `convert`.
 _ADDED: dict[str, dict[str, Any]] = {

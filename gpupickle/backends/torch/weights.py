@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from gpupickle.backends.torch.storage import import_torch, record_of
-from gpupickle.format.arrays import Array, dtype_name
-from gpupickle.missing import ARGS, Missing, is_stand_in, name_of
-from gpupickle.naming import attributes_of, parts_of
+from gpupickle.format.strides import Array, dtype_name
+from gpupickle.objects.find_arrays import attributes_of, parts_of
+from gpupickle.objects.stand_ins import ARGS, Missing, is_stand_in, name_of
 from gpupickle.registry import ACCESSORS, NAMERS, Accessor, Part
 
 _PERSISTENT = "torch_utils.persistence._reconstruct_persistent_obj"

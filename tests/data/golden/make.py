@@ -15,8 +15,8 @@ import numpy as np
 import torch
 
 import gpupickle
-from gpupickle import state
-from gpupickle.format import layout
+from gpupickle.mixin import state
+from gpupickle.format import framing
 from tests import models, nets
 from tests.estimators import Ridge, X, Y
 
@@ -45,7 +45,7 @@ values = {
     "training": models.trained_on_gpus(),
     "net": models.PortableTied().spread(),
 }
-name = f"format{layout.VERSION}"
+name = f"format{framing.VERSION}"
 gpupickle.dump(values, HERE / f"{name}.pkl")
 values["pieces"] = np.ones(5 << 20, np.uint8)
 gpupickle.dump(values, HERE / f"{name}.pkl.gz", compress="gzip")

@@ -1,0 +1,1 @@
+"""An array of any library: where its bytes are, its device, and how to make one."""

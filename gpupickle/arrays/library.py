@@ -1,0 +1,122 @@
+"""How bytes become the arrays of one library on one device."""
+
+import ctypes
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gpupickle.arrays.devices import ACCELERATORS
+from gpupickle.arrays.memory import address_of
+from gpupickle.errors import DeviceError
+from gpupickle.format.strides import Array, Layout, view
+
+
+class OutOfMemoryError(DeviceError):
+    """A device has no room for an array."""
+
+    @classmethod
+    def on(cls, device: str, nbytes: int) -> "OutOfMemoryError":
+        return cls(
+            f"{device} is out of memory, with no room for {nbytes:,} more bytes; "
+            'load with device="cpu", or map some of the arrays to another device'
+        )
+
+
+class Library:
+    """NumPy's way, and the base of every other library's.
+
+    A *block* is a library's own handle on a run of bytes. Views of one block share them.
+    """
+
+    package = "numpy"  # what must be importable; without it, arrays load as NumPy's
+    required = False  # whether that fall back needs missing="stub"
+    numpy_on_cpu = False  # whether it has no arrays of its own on the CPU
+
+    def devices(self) -> list[str]:
+        """The devices present, each as "kind:index", apart from the first CPU."""
+        return []
+
+    def has(self, device: str) -> bool:
+        return device in self.devices()
+
+    def streams_to(self, device: str) -> bool:
+        """Whether blocks there are filled by `write` alone, and never made by `adopt`."""
+        return False
+
+    def adopt(self, host: Array) -> Any:
+        """A block over some writable bytes on the host, which it may keep."""
+        return host
+
+    def empty(self, nbytes: int, device: str) -> Any:
+        """A block to be filled. Raises `OutOfMemoryError` if there is no room."""
+        return np.empty(nbytes, np.uint8)
+
+    def write(self, block: Any, start: int, address: int, nbytes: int) -> None:
+        """Copy to a block from a host address, and wait. Several threads may call at once."""
+        ctypes.memmove(address_of(block) + start, address, nbytes)
+
+    def view(self, block: Any, layout: Layout, offset: int, device: str) -> Any:
+        """An array over a filled block. The caller has checked the bounds."""
+        return view(block, layout, offset)
+
+    def synchronize(self, device: str) -> None:
+        """Wait for the device. Called between `empty` and `write`, which may use other streams."""
+
+    def release(self) -> None:
+        """Give unused device memory back, after a load that ran out of it."""
+
+
+NUMPY = Library()
+
+
+class Held(np.ndarray[Any, Any]):
+    """The values of another library's array, in a load that imports no library."""
+
+    library = "numpy"
+    device = "cpu"
+    __hash__ = object.__hash__  # type: ignore[assignment]  # a tensor may be a key
+
+    def __array_finalize__(self, source: Any) -> None:
+        if isinstance(source, Held):
+            self.library, self.device = source.library, source.device
+
+
+class Holding(Library):
+    """Stands in for a library, and notes on each array where it belongs."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def view(self, block: Any, layout: Layout, offset: int, device: str) -> Any:
+        held: Any = view(block, layout, offset).view(Held)
+        held.library, held.device = self._name, device
+        return held
+
+
+class Registered(Library):
+    """An array type from `register_array`."""
+
+    def __init__(
+        self, from_host: Callable[[Array, str], Any], present: Callable[[], list[str]]
+    ) -> None:
+        self._from_host = from_host
+        self._present = present
+
+    def devices(self) -> list[str]:
+        return self._present()
+
+    def has(self, device: str) -> bool:
+        # Whether a kind of device that no backend knows is present, only `from_host` can tell.
+        return device.partition(":")[0] not in ACCELERATORS or super().has(device)
+
+    def view(self, block: Any, layout: Layout, offset: int, device: str) -> Any:
+        host = view(block, layout, offset)
+        try:
+            return self._from_host(host, device)
+        except Exception as error:
+            if device == "cpu":  # a type that exists only on accelerators
+                return host
+            raise DeviceError(
+                f'an array could not be made on {device} ({error!r}); try device="cpu"'
+            ) from error

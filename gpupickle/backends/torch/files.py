@@ -1,0 +1,144 @@
+"""The three layouts of ``torch.save``: a zip, the legacy stream, and before that a tar."""
+
+import io
+import struct
+from collections.abc import Callable
+from typing import Any
+
+from gpupickle.errors import DamagedFileError, LoadError
+from gpupickle.files.source import Source
+from gpupickle.format.strides import Array
+from gpupickle.loading.array_files import read_bytes
+from gpupickle.loading.members import Members, Zip
+from gpupickle.unpickling.safe_loop import machine_for
+from gpupickle.unpickling.scanner import Scanner
+from gpupickle.unpickling.session import Session
+
+
+def _storages() -> Any:
+    from gpupickle.backends.torch import rebuilding
+
+    return rebuilding
+
+
+def _unpickle(source: Source, session: Session, storage: Callable[..., Any]) -> Any:
+    """Run a pickle whose persistent ids are storages, or classes beside their source code."""
+
+    def persistent_load(pid: Any) -> Any:
+        kind, *fields = pid
+        kind = kind.decode() if isinstance(kind, bytes) else kind
+        return {"storage": storage, "module": lambda cls, *_: cls}[kind](*fields)
+
+    return machine_for(source, session, persistent_load).load()
+
+
+def _text(value: Any) -> str:
+    return value.decode() if isinstance(value, bytes) else str(value)
+
+
+def read_zip(archive: Zip, folder: str, session: Session) -> Any:
+    if f"{folder}constants.pkl" in archive.names:
+        raise LoadError(
+            "it is a TorchScript archive, not a pickle: "
+            'open it with torch.jit.load(path, map_location="cpu")'
+        )
+    order = f"{folder}byteorder"
+    swapped = order in archive.names and archive.open(order).head() == b"big"
+    made: dict[Any, Any] = {}
+
+    def storage(kind: Any, key: Any, location: Any, count: int) -> Any:
+        if key not in made:
+            dtype = _storages().dtype_of(kind)
+            data = archive.read(f"{folder}data/{_text(key)}", count * dtype.itemsize)
+            if swapped:
+                data.view(f"u{dtype.word}").byteswap(inplace=True)
+            made[key] = _storages().place(data, dtype, _text(location))
+        return made[key]
+
+    return _unpickle(archive.open(f"{folder}data.pkl"), session, storage)
+
+
+class _Recorder:
+    """A file that keeps what is read from a source through it."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self.kept = io.BytesIO()
+
+    def read(self, nbytes: int) -> bytes:
+        self.kept.write(data := self._source.read(nbytes))
+        return data
+
+    def readline(self, _: int) -> bytes:
+        self.kept.write(line := self._source.readline())
+        return line
+
+
+def read_legacy(source: Source, session: Session) -> Any:
+    """The data follows the object, but is read first, since a `__setstate__` may need it."""
+    for _ in ("magic number", "version", "system"):
+        Scanner(source, session.turns).load()
+    kinds: dict[Any, Any] = {}
+
+    def note(pid: Any) -> None:
+        if _text(pid[0]) == "storage":
+            kinds.setdefault(_text(pid[2]), _storages().dtype_of(pid[1]))
+
+    recorder = _Recorder(source)
+    Scanner(Source(recorder), session.turns, note).load()
+    data: dict[str, Array] = {}
+    for key in map(_text, _plain(source, session, list)):
+        if key not in kinds:
+            raise DamagedFileError(f"it lists a storage {key!r} that its object does not use")
+        data[key] = read_bytes(source, session, _count(source) * kinds[key].itemsize)
+    made: dict[str, Any] = {}
+
+    def storage(kind: Any, key: Any, location: Any, count: int, part: Any = None) -> Any:
+        if (key := _text(key)) not in made:
+            made[key] = _storages().place(data.pop(key), kinds[key], _text(location))
+        return _storages().slice_of(made[key], *part[1:]) if part else made[key]
+
+    return _unpickle(Source.of(recorder.kept.getvalue()), session, storage)
+
+
+def read_tar(archive: Members, session: Session) -> Any:
+    objects: dict[int, Any] = {}
+    try:
+        source = archive.open("storages")
+        for _ in range(_plain(source, session, int)):
+            key, location, kind = _plain(source, session, tuple)
+            dtype = _storages().dtype_of(kind)
+            data = read_bytes(source, session, _count(source) * dtype.itemsize)
+            objects[key] = _storages().place(data, dtype, _text(location))
+        for key, root, offset, count in _plain(source, session, list):
+            objects[key] = _storages().slice_of(objects[root], offset, count)
+
+        source = archive.open("tensors")
+        for _ in range(_plain(source, session, int)):
+            key, storage, _ = Scanner(source, session.turns).load()
+            (rank,) = struct.unpack("<I4x", source.read(8))
+            *numbers, offset = struct.unpack(f"<{2 * rank + 1}q", source.read(16 * rank + 8))
+            shape, strides = (numbers[:rank], numbers[rank:]) if rank else ((0,), (1,))
+            objects[key] = _storages().rebuild_tensor(objects[storage], offset, shape, strides)
+    except (ValueError, TypeError, KeyError) as error:
+        raise DamagedFileError(
+            f"its tables of storages and tensors are damaged: {error!r}"
+        ) from error
+
+    def persistent_load(pid: Any) -> Any:
+        return pid[0] if isinstance(pid, tuple) else objects[int(pid)]
+
+    return machine_for(archive.open("pickle"), session, persistent_load).load()
+
+
+def _plain(source: Source, session: Session, kind: type) -> Any:
+    value = machine_for(source, session).load()
+    if type(value) is not kind:
+        raise DamagedFileError(
+            f"it has a {type(value).__name__} where torch wrote a {kind.__name__}"
+        )
+    return value
+
+
+def _count(source: Source) -> int:
+    return int.from_bytes(source.read(8), "little")

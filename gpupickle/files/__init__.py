@@ -1,0 +1,1 @@
+"""Paths, URLs, streams, compression and atomic writes."""

@@ -1,0 +1,121 @@
+"""Open what callers pass as `file`: a path, a binary file object or an fsspec URL."""
+
+import contextlib
+import errno
+import io
+import os
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import IO, Any
+
+from gpupickle.errors import LoadError, OptionError
+from gpupickle.files import remote
+from gpupickle.files.atomic import atomic_write
+from gpupickle.files.source import Source
+
+File = str | os.PathLike[str] | IO[bytes]
+StorageOptions = Mapping[str, Any] | None
+
+_SUSPENDED: "weakref.WeakKeyDictionary[Any, tuple[Source, Source]]" = weakref.WeakKeyDictionary()
+
+
+def is_path(file: object) -> bool:
+    """Whether `file` names a file, here or elsewhere, and is not an open one."""
+    return isinstance(file, str | os.PathLike)
+
+
+@contextlib.contextmanager
+def open_source(file: File, storage_options: StorageOptions = None) -> Iterator[Source]:
+    """Open a file to read. A `LoadError` that is raised meanwhile is given the file's name."""
+    with contextlib.ExitStack() as stack:
+        if isinstance(file, str) and remote.is_url(file):
+            source = Source(stack.enter_context(remote.open_to_read(file, storage_options)), file)
+        elif isinstance(file, str | os.PathLike):
+            path = os.fsdecode(file)
+            stream = stack.enter_context(open(path, "rb"))
+            source = Source(stream, path, os.path.dirname(os.path.abspath(path)))
+        else:
+            _check_open_file(file, "read", "loads")
+            source = Source(file, *_whereabouts(file))
+        with naming_errors(source.name):
+            yield source
+
+
+@contextlib.contextmanager
+def naming_errors(name: str) -> Iterator[None]:
+    try:
+        yield
+    except LoadError as error:
+        if not str(error).startswith("cannot load "):
+            error.args = (f"cannot load {name}: {error}",)
+        raise
+
+
+@contextlib.contextmanager
+def open_sink(
+    file: File, fsync: bool | None = None, storage_options: StorageOptions = None
+) -> Iterator[Any]:
+    """Open a file to write. What a path named before stays whole unless the block succeeds."""
+    if isinstance(file, str) and remote.is_url(file):
+        with remote.open_to_write(file, storage_options) as stream:
+            yield stream
+        return
+    if isinstance(file, str | os.PathLike):
+        with atomic_write(file, fsync) as stream:
+            yield stream
+        return
+    _check_open_file(file, "write", "dumps")
+    yield file
+    if fsync:
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _check_open_file(file: object, method: str, alternative: str) -> None:
+    if isinstance(file, io.TextIOBase):
+        raise OptionError(f"the file is open in text mode: open it with '{method[0]}b'")
+    if not hasattr(file, method):
+        raise OptionError(
+            f"file must be a path, a URL or a binary file, not {type(file).__name__}; "
+            f"for bytes in memory there is {alternative}"
+        )
+
+
+def _whereabouts(file: object) -> tuple[str, str | None]:
+    name = getattr(file, "name", None)
+    if isinstance(name, str) and os.path.isfile(name):
+        return name, os.path.dirname(os.path.abspath(name))
+    return "the data" if isinstance(file, io.BytesIO) else "the file", None
+
+
+def suspend(source: Source, rest: Source) -> None:
+    """Keep what has been decompressed beyond one object, for the next load from the same file."""
+    if rest.allowance is not None and rest.head():
+        with contextlib.suppress(TypeError):  # a file that cannot be weakly referenced
+            _SUSPENDED[source.file] = source, rest
+            source.file = None  # or the entry would keep its own key alive
+
+
+def resume(source: Source) -> tuple[Source, Source]:
+    """The file's source and the one to read from: as last left, unless the file has been moved."""
+    with contextlib.suppress(KeyError, TypeError):
+        earlier, rest = _SUSPENDED.pop(source.file)
+        if source.size is None or source.position == earlier.position:
+            earlier.file = source.file
+            return earlier, rest
+    return source, source
+
+
+_COPYING_FILES = (io.BufferedWriter, io.BufferedRandom, io.BytesIO, io.FileIO)
+
+
+def write_all(file: Any, data: memoryview) -> None:
+    """Write all of `data`, even to a raw file that takes a part at a time."""
+    while data:
+        # A file of unknown kind may keep what it is given, and the stage will be overwritten.
+        count = file.write(data if type(file) in _COPYING_FILES else bytes(data))
+        if not isinstance(file, io.RawIOBase):
+            return
+        if count is None:
+            raise BlockingIOError(errno.EAGAIN, "the file is non-blocking, and is not ready")
+        data = data[count:]

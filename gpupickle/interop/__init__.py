@@ -1,0 +1,1 @@
+"""Work inside other people's code: their save and load calls, and their picklers."""

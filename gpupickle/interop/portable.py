@@ -1,0 +1,223 @@
+"""`portable()`: the placement rules, for save and load calls in other people's code.
+
+There are two layers. The functions of pickle, joblib and torch are wrapped, which gives them a
+view of the whole object. Beneath them, hooks in torch and CuPy catch the arrays of picklers
+that no wrapper can reach, such as a `pickle.load` that was imported by name before the block.
+"""
+
+import contextlib
+import contextvars
+import copyreg
+import functools
+import importlib
+import io
+import os
+import pickle
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from gpupickle.arrays.devices import is_host
+from gpupickle.errors import SaveError
+from gpupickle.files.compression import CODECS, codec_of, decompressed
+from gpupickle.files.limits import Limits
+from gpupickle.files.open import is_path, open_source
+from gpupickle.files.source import Source
+from gpupickle.format.framing import begins_ours
+from gpupickle.imports import is_importable
+from gpupickle.interop.portable_load import follow_devices
+from gpupickle.loading import load
+from gpupickle.registry import PATCHES, REDUCERS, activate
+from gpupickle.saving import write_graph
+from gpupickle.saving.pickler import Graph, Hooks, pickle_graph
+from gpupickle.unpickling.placement import AMBIENT, AUTO, Placement
+from gpupickle.unpickling.session import Session, active_session
+
+_INSIDE = contextvars.ContextVar("portable", default=False)
+_LIBRARIES = ("torch", "cupy")
+_EXTENSIONS = {"z": "zlib", "gz": "gzip", "bz2": "bz2", "xz": "xz", "lzma": "lzma", "lz4": "lz4"}
+
+
+@contextlib.contextmanager
+def portable(device: Any = AUTO) -> Iterator[None]:
+    """Within this block, and on this thread, plain saves are device-free and plain loads placed.
+
+    That covers ``pickle``, ``joblib`` and ``torch.load``. The file's libraries must be
+    installed, and torch's ``weights_only`` is never relaxed.
+
+    :param device: as for `load`. By default, that of the enclosing block.
+    """
+    Placement(device)  # to refuse a bad one now
+    with _PATCHER.installed():
+        inside = _INSIDE.set(True)
+        ambient = AMBIENT.set(AMBIENT.get() if device is AUTO else device)
+        try:
+            yield
+        finally:
+            AMBIENT.reset(ambient)
+            _INSIDE.reset(inside)
+
+
+class Patcher:
+    """The changes to other libraries, which stand while any thread is in a block."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._blocks = 0
+        self.undo = contextlib.ExitStack()
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        try:
+            with self._lock:
+                self._blocks += 1
+                if self._blocks == 1:
+                    self._install()
+            yield
+        finally:
+            with self._lock:
+                self._blocks -= 1
+                if not self._blocks:
+                    self.undo.close()
+
+    @staticmethod
+    def is_active() -> bool:
+        return _INSIDE.get()
+
+    def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+        """Inside a block, call `wrapper(original, ...)` in place of a module's function."""
+        original = getattr(owner, name)
+
+        @functools.wraps(original)
+        def wrapped(*args: Any, **kwargs: Any) -> Any:
+            return (
+                wrapper(original, *args, **kwargs) if _INSIDE.get() else original(*args, **kwargs)
+            )
+
+        setattr(owner, name, wrapped)
+        self.undo.callback(setattr, owner, name, original)
+
+    def reduce(self, cls: type, reducer: Callable[[Any], Any]) -> None:
+        """Inside a block, have every pickler use `reducer` for `cls` and its subclasses."""
+        table = copyreg.dispatch_table
+        earlier = table.get(cls)
+
+        def reduce(obj: Any) -> Any:
+            copying = sys._getframe(1).f_globals.get("__name__") == "copy"  # which keeps devices
+            reduced = reducer(obj) if _INSIDE.get() and not copying else None
+            if type(reduced) is tuple:
+                return reduced
+            return earlier(obj) if earlier else obj.__reduce_ex__(2)
+
+        table[cls] = reduce
+        self.undo.callback(lambda: table.update({cls: earlier}) if earlier else table.pop(cls, 0))
+        subclasses: list[type] = type.__subclasses__(cls)
+        for subclass in subclasses:
+            self.reduce(subclass, reducer)
+
+    def wrap_loader(self, owner: Any, name: str) -> None:
+        """Make what names a device follow the arrays that a library's own loader gives."""
+        self.wrap(owner, name, _load_and_follow)
+
+    def _install(self) -> None:
+        self.wrap(pickle, "load", _load)
+        self.wrap(pickle, "loads", _loads)
+        self.wrap(pickle, "dump", _dump)
+        self.wrap(pickle, "dumps", _dumps)
+        if is_importable("joblib"):
+            self.wrap(importlib.import_module("joblib"), "load", _joblib_load)
+            self.wrap(importlib.import_module("joblib"), "dump", _joblib_dump)
+        for library in filter(is_importable, _LIBRARIES):
+            activate(library)
+            PATCHES.builtin[library](self)
+        for cls, reducer in REDUCERS.user_classes().items():
+            self.reduce(cls, reducer)
+
+
+_PATCHER = Patcher()
+
+# Loading
+
+
+def _load_and_follow(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if active_session():  # a payload within a load that will see to the whole
+        return original(*args, **kwargs)
+    with Session():
+        return follow_devices(original(*args, **kwargs))
+
+
+def _is_ours(file: Any) -> bool:
+    """Whether `dump` wrote a file, as far as can be told without consuming any of it."""
+    if not is_path(file) and not getattr(file, "seekable", bool)():
+        return begins_ours(getattr(file, "peek", lambda _: b"")(64))
+    if is_path(file) and not os.path.isfile(file):  # a FIFO gives its bytes only once
+        return False
+    start = None if is_path(file) else file.tell()
+    try:
+        with open_source(file) as source:
+            if codec := codec_of(source.head()):
+                source = decompressed(codec, source, Limits().decompressed)
+            return begins_ours(source.head())
+    except Exception:  # the original loader will say what is wrong
+        return False
+    finally:
+        if start is not None:
+            file.seek(start)
+
+
+def _load(original: Callable[..., Any], file: Any, **options: Any) -> Any:
+    ours = not is_path(file) and _is_ours(file)
+    return load(file) if ours else _load_and_follow(original, file, **options)
+
+
+def _loads(original: Callable[..., Any], data: Any, /, **options: Any) -> Any:
+    if isinstance(data, bytes | bytearray | memoryview) and begins_ours(bytes(data[:64])):
+        return load(Source.of(data).file)
+    return _load_and_follow(original, data, **options)
+
+
+def _joblib_load(original: Any, filename: Any, mmap_mode: Any = None, **options: Any) -> Any:
+    if _is_ours(filename):
+        return load(filename, mmap=bool(mmap_mode))
+    return _load_and_follow(original, filename, mmap_mode, **options)
+
+
+# Saving
+
+
+def _graph_if_bound(obj: Any) -> Graph | None:
+    """An object that has nothing to do with a device is left to the original function."""
+    try:
+        graph = pickle_graph(obj, Hooks(by_value=False))
+    except SaveError:
+        return None
+    registered = any(REDUCERS.users_for(cls) for cls in graph.classes)
+    return graph if registered or not all(map(is_host, graph.devices)) else None
+
+
+def _dump(original: Any, obj: Any, file: Any, *args: Any, **options: Any) -> None:
+    if graph := _graph_if_bound(obj):
+        write_graph(graph, file)
+    else:
+        original(obj, file, *args, **options)
+
+
+def _dumps(original: Any, obj: Any, *args: Any, **options: Any) -> Any:
+    if not (graph := _graph_if_bound(obj)):
+        return original(obj, *args, **options)
+    write_graph(graph, buffer := io.BytesIO())
+    return buffer.getvalue()
+
+
+def _joblib_dump(
+    original: Any, value: Any, filename: Any, compress: Any = 0, *args: Any, **options: Any
+) -> Any:
+    if not (graph := _graph_if_bound(value)):
+        return original(value, filename, compress, *args, **options)
+    codec = compress[0] if isinstance(compress, tuple) else compress
+    if codec not in CODECS:
+        named = _EXTENSIONS.get(str(filename).rpartition(".")[2]) if is_path(filename) else None
+        codec = named or ("zlib" if compress else None)
+    write_graph(graph, filename, codec)
+    return [str(filename)] if is_path(filename) else None

@@ -1,0 +1,143 @@
+"""`load`, `loads` and `Unpickler`."""
+
+import dataclasses
+import gc
+import io
+import pickle
+import traceback
+from collections.abc import Collection, Mapping
+from typing import IO, Any
+
+from gpupickle.arrays.library import OutOfMemoryError
+from gpupickle.errors import OptionError, warn
+from gpupickle.files.limits import Limits
+from gpupickle.files.open import File, StorageOptions, is_path, open_source, resume, suspend
+from gpupickle.files.source import Source
+from gpupickle.loading import detect
+from gpupickle.objects.unwrap import unwrap as without_wrappers
+from gpupickle.unpickling.options import Policy
+from gpupickle.unpickling.placement import AUTO
+from gpupickle.unpickling.session import Session, active_session, current_session
+
+
+def load(
+    file: File,
+    *,
+    device: Any = AUTO,
+    mmap: bool = False,
+    unwrap: bool = False,
+    missing: str = "error",
+    rename: Mapping[str, Any] | None = None,
+    safe: bool = False,
+    trusted: Collection[Any] = (),
+    encoding: str | None = None,
+    progress: bool = False,
+    storage_options: StorageOptions = None,
+    limits: Mapping[str, int] | None = None,
+) -> Any:
+    """Load a file that `dump`, pickle, joblib, ``torch.save`` or another tool wrote.
+
+    Like ``pickle.load``, this runs whatever code the file names, unless `safe` is set.
+
+    :param file: a path, an fsspec URL or a binary file. A file object yields one object a call.
+    :param device: where arrays that were on an accelerator go: "auto", "same", a device, or a
+        mapping such as ``{"cuda:2": "cuda:0"}``. ``GPUPICKLE_DEVICE`` replaces the default.
+    :param mmap: map the file copy-on-write in place of reading it. Its arrays go unchecked.
+    :param unwrap: return ``unwrap(obj)``.
+    :param missing: "error", or "stub" for a `Missing` wherever a class is absent.
+    :param rename: maps dotted names and module prefixes to other names, or to objects.
+    :param safe: run nothing outside an allow-list.
+    :param trusted: names, classes, functions and presets to add to that list.
+    :param encoding: of Python 2 strings. By default text is told from binary data.
+    :param progress: show a progress bar.
+    :param storage_options: for fsspec, when `file` is a URL.
+    :param limits: other values for "nesting", "decompressed_bytes" and "opcodes".
+    """
+    options = mmap, missing, rename or {}, safe, trusted, encoding, progress, Limits.of(limits)
+    with open_source(file, storage_options) as source:
+        obj = load_source(source, Policy(device, *options), whole=is_path(file))
+    return without_wrappers(obj) if unwrap else obj
+
+
+def loads(data: bytes | bytearray | memoryview, /, **options: Any) -> Any:
+    """Load from bytes. The options are those of `load`."""
+    if not isinstance(data, bytes | bytearray | memoryview):
+        raise OptionError(f"loads takes bytes, not {type(data).__name__}; for a file there is load")
+    return load(io.BytesIO(data), **options)
+
+
+class Unpickler(pickle.Unpickler):
+    """`load` as a class, used and subclassed like `pickle.Unpickler`.
+
+    A subclass's ``find_class`` sees every name, those in nested pickles too.
+    """
+
+    def __init__(
+        self,
+        file: IO[bytes],
+        *,
+        device: Any = AUTO,
+        mmap: bool = False,
+        missing: str = "error",
+        rename: Mapping[str, Any] | None = None,
+        safe: bool = False,
+        trusted: Collection[Any] = (),
+        encoding: str | None = None,
+        limits: Mapping[str, int] | None = None,
+    ) -> None:
+        super().__init__(file)
+        self._file = file
+        options = mmap, missing, rename or {}, safe, trusted, encoding
+        self._policy = Policy(device, *options, limits=Limits.of(limits))
+
+    def find_class(self, module: str, name: str) -> Any:
+        """What a pickled name stands for: renamed, replaced, imported or stood in for."""
+        if active_session():
+            return current_session().find(module, name)
+        with Session(self._policy) as session:
+            return session.find(module, name)
+
+    def load(self) -> Any:
+        """Read the next object from the file."""
+        hooks = {"find_class": self.find_class}
+        hooks["persistent_load"] = getattr(self, "persistent_load", None)  # type: ignore[assignment]
+        with open_source(self._file) as source:
+            return load_source(source, dataclasses.replace(self._policy, **hooks))  # type: ignore[arg-type]
+
+
+def load_source(source: Source, policy: Policy, *, whole: bool = False) -> Any:
+    """The one load path. With `whole`, the caller cannot come back for what follows."""
+    session = Session(_inherit(policy))
+    try:
+        with session:
+            source, rest = resume(source)
+            session.meter(source)
+            obj, rest = detect.read(rest, session)
+            if not whole:
+                suspend(source, rest)
+            elif detect.has_more(rest):
+                warn(
+                    f"{source.name} holds more after its first object; to get each in turn, "
+                    "open it and call load on the file object until EOFError"
+                )
+            return obj
+    except OutOfMemoryError as error:
+        cause: BaseException | None = error
+        while cause is not None:  # the frames that were building the object still hold it
+            traceback.clear_frames(cause.__traceback__)
+            cause = cause.__context__
+        gc.collect()
+        session.release()
+        raise
+
+
+def _inherit(policy: Policy) -> Policy:
+    """A load made by a `__setstate__` keeps the placement and the safety of the one it is in."""
+    outer = active_session()
+    if outer is None or policy.inert:
+        return policy
+    if policy.device is AUTO:
+        policy = dataclasses.replace(policy, device=outer.policy.device)
+    if outer.policy.safe:
+        policy = dataclasses.replace(policy, safe=True, trusted=outer.policy.trusted)
+    return policy

@@ -1,0 +1,125 @@
+"""`PortableNet`."""
+
+import contextvars
+import copy
+import functools
+from collections.abc import Callable, Collection
+from typing import Any
+
+from gpupickle.mixin import state as portable_state
+from gpupickle.objects.find_arrays import attributes_of
+from gpupickle.registry import REDUCERS, STATE_HOOKS
+
+# The net whose state is wanted as it is, devices and all: by `dump`, or for a copy.
+_AS_IT_IS: contextvars.ContextVar[object] = contextvars.ContextVar("net", default=None)
+_METHODS = ("__getstate__", "__setstate__")
+
+
+class PortableNet:
+    """Makes a model load on any machine, whichever pickler saves it. List it as the first base.
+
+    Its pickled state has the device arrays as NumPy arrays under ``"params"``, and loading puts
+    them back by the placement rules. A subclass need override nothing.
+    """
+
+    __slots__ = ()
+
+    portable_exclude: Collection[str] = ()
+    """Names of attributes to leave out of the state, such as compiled functions and handles."""
+
+    def portable_rebuild(self) -> None:
+        """Called after loading or copying, to make anew what was left out."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for base in cls.__mro__[: cls.__mro__.index(PortableNet)]:
+            hidden = [name for name in _METHODS if name in vars(base)]
+            if hidden and not issubclass(base, PortableNet):
+                raise TypeError(
+                    f"{base.__name__}.{hidden[0]} would hide PortableNet's. List PortableNet "
+                    f"first: class {cls.__name__}(PortableNet, {_other_bases(cls)})"
+                )
+
+    def __getstate__(self) -> Any:
+        hooks = STATE_HOOKS.for_class(type(self))
+        state = hooks.get(self, _get_base_state) if hooks else _get_base_state(self)
+        return state if _AS_IT_IS.get() is self else portable_state.pack(self, state)
+
+    def __setstate__(self, state: Any) -> None:
+        packed = state if portable_state.is_packed(state) else None
+        if packed:
+            state = portable_state.unpack(self, packed)
+        hooks = STATE_HOOKS.for_class(type(self))
+        if hooks:
+            hooks.set(self, state, _set_base_state)
+        else:
+            _set_base_state(self, state)
+        if packed:
+            portable_state.make_writable(self, packed)
+        self.portable_rebuild()
+
+    def __copy__(self) -> Any:
+        inherited = getattr(super(), "__copy__", None)
+        return inherited() if inherited else _reconstruct(self, None, *_reduce_as_it_is(self))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        inherited = getattr(super(), "__deepcopy__", None)
+        return inherited(memo) if inherited else _reconstruct(self, memo, *_reduce_as_it_is(self))
+
+
+_reconstruct: Callable[..., Any] = copy._reconstruct  # type: ignore[attr-defined]
+
+
+@REDUCERS.add(f"{__name__}.PortableNet")
+def _reduce_as_it_is(net: PortableNet) -> Any:
+    token = _AS_IT_IS.set(net)
+    try:
+        return net.__reduce_ex__(4)
+    finally:
+        _AS_IT_IS.reset(token)
+
+
+def _get_base_state(net: PortableNet) -> Any:
+    """What the net would pickle without the mixin, less what it excludes."""
+    excluded = net.portable_exclude
+    excluded = {excluded} if isinstance(excluded, str) else set(excluded)
+    getstate = getattr(super(PortableNet, net), "__getstate__", None)
+    state = getstate() if getstate else _default_state(net)
+    without = functools.partial(_without, excluded=excluded)
+    # Never None, for which `__setstate__` would not be called.
+    return (
+        tuple(map(without, state)) if _has_slots(state) else without({} if state is None else state)
+    )
+
+
+def _default_state(net: PortableNet) -> Any:
+    """What `object.__getstate__` gives from Python 3.11 on."""
+    plain = getattr(net, "__dict__", {})
+    slots = {name: value for name, value in attributes_of(net).items() if name not in plain}
+    return (plain, slots) if slots else plain
+
+
+def _set_base_state(net: PortableNet, state: Any) -> None:
+    setstate = getattr(super(PortableNet, net), "__setstate__", None)
+    if setstate:
+        setstate(state)
+        return
+    plain, slots = state if _has_slots(state) else (state, {})
+    if plain:
+        vars(net).update(plain)
+    for name, value in slots.items():
+        object.__setattr__(net, name, value)
+
+
+def _has_slots(state: Any) -> bool:
+    return type(state) is tuple and len(state) == 2 and type(state[1]) is dict
+
+
+def _without(state: Any, excluded: set[str]) -> Any:
+    if type(state) is not dict:
+        return state
+    return {name: value for name, value in state.items() if name not in excluded}
+
+
+def _other_bases(cls: type) -> str:
+    return ", ".join(base.__name__ for base in cls.__bases__ if base is not PortableNet)

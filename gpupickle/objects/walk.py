@@ -1,0 +1,146 @@
+"""Walk an object graph as a pickler would, without recursion, and say where things are."""
+
+import contextlib
+import reprlib
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
+from types import FunctionType, ModuleType
+from typing import Any
+
+from gpupickle.arrays.record import Record
+from gpupickle.objects.recipes import Bound, Call, DeviceText, Name
+
+ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+
+# Attributes that hold what a torch module's users know as attributes of the module itself.
+_TRANSPARENT = ("_modules", "_parameters", "_buffers")
+_LONGEST_PATH = 16
+_MAX_VISITS = 2_000_000  # a reducer may invent new objects without end
+
+Parts = Iterator[tuple[str, Any]]
+
+
+def parts(obj: Any, reduce: Callable[[Any], Any]) -> Parts:
+    """What pickling `obj` would go on to pickle, each with the step that leads to it."""
+    cls = type(obj)
+    if cls is dict:
+        yield from _entries(obj.items())
+    elif cls in (list, tuple, set, frozenset):
+        yield from _items(obj)
+    elif cls is FunctionType:
+        yield from _captured(obj)
+    elif cls is Bound:
+        yield "", obj.on_host
+    elif cls is Call:
+        yield "", obj.reduced[1]
+    elif cls not in (Record, Name, DeviceText) and not issubclass(cls, type | ModuleType):
+        yield from _reduced(reduce(obj))
+
+
+def _items(items: Any) -> Parts:
+    return ((f"[{i}]", item) for i, item in enumerate(items) if type(item) not in ATOMS)
+
+
+def _entries(entries: Any) -> Parts:
+    for key, value in entries:
+        if type(key) not in ATOMS:
+            yield ".keys()", key
+        if type(value) not in ATOMS:
+            yield f"[{reprlib.repr(key) if type(key) in ATOMS else '...'}]", value
+
+
+def _captured(function: FunctionType) -> Parts:
+    code = function.__code__
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # an empty cell
+            yield f".<closure {name}>", cell.cell_contents
+    if function.__module__ == "__main__":
+        for name in code.co_names:
+            yield f".<global {name}>", function.__globals__.get(name)
+
+
+def _reduced(reduced: Any) -> Parts:
+    if type(reduced) is not tuple:
+        yield "", None if reduced is NotImplemented else reduced
+        return
+    padded: tuple[Any, ...] = (*reduced, None, None, None)
+    function, args, state, items, entries = padded[:5]
+    yield from (("", part) for part in (function, *args))
+    slotted = type(state) is tuple and len(state) == 2 and type(state[1]) is dict
+    for part in state if slotted else (state,):
+        yield from attributes(part) if type(part) is dict else [("", part)]
+    yield from _items(items or ())
+    yield from _entries(entries or ())
+
+
+def attributes(state: dict[Any, Any]) -> Parts:
+    for name, value in state.items():
+        if name in _TRANSPARENT and isinstance(value, dict):
+            for key, child in value.items():
+                yield f"[{key}]" if str(key).isdigit() else f".{key}", child
+        yield f".{name}", value
+
+
+def holders(
+    root: Any,
+    parts_of: Callable[[Any], Iterable[tuple[Any, ...]]],
+    is_sought: Callable[[Any, int], bool],
+) -> tuple[dict[int, Any], set[int]]:
+    """Every object under `root` by id, and the ids of those that are or hold a sought one.
+
+    `parts_of` gives tuples whose second item is a part. `is_sought` is also told the depth, as
+    a pickler would find it. An object whose parts cannot be had counts as sought.
+    """
+    seen = {id(root): root}
+    held_by = defaultdict(list)
+    pending = [id(root)] if is_sought(root, 0) else []
+    trail = [(id(root), iter(parts_of(root)))]
+    while trail:
+        holder, rest = trail[-1]
+        try:
+            part = next(rest)[1]
+        except Exception as error:
+            trail.pop()
+            pending += [] if isinstance(error, StopIteration) else [holder]
+            continue
+        if type(part) in ATOMS:
+            continue
+        held_by[id(part)].append(holder)
+        if id(part) not in seen and len(trail) < _MAX_VISITS:
+            seen[id(part)] = part
+            pending += [id(part)] if is_sought(part, len(trail)) else []
+            trail.append((id(part), iter(parts_of(part))))
+    found = set()
+    while pending:
+        key = pending.pop()
+        if key not in found:
+            found.add(key)
+            pending += held_by[key]
+    return seen, found
+
+
+def path_to(root: Any, target: Any, reduce: Callable[[Any], Any]) -> str:
+    """The shortest path from `root`, which is called `obj`, to `target`, or to one like it."""
+    seen: dict[int, tuple[Any, int | None, str]] = {id(root): (root, None, "obj")}
+    queue = deque([root])
+    alike = None
+    while queue and id(target) not in seen and len(seen) < _MAX_VISITS:
+        obj = queue.popleft()
+        try:
+            for step, child in parts(obj, reduce):
+                if type(child) not in ATOMS and id(child) not in seen:
+                    seen[id(child)] = child, id(obj), step
+                    queue.append(child)
+        except Exception:  # the target may have been made by a `__getstate__`, and be made anew
+            if alike is None and type(obj) is type(target):
+                alike = id(obj)
+    key = id(target) if id(target) in seen else alike or id(root)
+    steps = []
+    parent: int | None = key
+    while parent is not None:
+        _, parent, step = seen[parent]
+        steps += [step] if step else []
+    steps.reverse()
+    if len(steps) > _LONGEST_PATH:
+        steps[_LONGEST_PATH // 2 : -_LONGEST_PATH // 2] = [" ... "]
+    return "".join(steps)

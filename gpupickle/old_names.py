@@ -1,0 +1,26 @@
+"""The modules that 0.1.0 had, which its files may name.
+
+A file names a function by the module that defined it. And cloudpickle stores an import of any
+submodule whose name a stored function happens to use, as in ``self.state``.
+"""
+
+import sys
+
+_MODULES = """
+    allocation ambient bytecode code collector containers containers.archives containers.arrays
+    containers.hdf5 containers.members containers.pickles containers.torch containers.zfile
+    conversion defaults exports following format.arrays format.atomic format.compression
+    format.layout format.source gathering inspection libraries machine memory missing naming
+    native packing parameters parcels pickler placement policy presence progress records
+    reduction remote safety safety.allowed safety.guard safety.trust session state walking
+    wrappers
+"""
+
+
+def keep_importable() -> None:
+    """Make each old module an alias of the package, which has every public name.
+
+    Unlike a table in our unpickler, this also serves plain pickle and cloudpickle.
+    """
+    for name in _MODULES.split():
+        sys.modules[f"gpupickle.{name}"] = sys.modules["gpupickle"]

@@ -1,0 +1,193 @@
+"""`dump`, `dumps` and `Pickler`."""
+
+import io
+import os
+import platform
+import sys
+from typing import IO, Any
+
+import cloudpickle
+
+from gpupickle.arrays.record import Record
+from gpupickle.errors import OptionError, warn
+from gpupickle.files import compression
+from gpupickle.files.open import File, StorageOptions, is_path, open_sink
+from gpupickle.files.progress import progress_bar
+from gpupickle.format.index import Entry, Global, Index
+from gpupickle.format.writer import Writer
+from gpupickle.objects.gc_pause import collector_paused
+from gpupickle.objects.recipes import Name
+from gpupickle.objects.unwrap import unwrap as without_wrappers
+from gpupickle.objects.walk import path_to
+from gpupickle.saving.payloads import Packing
+from gpupickle.saving.pickler import Graph, Hooks, pickle_graph
+from gpupickle.saving.reducer import PROTOCOL, Reducer
+from gpupickle.saving.sharded import save_gathered
+from gpupickle.version import __version__
+
+
+def dump(
+    obj: Any,
+    file: File,
+    protocol: int | None = None,
+    *,
+    compress: str | None = None,
+    fsync: bool | None = None,
+    by_value: bool = True,
+    unwrap: bool = False,
+    gather: bool = False,
+    progress: bool = False,
+    storage_options: StorageOptions = None,
+) -> None:
+    """Save `obj` as a pickle that loads on any machine, with or without a GPU.
+
+    :param file: a path, an fsspec URL or a binary file. A path is replaced atomically.
+    :param protocol: None, -1 or 5, which all mean 5.
+    :param compress: "zstd", "lz4", "gzip", "zlib", "bz2", "xz" or "lzma".
+    :param fsync: whether to wait for the disk. None waits only when a file is replaced.
+    :param by_value: store the code of lambdas and of classes from ``__main__``, with a warning.
+        False stores names only.
+    :param unwrap: save ``unwrap(obj)``.
+    :param gather: for sharded torch tensors. Call it on every rank; rank 0 writes the file.
+    :param progress: show a progress bar.
+    :param storage_options: for fsspec, when `file` is a URL.
+    """
+    _check_protocol(protocol)
+    if unwrap:
+        obj = without_wrappers(obj)
+
+    def take_apart() -> Graph:
+        return _take_apart(obj, Hooks(by_value=by_value))
+
+    def write(graph: Graph) -> None:
+        write_graph(graph, file, compress, fsync, progress, storage_options)
+
+    if gather:
+        save_gathered(take_apart, write)
+    else:
+        write(take_apart())
+
+
+def dumps(
+    obj: Any,
+    protocol: int | None = None,
+    *,
+    compress: str | None = None,
+    by_value: bool = True,
+    unwrap: bool = False,
+    progress: bool = False,
+) -> bytes:
+    """Return the bytes that `dump` would write."""
+    buffer = io.BytesIO()
+    dump(
+        obj,
+        buffer,
+        protocol,
+        compress=compress,
+        by_value=by_value,
+        unwrap=unwrap,
+        progress=progress,
+    )
+    return buffer.getvalue()
+
+
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """`dump` as a class, used and subclassed like `pickle.Pickler`.
+
+    A subclass's ``reducer_override``, ``persistent_id`` and ``dispatch_table`` are asked before
+    the registry. Each call of `dump` writes a whole file that shares nothing with the last.
+    """
+
+    dispatch_table: Any = None
+
+    def __init__(self, file: IO[bytes], protocol: int | None = None, *, by_value: bool = True):
+        _check_protocol(protocol)
+        super().__init__(file, PROTOCOL)
+        self._file = file
+        self._by_value = by_value
+
+    def reducer_override(self, obj: Any) -> Any:
+        """Return a reduce tuple for `obj`, or NotImplemented to leave it to gpupickle."""
+        return NotImplemented
+
+    def dump(self, obj: Any) -> None:
+        """Write `obj` to the file."""
+        persistent_id = getattr(self, "persistent_id", None)
+        hooks = Hooks(self.reducer_override, persistent_id, self.dispatch_table, self._by_value)
+        write_graph(_take_apart(obj, hooks), self._file)
+
+
+def _take_apart(obj: Any, hooks: Hooks) -> Graph:
+    graph = pickle_graph(obj, hooks)
+    if graph.code:
+        _warn_of_code(obj, graph)
+    return graph
+
+
+def write_graph(
+    graph: Graph,
+    file: File,
+    compress: str | None = None,
+    fsync: bool | None = None,
+    progress: bool = False,
+    storage_options: StorageOptions = None,
+) -> None:
+    """The one save path."""
+    codec = None if compress is None else compression.compressor(compress)
+    with collector_paused():
+        index, packing = index_of(graph)
+        writer = Writer(index, graph.opcodes, packing.fetches, ordered=packing.ordered)
+    packing.synchronize()
+    with (
+        open_sink(file, fsync, storage_options) as sink,
+        progress_bar(progress, "Saving", writer.total) as bar,
+    ):
+        if codec is not None:
+            stream = compression.Compressing(sink, codec)
+            writer.write(stream, bar)
+            stream.finish()
+        elif is_path(file) and type(sink) is io.BufferedRandom and hasattr(os, "pwrite"):
+            writer.write_new(sink.fileno(), bar)
+        else:
+            writer.write(sink, bar)
+
+
+def index_of(graph: Graph) -> tuple[Index, Packing]:
+    """Lay out a graph's arrays, now that all their sharing is known."""
+    packing = Packing([entry for entry in graph.entries if type(entry) is Record])
+    views = (packing.views[number] for number in range(len(packing.views)))
+    entries: list[Entry] = [
+        next(views)
+        if isinstance(entry, Record)
+        else Global(entry.module, entry.qualname)
+        if isinstance(entry, Name)
+        else entry.text
+        for entry in graph.entries
+    ]
+    return Index(packing.payloads, entries, _versions(graph), graph.relayed), packing
+
+
+def _versions(graph: Graph) -> dict[str, str]:
+    versions = {"gpupickle": __version__, "python": platform.python_version()}
+    modules = {str(base.__module__) for cls in graph.classes for base in cls.__mro__}
+    packages = {"numpy"} | {module.partition(".")[0] for module in modules}
+    for package in sorted(packages - {*sys.stdlib_module_names, "__main__"}):
+        version = getattr(sys.modules.get(package), "__version__", None)
+        if isinstance(version, str):
+            versions[package] = str(version)
+    return versions
+
+
+def _warn_of_code(obj: Any, graph: Graph) -> None:
+    first, *others = graph.code
+    more = f", and {len(others)} more," if others else ""
+    warn(
+        f"the code of {first.__module__}.{first.__qualname__} (at {path_to(obj, first, Reducer())})"
+        f"{more} was stored in the file, and runs only on this version of Python. Move it into "
+        "a module that the loading program can import, or pass by_value=False to store names only"
+    )
+
+
+def _check_protocol(protocol: int | None) -> None:
+    if protocol not in (None, -1, PROTOCOL):
+        raise OptionError(f"protocol must be None, -1 or 5, which all mean 5; not {protocol!r}")

@@ -1,0 +1,145 @@
+"""Store by value the functions and classes that the loading program could not import.
+
+cloudpickle takes each apart into a skeleton and a body. Both are kept as opaque bytes in a
+`stored.Definition`, so that no bytecode is touched before its Python version has been checked.
+The data that the code refers to stays outside those bytes, in the graph, where its arrays get
+placement and ties like any others.
+"""
+
+import io
+import os
+import sys
+from types import FunctionType, ModuleType
+from typing import Any
+
+import cloudpickle
+
+from gpupickle import stored
+from gpupickle.objects.recipes import Call, Name
+from gpupickle.saving.reducer import PROTOCOL
+
+_CONTAINERS = (list, dict, set)
+_CODE_PACKAGES = {*sys.stdlib_module_names, "cloudpickle", "typing_extensions"}
+
+
+class _Reference:
+    """A definition as the graph spells it. Its parts are pickled when they are first asked for."""
+
+    def __init__(self, obj: Any, definitions: "Definitions") -> None:
+        self.obj = obj
+        self._definitions = definitions
+        self._reduced: tuple[Any, ...] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self._reduced = self._reduced or self._definitions.define(self.obj)
+        return self._reduced
+
+
+class Definitions:
+    """The code that one save stores."""
+
+    def __init__(self) -> None:
+        self.references: dict[int, _Reference] = {}
+        self.namespaces: dict[int, dict[str, Any]] = {}  # functions that shared globals still do
+        self._cloud: Any = None
+
+    @property
+    def defined(self) -> list[Any]:
+        return [reference.obj for reference in self.references.values()]
+
+    def reduce(self, obj: Any) -> Any:
+        """The reduction of a class or function, or NotImplemented if its name will do."""
+        reduced = self._take_apart(obj)
+        if reduced is NotImplemented:
+            return reduced
+        if len(reduced) == 2:  # a type that is built in, but not to be found in `builtins`
+            return reduced if reduced[0] is type else Name("types", *reduced[1])
+        return Call(stored.use, self.refer(obj))
+
+    def refer(self, obj: Any) -> _Reference:
+        return self.references.setdefault(id(obj), _Reference(obj, self))
+
+    def is_by_value(self, obj: Any) -> bool:
+        reduced = self._take_apart(obj)
+        return reduced is not NotImplemented and len(reduced) > 2
+
+    def define(self, obj: Any) -> tuple[Any, ...]:
+        make, args, state, _, _, fill = self._take_apart(obj)
+        token = None
+        if isinstance(obj, type):
+            token = _token(obj)
+            # Left to track the class itself, cloudpickle would overwrite a live one on loading.
+            args = (*args[:-2], None, args[-1])
+        skeleton = _CodePickler(obj, self).pickle((make, args))
+        body = _CodePickler(obj, self).pickle((fill, state))
+        name = str(obj.__module__), obj.__qualname__
+        return stored.Definition, (*name, stored.PYTHON, token, *skeleton), body
+
+    def _take_apart(self, obj: Any) -> Any:
+        if self._cloud is None:
+            self._cloud = cloudpickle.Pickler(io.BytesIO(), PROTOCOL)
+            self._cloud.globals_ref = self.namespaces
+        return self._cloud.reducer_override(obj)
+
+
+class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles code, and lists the data and the other definitions that it refers to."""
+
+    def __init__(self, subject: Any, definitions: Definitions) -> None:
+        self._buffer = io.BytesIO()
+        super().__init__(self._buffer, PROTOCOL)
+        self.globals_ref = definitions.namespaces
+        self._subject = subject
+        self._definitions = definitions
+        self._outside: list[Any] = []
+        self._captured: set[int] = set()  # containers that the graph may hold as well
+        self._note_captures(subject)
+
+    def pickle(self, obj: Any) -> tuple[bytes, list[Any]]:
+        self.dump(obj)
+        return self._buffer.getvalue(), self._outside
+
+    def persistent_id(self, obj: Any) -> int | None:
+        if obj is self._subject:
+            return stored.SELF
+        definitions = self._definitions
+        if id(obj) in definitions.references:
+            obj = definitions.refer(obj)
+        elif isinstance(obj, type):
+            if not definitions.is_by_value(obj):
+                return None
+            obj = definitions.refer(obj)
+        elif not self._is_data(obj):
+            self._note_captures(obj)
+            return None
+        self._outside.append(obj)
+        return len(self._outside) - 1
+
+    def _is_data(self, obj: Any) -> bool:
+        cls = type(obj)
+        if cls in _CONTAINERS:
+            namespaces = self._definitions.namespaces.values()
+            return id(obj) in self._captured or any(obj is space for space in namespaces)
+        if cls is self._subject or issubclass(cls, ModuleType):
+            return False
+        return str(cls.__module__).partition(".")[0] not in _CODE_PACKAGES
+
+    def _note_captures(self, obj: Any) -> None:
+        if type(obj) is FunctionType:
+            self._captured.update(id(obj.__globals__.get(name)) for name in obj.__code__.co_names)
+            self._captured.update(id(_contents(cell)) for cell in obj.__closure__ or ())
+
+
+def _contents(cell: Any) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return None
+
+
+def _token(cls: type) -> str:
+    """A name by which a class without one, such as a local class, is known if it comes home."""
+    if cls not in stored.TOKENS:
+        stored.TOKENS[cls] = os.urandom(12).hex()
+        stored.ORIGINALS[stored.TOKENS[cls]] = cls
+    return stored.TOKENS[cls]

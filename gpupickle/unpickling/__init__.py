@@ -1,0 +1,1 @@
+"""Run one pickle: its options, its names, the placement of its arrays, and safe mode."""

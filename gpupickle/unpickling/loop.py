@@ -1,0 +1,335 @@
+"""The opcode loop for pickles that need more than `find_class`.
+
+The C unpickler cannot be told to repair a state, to stand in for a class, or to say where it
+was when it failed. This one can, at the cost of being Python.
+"""
+
+import _compat_pickle
+import contextlib
+import copyreg
+import itertools
+import pickle
+import struct
+from collections.abc import Callable, Iterator
+from types import CodeType
+from typing import Any, ClassVar
+
+import numpy as np
+
+from gpupickle.arrays.devices import device_attributes
+from gpupickle.arrays.library import Held
+from gpupickle.errors import DamagedFileError, GPUPickleError, LoadError, TooLargeError, warn
+from gpupickle.files.source import Source
+from gpupickle.objects import stand_ins
+from gpupickle.objects.stand_ins import ENTRIES, ITEMS, Missing, StandIn, is_stand_in, name_of
+from gpupickle.registry import CALLS, REPAIRS, Become
+from gpupickle.unpickling import bytecode_version
+from gpupickle.unpickling.session import Session
+from gpupickle.unpickling.trust import name_of_code
+
+_PythonUnpickler: Any = pickle._Unpickler
+_OVERRIDDEN = (
+    *("reduce", "newobj", "newobj_ex", "build", "append", "appends", "setitem", "setitems"),
+    *("bytearray8", "frame", "pop"),
+)
+_LONGEST_PLACE = 8
+_DECODED = "Python 2 strings"
+
+
+class Machine(_PythonUnpickler):  # type: ignore[misc]
+    """Runs one pickle from a source. Everything it does to an object is a method to override."""
+
+    dispatch: ClassVar[dict[int, Callable[[Any], None]]] = dict(_PythonUnpickler.dispatch)
+
+    def __init__(
+        self,
+        source: Source,
+        session: Session,
+        persistent_load: Callable[[Any], Any] | None = None,
+        *,
+        repairs: bool = True,
+        placed: bool = False,
+    ) -> None:
+        """With `placed`, the pickle is a graph of ours, in which what names a device is marked."""
+        super().__init__(source)
+        self.source = source
+        self.session = session
+        self.repairs = repairs
+        self.placed = placed
+        self._persistent_load = persistent_load or session.policy.persistent_load
+        self._repairs: dict[type, list[Callable[[Any, Any], Any]]] = {}
+        self.read, self.readline = source.read, source.readline
+        self.metastack: list[list[Any]] = []
+        self.stack: list[Any] = []
+        self.append = self.stack.append
+        self.proto = 0
+
+    def load(self) -> Any:
+        read, dispatch = self.read, self.dispatch
+        try:
+            with self.running():
+                for _ in self.session.turns:
+                    if (opcode := read(1)) == pickle.STOP:
+                        return self.stack.pop()
+                    dispatch.get(opcode[0], _unknown_opcode)(self)
+            raise TooLargeError(
+                "it runs more pickle opcodes than the limit; "
+                "if that is expected, pass limits={'opcodes': ...}"
+            )
+        except (GPUPickleError, OSError):
+            raise
+        except Exception as error:
+            raise DamagedFileError(f"the pickle is damaged {self.place()}: {error!r}") from error
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Be the machine through which replacements call and build."""
+        outer, self.session.machine = self.session.machine, self
+        try:
+            with self.session.nested():
+                yield
+        finally:
+            self.session.machine = outer
+
+    def place(self) -> str:
+        """The keys and attributes that were being filled, as far as the stacks tell."""
+        keys = []
+        below: Any = None
+        for stack in (*self.metastack, self.stack):
+            if isinstance(below, dict):  # within SETITEMS, where keys and values alternate
+                keys += [key for key in stack[::2] if type(key) is str][-1:]
+            else:  # a lone SETITEM has its key right above its dict
+                pairs = itertools.pairwise(stack)
+                keys += [key for into, key in pairs if type(key) is str and isinstance(into, dict)]
+            below = stack[-1] if stack else None
+        path = ".".join(key[:40] for key in keys[-_LONGEST_PLACE:] if key != "_modules")
+        return f"at {path}" if path else f"near byte {self.source.position:,}"
+
+    # What a pickle can do
+
+    def find_class(self, module: str, qualname: str) -> Any:
+        if self.proto < 3:
+            modern = _compat_pickle.IMPORT_MAPPING.get(module, module), qualname
+            module, qualname = _compat_pickle.NAME_MAPPING.get((module, qualname), modern)
+        return self.session.find_class(module, qualname)
+
+    def persistent_load(self, pid: Any) -> Any:
+        if self._persistent_load is None:
+            raise LoadError(
+                f"it refers to an object outside the file {self.place()}; "
+                "subclass gpupickle.Unpickler and give it a persistent_load method"
+            )
+        return self._attempt("fetching a stored object", self._persistent_load, pid)
+
+    def call(self, function: Any, args: tuple[Any, ...]) -> Any:
+        if isinstance(function, type):
+            function = CALLS.named(name_of(function)) or function
+        if is_stand_in(function):
+            return stand_ins.construct(function, args, None, "call")
+        if function is CodeType and (writer := bytecode_version.foreign_writer(args)):
+            return self._lack_bytecode(writer, args)
+        try:
+            return self._attempt(f"calling {describe(function)}", function, *args)
+        except LoadError as error:
+            like = next(filter(is_stand_in, args), None)
+            if like is None or type(error) is not LoadError:
+                like = self._instead_of(function, error)
+            return stand_ins.construct(function, args, None, "call", like=like)
+
+    def _instead_of(self, code: Any, error: LoadError) -> StandIn:
+        """With missing="stub", what today's version of a library rejects is as good as missing."""
+        name = name_of_code(code)
+        if self.session.policy.missing != "stub" or type(error) is not LoadError:
+            raise error
+        if name is None or name[0].startswith("gpupickle.") or code is np.ndarray:
+            raise error  # these fail only over damage
+        warn(f"a stand-in takes the place of an object, because {error}")
+        return stand_ins.stand_in(*name)
+
+    def _lack_bytecode(self, writer: str, args: tuple[Any, ...]) -> Any:
+        name = next((arg for arg in reversed(args[8:13]) if type(arg) is str), "a function")
+        reason = f"stored as bytecode of {writer}, which {bytecode_version.HERE} cannot run"
+        self.session.lack_code("<code>", name, reason)
+        return stand_ins.stand_in("types", "CodeType")(*args)
+
+    def new(self, cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if is_stand_in(cls):
+            return stand_ins.construct(cls, args, kwargs, "new")
+        return self._attempt(f"making {describe(cls)}", lambda: cls.__new__(cls, *args, **kwargs))
+
+    def build(self, obj: Any, state: Any) -> Any:
+        """Give `obj` its state. Returns the object, or another that takes its place."""
+        what = f"restoring {describe(type(obj))}"
+        for repair in self._repairs_for(obj, state) if self.repairs else ():
+            state = self._attempt(what, repair, obj, state)
+            if type(state) is Become:
+                return state.value
+        if not (self.placed or self.session.policy.inert):
+            self._follow_texts(obj, state)
+        try:
+            self._attempt(what, self.set_state, obj, state)
+        except LoadError as error:
+            obj = stand_ins.construct(self._instead_of(type(obj), error), (), None, "new")
+            stand_ins.set_state(obj, state)
+        return obj
+
+    def set_state(self, obj: Any, state: Any) -> None:
+        if isinstance(obj, Missing):
+            stand_ins.set_state(obj, state)
+        elif not isinstance(obj, StandIn):
+            self.stack += (obj, state)
+            try:
+                _PythonUnpickler.load_build(self)
+            finally:
+                self.stack.pop()
+
+    def check_own(self, obj: Any) -> None:
+        """Refuse to modify `obj`, if the policy forbids it. For replacements that do that."""
+
+    def check_state(self, obj: Any, state: Any) -> None:
+        """The same for these attributes of it."""
+
+    def extend(self, obj: Any, items: list[Any]) -> None:
+        if isinstance(obj, Missing):
+            obj.__dict__.setdefault(ITEMS, []).extend(items)
+        elif hasattr(obj, "extend"):
+            obj.extend(items)
+        else:
+            for item in items:
+                obj.append(item)
+
+    def update(self, obj: Any, items: list[Any]) -> None:
+        """Set the items of a mapping from a list in which keys and values alternate."""
+        if isinstance(obj, Missing):
+            obj = obj.__dict__.setdefault(ENTRIES, {})
+        for key, value in zip(items[::2], items[1::2], strict=True):
+            obj[key.view(Held) if type(key) is np.ndarray else key] = value  # once a tensor
+
+    def _attempt(self, what: str, function: Callable[..., Any], /, *args: Any) -> Any:
+        try:
+            return function(*args)
+        except (GPUPickleError, MemoryError):
+            raise
+        except Exception as error:
+            if self.session.doomed:  # most likely over a stand-in; the list of those matters more
+                return stand_ins.stand_in("failed", "call")()
+            raise LoadError(f"{what} failed {self.place()}: {error!r}") from error
+
+    def _repairs_for(self, obj: Any, state: Any) -> list[Callable[[Any, Any], Any]]:
+        cls = type(obj)
+        if cls not in self._repairs:
+            self._repairs[cls] = REPAIRS.all_for(cls)
+        return REPAIRS.marked(state) + self._repairs[cls]
+
+    def _follow_texts(self, obj: Any, state: Any) -> None:
+        """Point device strings where the arrays went, at once if that is known by now."""
+        placement = self.session.placement
+
+        def follow_later(key: str, text: str) -> None:
+            target = placement.of_text(text) or text
+            if target != text and getattr(obj, key, None) == text:
+                object.__setattr__(obj, key, target)
+
+        for part in state if type(state) is tuple else (state,):
+            for key in device_attributes(part) if isinstance(part, dict) else ():
+                text, target = part[key], placement.of_text(part[key])
+                if target is None:
+                    self.session.later(lambda key=key, text=text: follow_later(key, text))  # type: ignore[misc]
+                else:
+                    part[key] = target
+
+    # Opcodes
+
+    def _decode_string(self, data: bytes) -> str | bytes:
+        """A Python 2 `str` may be text or binary. Latin-1 keeps what does not read as text."""
+        encoding = self.session.policy.encoding
+        if encoding == "bytes":
+            return data
+        try:
+            text = data.decode(encoding or "utf-8")
+        except UnicodeDecodeError:
+            return data.decode("latin-1")
+        if data.isascii() and text.isascii():
+            return text
+        if not encoding and not "".join(text.split()).isprintable():
+            return data.decode("latin-1")
+        self.session.notes.setdefault(_DECODED, {})[id(text)] = text, data
+        return text
+
+    def _instantiate(self, cls: Any, args: list[Any]) -> None:
+        constructed = args or not isinstance(cls, type) or hasattr(cls, "__getinitargs__")
+        self.append(self.call(cls, tuple(args)) if constructed else self.new(cls, (), {}))
+
+    def get_extension(self, code: int) -> None:
+        self.append(self.find_class(*copyreg._inverted_registry[code]))  # type: ignore[attr-defined]
+
+    def load_reduce(self) -> None:
+        function, args = self.stack[-2:]
+        if type(args) is not tuple:
+            args = tuple(args)
+        self.stack[-2:] = [self.call(function, args)]
+
+    def load_newobj(self) -> None:
+        cls, args = self.stack[-2:]
+        self.stack[-2:] = [self.new(cls, tuple(args), {})]
+
+    def load_newobj_ex(self) -> None:
+        cls, args, kwargs = self.stack[-3:]
+        self.stack[-3:] = [self.new(cls, tuple(args), dict(kwargs))]
+
+    def load_build(self) -> None:
+        state, obj = self.stack.pop(), self.stack[-1]
+        built = self.build(obj, state)
+        if built is not obj:
+            self.stack[-1] = built
+            slot = next((slot for slot in reversed(self.memo) if self.memo[slot] is obj), None)
+            self.memo.update({} if slot is None else {slot: built})
+
+    def load_append(self) -> None:
+        item = self.stack.pop()
+        self.extend(self.stack[-1], [item])
+
+    def load_appends(self) -> None:
+        items = self.pop_mark()
+        self.extend(self.stack[-1], items)
+
+    def load_setitem(self) -> None:
+        value, key = self.stack.pop(), self.stack.pop()
+        self.update(self.stack[-1], [key, value])
+
+    def load_setitems(self) -> None:
+        items = self.pop_mark()
+        self.update(self.stack[-1], items)
+
+    def load_bytearray8(self) -> None:
+        (nbytes,) = struct.unpack("<Q", self.read(8))
+        self.append(bytearray(self.read(nbytes)))  # read first: the size is the file's word
+
+    def load_frame(self) -> None:
+        """Frames only let a reader fetch ahead, which the source sees to."""
+        self.source.need(int.from_bytes(self.read(8), "little"))
+
+    def load_pop(self) -> None:
+        stand_ins.note_effect(self.stack[-1] if self.stack else None)
+        super().load_pop()
+
+    for _name in _OVERRIDDEN:
+        dispatch[getattr(pickle, _name.upper())[0]] = locals()[f"load_{_name}"]
+
+
+def raw_bytes(session: Session, value: Any) -> Any:
+    """The bytes that a Python 2 string was, for those who know it to be binary."""
+    if type(value) is not str:
+        return value
+    decoded = session.notes.get(_DECODED, {}).get(id(value))
+    return decoded[1] if decoded else value.encode("latin-1")
+
+
+def _unknown_opcode(machine: Machine) -> None:
+    raise DamagedFileError(f"the pickle has an unknown opcode {machine.place()}")
+
+
+def describe(value: Any) -> str:
+    if isinstance(value, type):
+        return name_of(value)
+    return str(getattr(value, "__qualname__", f"a {type(value).__name__}"))

@@ -1,0 +1,127 @@
+"""The opcode loop for a file that is not trusted.
+
+`find_class` decides only what a file may name. This also checks what it does with that.
+"""
+
+import copyreg
+import enum
+import pickle
+from collections import deque
+from collections.abc import Callable
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from typing import Any, ClassVar
+
+from gpupickle.errors import UnsafeError
+from gpupickle.files.source import Source
+from gpupickle.objects.stand_ins import is_stand_in
+from gpupickle.registry import GUARDS
+from gpupickle.unpickling.loop import Machine, describe
+from gpupickle.unpickling.session import Session
+
+_SHARED = (type, FunctionType, BuiltinFunctionType, MethodType, ModuleType, enum.Enum)
+_NEW: Any = copyreg.__newobj__, copyreg.__newobj_ex__  # type: ignore[attr-defined]
+_LARGEST_KEY = 10_000  # hashing a tuple recurses in C, with no limit of its own
+
+
+class Guard(Machine):
+    dispatch: ClassVar[dict[int, Callable[[Any], None]]] = dict(Machine.dispatch)
+
+    def call(self, function: Any, args: tuple[Any, ...]) -> Any:
+        if function is _NEW[0]:
+            return self.new(args[0], args[1:], {})
+        if function is _NEW[1]:
+            return self.new(args[0], tuple(args[1]), dict(args[2]))
+        return super().call(self._checked(function, args), args)
+
+    def new(self, cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not (is_stand_in(cls) or isinstance(cls, type)):
+            raise self._refusal(f"makes an instance of {describe(cls)}, which is not a class")
+        return super().new(self._checked(cls, (*args, *kwargs.items())), args, kwargs)
+
+    def build(self, obj: Any, state: Any) -> Any:
+        self.check_own(obj)
+        return super().build(obj, state)
+
+    def set_state(self, obj: Any, state: Any) -> None:
+        self.check_state(obj, state)
+        super().set_state(obj, state)
+
+    def extend(self, obj: Any, items: list[Any]) -> None:
+        self._check_container(obj, list | deque)
+        super().extend(obj, items)
+
+    def update(self, obj: Any, items: list[Any]) -> None:
+        self._check_container(obj, dict)
+        self._check_keys(items[::2])
+        super().update(obj, items)
+
+    def check_own(self, obj: Any) -> None:
+        """A file may change only what it has made."""
+        if not is_stand_in(obj) and (isinstance(obj, _SHARED) or id(obj) in self.session.vouched):
+            raise self._refusal(f"tries to modify {describe(obj)}")
+
+    def check_state(self, obj: Any, state: Any) -> None:
+        """An attribute that hid a method would be called in its place."""
+        for part in () if is_stand_in(obj) else state if type(state) is tuple else (state,):
+            for name, value in part.items() if isinstance(part, dict) else ():
+                hides = callable(value) and callable(getattr(type(obj), str(name), None))
+                if hides or name in ("__class__", "__dict__", "__setstate__"):
+                    raise self._refusal(f"tries to replace {describe(type(obj))}.{name}")
+
+    def _checked(self, function: Any, args: tuple[Any, ...]) -> Any:
+        """`function`, if it may be given these arguments."""
+        if is_stand_in(function):
+            return function
+        if id(function) not in self.session.vouched:
+            raise self._refusal(f"calls {describe(function)}, which is not an allowed name")
+        guard = GUARDS.named(name := self.session.vouched[id(function)][0])
+        if guard is None or guard(*args):
+            return function
+        if self.session.policy.inert or any(map(is_stand_in, args)):
+            return self.session.stand_in_for(name)
+        raise self._refusal(f"calls {name} as no pickler does")
+
+    def _check_container(self, obj: Any, kinds: Any) -> None:
+        self.check_own(obj)
+        if not (is_stand_in(obj) or isinstance(obj, kinds)):
+            raise self._refusal(f"adds items to {describe(type(obj))}")
+
+    def _check_keys(self, keys: list[Any]) -> None:
+        for key in keys:
+            parts = [key] if isinstance(key, tuple) else []
+            for part in parts:  # which grows
+                parts += [item for item in part if isinstance(item, tuple)]
+                if len(parts) > _LARGEST_KEY:
+                    raise self._refusal("has a key of too many nested tuples")
+
+    def _refusal(self, deed: str) -> UnsafeError:
+        return UnsafeError(f"it is not safe: {self.place()} it {deed}")
+
+    def load_dict(self) -> None:
+        items = self.pop_mark()
+        self.append({})
+        self.update(self.stack[-1], items)
+
+    def load_frozenset(self) -> None:
+        self._check_keys(self.stack)
+        super().load_frozenset()
+
+    def load_additems(self) -> None:
+        items = self.pop_mark()
+        self._check_container(self.stack[-1], set)
+        self._check_keys(items)
+        set.update(self.stack[-1], items)
+
+    dispatch[pickle.DICT[0]] = load_dict
+    dispatch[pickle.FROZENSET[0]] = load_frozenset
+    dispatch[pickle.ADDITEMS[0]] = load_additems
+
+
+def machine_for(
+    source: Source,
+    session: Session,
+    persistent_load: Callable[[Any], Any] | None = None,
+    **options: bool,
+) -> Machine:
+    """The opcode loop that this load's policy calls for. Every pickle, however nested, gets one."""
+    return (Machine if session.runs_code else Guard)(source, session, persistent_load, **options)

@@ -1,0 +1,63 @@
+"""What one safe load may import: the allow-list, and what its caller adds."""
+
+from collections.abc import Collection
+from typing import Any
+
+from gpupickle.errors import OptionError, UnsafeError, require
+from gpupickle.unpickling.allowed import ALLOWED, PRESETS, Name
+
+
+class Trust:
+    def __init__(self, trusted: Collection[Any]) -> None:
+        self.objects: dict[Name, Any] = {}  # the classes and functions that were given themselves
+        self.refused: dict[str, str] = {}  # each name that was not allowed, and a remark
+        self._names: set[Name] = set()
+        self._dotted: set[str] = set()
+        if isinstance(trusted, str) or not isinstance(trusted, Collection):
+            raise _bad(trusted)
+        for entry in trusted:
+            self._add(entry)
+
+    def _add(self, entry: Any) -> None:
+        if not isinstance(entry, str):
+            if name_of_code(entry) is None:
+                raise _bad(entry)
+            self.objects[entry.__module__, entry.__qualname__] = entry
+        elif entry in PRESETS:
+            require(entry, f"the {entry!r} preset", {"sklearn": "scikit-learn"}.get(entry))
+            self._names.update(PRESETS[entry]())
+        elif "." in entry and "*" not in entry:
+            self._dotted.add(entry)
+        else:
+            raise _bad(entry)
+
+    def allows(self, module: str, qualname: str) -> bool:
+        name = module, qualname
+        listed = name in ALLOWED or name in self._names or name in self.objects
+        return listed or f"{module}.{qualname}" in self._dotted
+
+    def complaint(self) -> UnsafeError:
+        names = sorted(self.refused)
+        lines = [
+            f"    {name!a}," + (f"  # {self.refused[name]}" if self.refused[name] else "")
+            for name in names
+        ]
+        presets = [preset for preset in PRESETS if any(n.startswith(f"{preset}.") for n in names)]
+        return UnsafeError(
+            "safe mode does not allow these names. Any of them could run code, so add only "
+            "those that you know and trust:\ntrusted=[\n" + "\n".join(lines) + "\n]"
+            + "".join(f"\nThe preset {p!r} in that list allows stock {p} classes." for p in presets)
+        )  # fmt: skip
+
+
+def name_of_code(obj: Any) -> Name | None:
+    """The name under which a class or function is pickled."""
+    module, qualname = getattr(obj, "__module__", None), getattr(obj, "__qualname__", None)
+    return (module, qualname) if isinstance(module, str) and isinstance(qualname, str) else None
+
+
+def _bad(entry: Any) -> OptionError:
+    return OptionError(
+        "trusted must be a list of classes, functions, exact dotted names and the presets "
+        f"{', '.join(map(repr, PRESETS))}; {entry!r} will not do"
+    )

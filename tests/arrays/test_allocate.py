@@ -1,0 +1,59 @@
+"""Loaded arrays lie side by side, and yet each lives and dies on its own."""
+
+import gc
+import pickle
+import sys
+
+import numpy as np
+import pytest
+
+import gpupickle
+from gpupickle.arrays.memory import address_of
+from tests.support.workers import fresh, script
+
+MIB = 1 << 20
+SIZES = [100_001, 3 * MIB + 7, 65_536, 70_000, 5 * MIB, 90_003]
+
+
+def saved():
+    return gpupickle.dumps([np.full(n, i + 1, np.uint8) for i, n in enumerate(SIZES)])
+
+
+@pytest.mark.parametrize("kept", range(len(SIZES)))
+@pytest.mark.parametrize("view", [np.ravel, memoryview, np.frombuffer, lambda a: a.view(np.matrix)])
+def test_any_view_outlives_its_array_and_the_neighbours(kept, view):
+    array = gpupickle.loads(saved())[kept]
+    assert address_of(array) % 64 == 0
+    survivor = view(array[: array.size // 8 * 8])
+    del array
+    gc.collect()
+    assert set(survivor.tobytes()) == {kept + 1}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_one_array_does_not_keep_the_others_memory():
+    def resident():
+        with open("/proc/self/statm") as file:
+            return int(file.read().split()[1]) * 4096
+
+    def run():
+        arrays = gpupickle.loads(gpupickle.dumps([np.ones(MIB, np.uint8) for _ in range(100)]))
+        before = resident()
+        del arrays[1:]
+        return before - resident(), int(arrays[0].sum())
+
+    freed, total = fresh(run)
+    assert freed > 90 * MIB and total == MIB
+
+
+def test_an_exit_handler_can_still_save_them(tmp_path):
+    (tmp_path / "in").write_bytes(saved())
+    source = """
+import atexit, sys
+atexit.register(lambda: gpupickle.dump(arrays, sys.argv[2]))
+import gpupickle
+arrays = gpupickle.load(sys.argv[1])
+"""
+    script(source, tmp_path / "in", tmp_path / "out")
+    again = pickle.loads((tmp_path / "out").read_bytes())
+    assert [set(array.tobytes()) for array in again] == [{i + 1} for i in range(len(SIZES))]
