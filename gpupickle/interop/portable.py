@@ -6,15 +6,12 @@ that no wrapper can reach, such as a `pickle.load` that was imported by name bef
 """
 
 import contextlib
-import contextvars
 import copyreg
-import functools
 import importlib
 import io
 import os
 import pickle
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -28,13 +25,13 @@ from gpupickle.format.framing import begins_ours
 from gpupickle.imports import is_importable
 from gpupickle.interop.portable_load import follow_devices
 from gpupickle.loading import load
+from gpupickle.patching import Patcher
 from gpupickle.registry import PATCHES, REDUCERS, activate
 from gpupickle.saving import write_graph
 from gpupickle.saving.pickler import Graph, Hooks, pickle_graph
 from gpupickle.unpickling.placement import AMBIENT, AUTO, Placement
 from gpupickle.unpickling.session import Session, active_session
 
-_INSIDE = contextvars.ContextVar("portable", default=False)
 _LIBRARIES = ("torch", "cupy")
 _EXTENSIONS = {"z": "zlib", "gz": "gzip", "bz2": "bz2", "xz": "xz", "lzma": "lzma", "lz4": "lz4"}
 
@@ -49,55 +46,15 @@ def portable(device: Any = AUTO) -> Iterator[None]:
     :param device: as for `load`. By default, that of the enclosing block.
     """
     Placement(device)  # to refuse a bad one now
-    with _PATCHER.installed():
-        inside = _INSIDE.set(True)
+    with _PATCHER.block():
         ambient = AMBIENT.set(AMBIENT.get() if device is AUTO else device)
         try:
             yield
         finally:
             AMBIENT.reset(ambient)
-            _INSIDE.reset(inside)
 
 
-class Patcher:
-    """The changes to other libraries, which stand while any thread is in a block."""
-
-    def __init__(self) -> None:
-        self._lock = threading.RLock()
-        self._blocks = 0
-        self.undo = contextlib.ExitStack()
-
-    @contextlib.contextmanager
-    def installed(self) -> Iterator[None]:
-        try:
-            with self._lock:
-                self._blocks += 1
-                if self._blocks == 1:
-                    self._install()
-            yield
-        finally:
-            with self._lock:
-                self._blocks -= 1
-                if not self._blocks:
-                    self.undo.close()
-
-    @staticmethod
-    def is_active() -> bool:
-        return _INSIDE.get()
-
-    def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-        """Inside a block, call `wrapper(original, ...)` in place of a module's function."""
-        original = getattr(owner, name)
-
-        @functools.wraps(original)
-        def wrapped(*args: Any, **kwargs: Any) -> Any:
-            return (
-                wrapper(original, *args, **kwargs) if _INSIDE.get() else original(*args, **kwargs)
-            )
-
-        setattr(owner, name, wrapped)
-        self.undo.callback(setattr, owner, name, original)
-
+class _PicklingPatcher(Patcher):
     def reduce(self, cls: type, reducer: Callable[[Any], Any]) -> None:
         """Inside a block, have every pickler use `reducer` for `cls` and its subclasses."""
         table = copyreg.dispatch_table
@@ -105,7 +62,7 @@ class Patcher:
 
         def reduce(obj: Any) -> Any:
             copying = sys._getframe(1).f_globals.get("__name__") == "copy"  # which keeps devices
-            reduced = reducer(obj) if _INSIDE.get() and not copying else None
+            reduced = reducer(obj) if self.is_active() and not copying else None
             if type(reduced) is tuple:
                 return reduced
             return earlier(obj) if earlier else obj.__reduce_ex__(2)
@@ -120,22 +77,23 @@ class Patcher:
         """Make what names a device follow the arrays that a library's own loader gives."""
         self.wrap(owner, name, _load_and_follow)
 
-    def _install(self) -> None:
-        self.wrap(pickle, "load", _load)
-        self.wrap(pickle, "loads", _loads)
-        self.wrap(pickle, "dump", _dump)
-        self.wrap(pickle, "dumps", _dumps)
-        if is_importable("joblib"):
-            self.wrap(importlib.import_module("joblib"), "load", _joblib_load)
-            self.wrap(importlib.import_module("joblib"), "dump", _joblib_dump)
-        for library in filter(is_importable, _LIBRARIES):
-            activate(library)
-            PATCHES.builtin[library](self)
-        for cls, reducer in REDUCERS.user_classes().items():
-            self.reduce(cls, reducer)
+
+def _install(patcher: Any) -> None:
+    patcher.wrap(pickle, "load", _load)
+    patcher.wrap(pickle, "loads", _loads)
+    patcher.wrap(pickle, "dump", _dump)
+    patcher.wrap(pickle, "dumps", _dumps)
+    if is_importable("joblib"):
+        patcher.wrap(importlib.import_module("joblib"), "load", _joblib_load)
+        patcher.wrap(importlib.import_module("joblib"), "dump", _joblib_dump)
+    for library in filter(is_importable, _LIBRARIES):
+        activate(library)
+        PATCHES.builtin[library](patcher)
+    for cls, reducer in REDUCERS.user_classes().items():
+        patcher.reduce(cls, reducer)
 
 
-_PATCHER = Patcher()
+_PATCHER = _PicklingPatcher(_install)
 
 # Loading
 

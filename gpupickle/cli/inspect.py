@@ -1,7 +1,16 @@
-"""Print what `inspect` found."""
+"""``gpupickle inspect``."""
 
+import argparse
+import json
 import sys
 from typing import Any
+
+import gpupickle
+from gpupickle.cli.arguments import add_reading_options, reading_options
+from gpupickle.cli.output import for_each_file, printable
+
+SUMMARY = "list what a file holds and needs"
+EXAMPLES = ["model.pkl", "--json s3://bucket/model.pt"]
 
 _SHORT_TABLE = 12
 _SHORT_LIST = 4
@@ -9,11 +18,25 @@ _WIDTH = 80
 _LABEL = 10
 
 
-def printable(text: object) -> str:
-    """Text from a file, without anything that a terminal would act on or cannot show."""
-    safe = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
-    encoding = sys.stdout.encoding or "ascii"
-    return safe.encode(encoding, "backslashreplace").decode(encoding)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("files", nargs="+", metavar="FILE", help="a path or a URL")
+    parser.add_argument("--all", action="store_true", help="list every array and name")
+    parser.add_argument("--json", action="store_true", help="print everything, as JSON")
+    add_reading_options(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    reports = []
+
+    def inspect(file: str) -> None:
+        reports.append(gpupickle.inspect(file, **reading_options(arguments)))
+        if not arguments.json:
+            _show(reports[-1], whole=arguments.all, first=len(reports) == 1)
+
+    status = for_each_file(arguments.files, inspect)
+    if arguments.json and reports:
+        print(json.dumps(reports if len(arguments.files) > 1 else reports[0], indent=2))
+    return status
 
 
 def _size(nbytes: float) -> str:
@@ -29,7 +52,7 @@ def _listed(names: list[str], whole: bool) -> str:
     return ", ".join(names if more <= 0 else [*names[:_SHORT_LIST], f"and {more} more"])
 
 
-def show(report: dict[str, Any], *, whole: bool, first: bool) -> None:
+def _show(report: dict[str, Any], *, whole: bool, first: bool) -> None:
     from rich.console import Console
     from rich.table import Column, Table
     from rich.text import Text

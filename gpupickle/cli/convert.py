@@ -1,0 +1,57 @@
+"""``gpupickle convert``."""
+
+import argparse
+import sys
+
+import gpupickle
+from gpupickle.cli.arguments import add_reading_options, pair, reading_options
+from gpupickle.cli.output import for_each_file, printable
+from gpupickle.files.compression import CODECS
+
+SUMMARY = "write a portable pickle, or the weights alone"
+EXAMPLES = [
+    "gpu.pkl portable.pkl",
+    "--unwrap checkpoint.pt weights.safetensors",
+    "old.pkl new.pkl --rename __main__.Net=nets.Net",
+    "multi_gpu.h5 single.h5",
+]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("src", metavar="SRC", help="a path or a URL")
+    parser.add_argument("dst", metavar="DST", help="ends in .pkl, .safetensors, .npz or .h5")
+    parser.add_argument("--unwrap", action="store_true", help="remove torch's multi-GPU wrappers")
+    parser.add_argument(
+        "--rename",
+        type=pair,
+        action="append",
+        default=[],
+        metavar="OLD=NEW",
+        help="rename a class or a module; may be repeated",
+    )
+    parser.add_argument(
+        "--compress",
+        nargs="?",
+        const="gzip",
+        choices=list(CODECS),
+        metavar="CODEC",
+        help=f"{', '.join(CODECS)}; gzip if none is given",
+    )
+    parser.add_argument("--force", action="store_true", help="replace DST if it exists")
+    parser.add_argument(
+        "--keras", type=int, choices=(2, 3), default=3, help="write for Keras 3, or 2 for tf_keras"
+    )
+    parser.add_argument("--architecture", metavar="JSON", help="for a Keras weights-only file")
+    add_reading_options(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    names = ("unwrap", "compress", "force", "keras", "architecture")
+    options = {name: getattr(arguments, name) for name in names} | reading_options(arguments)
+    options |= {"rename": dict(arguments.rename), "progress": sys.stderr.isatty()}
+
+    def convert(src: str) -> None:
+        gpupickle.convert(src, arguments.dst, **options)
+        print(f"wrote {printable(arguments.dst)}")
+
+    return for_each_file([arguments.src], convert)
