@@ -69,11 +69,22 @@ _NAMES = {
     "tools.weights": ["set_weights", "weights"],
     "registry": ["register_array", "register_reducer", "register_replacement"],
     "saving": ["Pickler", "dump", "dumps"],
-    "interop.transport": ["open_parcel"],  # not public, but 0.1.0 stored it: see `old_names`
+    "stored": ["open_parcel"],  # not public: files of 0.1.0 reach it through `old_names`
     "objects.unwrap": ["unwrap"],
 }
 
+
+def _publish(value: Any) -> Any:
+    """Have files name a public class or function by this package, so that its module can move."""
+    if value.__name__ in __all__ and value.__name__ != "PortableNet":
+        value.__module__ = __name__
+    return globals().setdefault(value.__name__, value)
+
+
 old_names.keep_importable()
+for _name in __all__:
+    if isinstance(globals().get(_name), type):
+        _publish(globals()[_name])
 
 
 def __getattr__(name: str) -> Any:
@@ -81,8 +92,7 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"{__name__}.{name}")
     for module, names in _NAMES.items():
         if name in names:
-            globals()[name] = getattr(importlib.import_module(f"{__name__}.{module}"), name)
-            return globals()[name]
+            return _publish(getattr(importlib.import_module(f"{__name__}.{module}"), name))
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -8,8 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 from gpupickle.errors import require
-from gpupickle.interop.transport import Packer, open_parcel
-from gpupickle.objects.walk import ATOMS
+from gpupickle.interop.transport import pack
+from gpupickle.objects.attributes import ATOMS
+from gpupickle.stored import open_parcel
 
 __all__ = ["setup"]
 
@@ -37,18 +38,20 @@ class _Plugin(distributed.WorkerPlugin):  # type: ignore[name-defined,misc]
 
 @functools.cache
 def _install() -> None:
-    """A serialization family would not do: Dask gives one the items of a container one by one,
-    which loses their ties, and spilling and transfers between workers never ask a new one.
+    """Patch Dask to serialize each object whole.
+
+    A serialization family would not do: Dask gives one the items of a container one by one, which
+    loses their ties, and spilling and transfers between workers never ask a new one.
     """
     serialize = _serialize.serialize
 
     def serialize_whole(obj: Any, *args: Any, **options: Any) -> Any:
         if _WITHIN.get():
             return serialize(obj, *args, **options)
-        packer = Packer(obj.data if isinstance(obj, _serialize.Serialize) else obj, _ENGINE)
+        packed = pack(obj.data if isinstance(obj, _serialize.Serialize) else obj, _ENGINE)
         token = _WITHIN.set(True)
         try:
-            return serialize(packer.pack() if packer.is_needed else obj, *args, **options)
+            return serialize(packed or obj, *args, **options)
         finally:
             _WITHIN.reset(token)
 
@@ -63,11 +66,8 @@ def _opener(key: Any, obj: Any) -> Any:
 
     The scheduler unpickles graphs. What is inside a task's bytes stays packed until it runs.
     """
-    packer = Packer(obj, _ENGINE)
-    if not packer.is_needed:
-        return None
-    parcel = packer.pack()
-    return _tasks.Task(key, functools.partial(open_parcel, parcel.data, parcel.outside))
+    packed = pack(obj, _ENGINE)
+    return packed and _tasks.Task(key, functools.partial(open_parcel, packed.data, packed.outside))
 
 
 def _reduce_data(node: Any) -> Any:

@@ -1,11 +1,14 @@
 """The errors and the warning, and helpers that word them alike everywhere."""
 
+import contextlib
 import importlib
 import os
 import pickle
 import sys
 import warnings
+from collections.abc import Iterator
 from types import FrameType, ModuleType
+from typing import Any
 
 
 class GPUPickleError(pickle.PickleError):
@@ -22,12 +25,6 @@ class LoadError(GPUPickleError, pickle.UnpicklingError):
 
 class DamagedFileError(LoadError):
     """A file is truncated, fails a checksum or contradicts itself."""
-
-    @classmethod
-    def in_arrays(cls, names: list[str], otherwise: str) -> "DamagedFileError":
-        more = f" and {len(names) - 8} more" if names[8:] else ""
-        what = f"array {', '.join(map(repr, names[:8]))}{more}" if names else otherwise
-        return cls(f"it is damaged: {what} fails its checksum")
 
 
 class DeviceError(LoadError):
@@ -102,3 +99,16 @@ def require(module: str, purpose: str, distribution: str | None = None) -> Modul
         distribution = distribution or module.partition(".")[0]
         message = f"{purpose} needs {distribution}: pip install {distribution}"
         raise MissingExtraError(message) from error
+
+
+@contextlib.contextmanager
+def as_damage(what: str, symptoms: Any = Exception) -> Iterator[None]:
+    """Turn a parser's errors into a `DamagedFileError`. Those of the system pass through."""
+    try:
+        yield
+    except (GPUPickleError, MemoryError):
+        raise
+    except symptoms as error:
+        if isinstance(error, OSError) and error.errno:
+            raise
+        raise DamagedFileError(f"{what}: {type(error).__name__}: {error!s:.200}") from error

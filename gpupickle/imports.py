@@ -1,6 +1,7 @@
 """Look things up by name: by importing them, or without running anything."""
 
 import importlib
+import operator
 import sys
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
@@ -40,7 +41,21 @@ def is_importable(package: str) -> bool:
 
 
 def import_name(module: str, qualname: str) -> Any:
-    found = importlib.import_module(module)
-    for name in qualname.split("."):
-        found = getattr(found, name)
-    return found
+    return operator.attrgetter(qualname)(importlib.import_module(module))
+
+
+def name_of_code(obj: Any) -> tuple[str, str] | None:
+    """The module and the qualified name under which a class or function is pickled."""
+    module, qualname = getattr(obj, "__module__", None), getattr(obj, "__qualname__", None)
+    return (module, qualname) if isinstance(module, str) and isinstance(qualname, str) else None
+
+
+def dotted_name(value: Any) -> str:
+    """The full name of a class, or of an object's class."""
+    cls = value if isinstance(value, type) else type(value)
+    return f"{cls.__module__}.{cls.__qualname__}"
+
+
+def package_of(value: Any) -> str:
+    """The top-level package in which a class or function was defined."""
+    return str(value.__module__).partition(".")[0]

@@ -5,7 +5,7 @@ from types import FunctionType
 from typing import Any
 
 from gpupickle.errors import require
-from gpupickle.interop.transport import Packer
+from gpupickle.interop.transport import pack
 
 __all__ = ["setup"]
 
@@ -21,13 +21,12 @@ def setup() -> None:
     pickler = require("ray.cloudpickle.cloudpickle", "gpupickle.ray").Pickler
     dump = pickler.dump
 
-    def dump_parcel(self: Any, obj: Any) -> Any:
+    def dump_packed(self: Any, obj: Any) -> Any:
         if isinstance(obj, type | FunctionType):
             return dump(self, _Code(obj))
-        packer = Packer(obj, ("ray",))
-        return dump(self, packer.pack() if packer.is_needed else obj)
+        return dump(self, pack(obj, ("ray",)) or obj)
 
-    pickler.dump = dump_parcel
+    pickler.dump = dump_packed
 
 
 class _Code:

@@ -1,10 +1,9 @@
-"""The tables through which users and backends teach gpupickle about types and names."""
+"""What backends and users have registered: rules for types, for pickled names and for packages."""
 
 import functools
 import importlib
 import operator
-import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -14,142 +13,27 @@ from gpupickle.arrays.library import Library, Registered
 from gpupickle.arrays.record import Record
 from gpupickle.errors import OptionError
 from gpupickle.format.strides import Array
-from gpupickle.imports import is_importable
+from gpupickle.imports import dotted_name, imported, is_importable
 
-T = TypeVar("T")
+R = TypeVar("R", "TypeRule", "NameRule", "Backend")
 F = TypeVar("F")
 
-# The top-level package of a name, and the backend that knows about it.
-BACKENDS = {
-    "numpy": "numpy",
-    "ml_dtypes": "numpy",
-    "torch": "torch",
-    "torch_utils": "torch",
-    "skorch": "skorch",
-    "cupy": "cupy",
-    "cupyx": "cupy",
-    "jax": "jax",
-    "jaxlib": "jax",
-    "keras": "keras",
-    "tf_keras": "keras",
-    "tensorflow": "keras",
-    "theano": "theano",
-    "lasagne": "theano",
-    "nolearn": "theano",
-    "pygpu": "theano",
-    "chainer": "chainer",
-    "cuml": "cuml",
-    "gnumpy": "gnumpy",
-    "sklearn": "sklearn",
-    "joblib": "joblib",
-    "dill": "dill",
-    "__builtin__": "python",
-    "functools": "python",
-    "pathlib": "python",
-    "builtins": "python",
-    "copyreg": "python",
-    "collections": "python",
-    "_codecs": "python",
-    "_operator": "python",
-    "gpupickle": "python",
+# The module in `gpupickle.backends` for each top-level package.
+_BACKEND_OF = {
+    **{name: name for name in ("chainer", "cuml", "dill", "gnumpy", "joblib", "sklearn", "skorch")},
+    **dict.fromkeys(("numpy", "ml_dtypes"), "numpy"),
+    **dict.fromkeys(("torch", "torch_utils"), "torch"),
+    **dict.fromkeys(("cupy", "cupyx"), "cupy"),
+    **dict.fromkeys(("jax", "jaxlib"), "jax"),
+    **dict.fromkeys(("keras", "tf_keras", "tensorflow"), "keras"),
+    **dict.fromkeys(("theano", "lasagne", "nolearn", "pygpu"), "theano"),
+    **dict.fromkeys(("builtins", "__builtin__", "collections", "copyreg", "functools"), "python"),
+    **dict.fromkeys(("pathlib", "_codecs", "_operator", "gpupickle"), "python"),
 }
+DEVICE_LIBRARIES = ("torch", "cupy", "jax", "pygpu")  # the packages that have device arrays
 
-# Keys that mark a state as a package's, whatever the class that holds it is called.
-MARKERS = {
-    "_parameters": "torch",
-    "_all_weights": "torch",
-    "param_groups": "torch",
-    "cuda_dependent_attributes_": "skorch",
-    "__cuda_dependent_attributes__": "skorch",
-    "_persistent": "chainer",
-    "input_layer": "lasagne",
-    "input_layers": "lasagne",
-    "train_history_": "nolearn",
-    "portable_net": "gpupickle",
-}
-
-_activated: set[str] = set()
-
-
-def activate(name: str) -> None:
-    """Import the backend for a dotted name's package, if there is one."""
-    backend = BACKENDS.get(name.partition(".")[0])
-    if backend is not None and backend not in _activated:
-        importlib.import_module(f"gpupickle.backends.{backend}")
-        _activated.add(backend)
-
-
-def dotted_name(cls: type) -> str:
-    return f"{cls.__module__}.{cls.__qualname__}"
-
-
-class Table(Generic[T]):
-    """Values by class or dotted name. A lookup first imports the backend for that package."""
-
-    def __init__(self) -> None:
-        self.user: dict[type | str, T] = {}
-        self.builtin: dict[str, T] = {}
-
-    def add(self, *names: str) -> Callable[[F], F]:
-        """A decorator for backends. A class goes by its `__module__` and `__qualname__`."""
-
-        def decorate(value: Any) -> Any:
-            self.builtin.update(dict.fromkeys(names, value))
-            return value
-
-        return decorate
-
-    def named(self, name: str, default: Any = None) -> T | None:
-        if name in self.user:
-            return self.user[name]
-        activate(name)
-        return self.builtin.get(name, default)
-
-    def user_classes(self) -> dict[type, T]:
-        """What users have registered, by class, as far as those have been imported."""
-        found = {_imported(key): value for key, value in list(self.user.items())}
-        return {cls: value for cls, value in found.items() if cls is not None}
-
-    def users_for(self, cls: type) -> list[T]:
-        """What users have registered for a class and its bases, nearest first."""
-        if not self.user:
-            return []
-        users = self.user_classes()
-        found = (users.get(base, self.user.get(dotted_name(base))) for base in cls.__mro__)
-        return [value for value in found if value is not None]
-
-    def all_for(self, cls: type) -> list[T]:
-        """The values for a class and its bases: users' first, and nearest first."""
-        found: list[T | None] = [*self.users_for(cls)]
-        for base in cls.__mro__:
-            name = dotted_name(base)
-            activate(name)
-            found.append(self.builtin.get(name))
-        return [value for value in found if value is not None]
-
-    def for_class(self, cls: type) -> T | None:
-        return next(iter(self.all_for(cls)), None)
-
-    def lookup(self) -> Callable[[type], T | None]:
-        """`for_class` with a memory, for one walk, during which nothing is registered."""
-        return functools.cache(self.for_class)
-
-    def marked(self, state: Any) -> list[T]:
-        """The values that were added as "package.key" for the markers among a state's keys."""
-        markers = MARKERS.items() if isinstance(state, dict) else ()
-        found = [self.named(f"{package}.{key}") for key, package in markers if key in state]
-        return [value for value in found if value is not None]
-
-
-def _imported(key: type | str) -> type | None:
-    """The class that a public name such as "torch.nn.Linear" stands for, if it is imported."""
-    if isinstance(key, type):
-        return key
-    package, *path = key.split(".")
-    found: object = sys.modules.get(package)
-    for name in path:
-        found = getattr(found, name, None)
-    return found if isinstance(found, type) else None
+Path = tuple[Any, ...]  # the keys and indices that lead into a state
+State = dict[str, Any]
 
 
 class StateHooks(NamedTuple):
@@ -164,9 +48,9 @@ class Part(NamedTuple):
 
     name: str  # may be dotted, or empty
     value: Any
-    aside: bool = False  # not a weight: optimizer state, a cache, a history
+    not_a_weight: bool = False  # as optimizer state, a cache and a history are not
     replace: Callable[[Any], None] | None = None  # puts another value in its place
-    named: bool = False  # its weights are among its holder's parts, so it needs no namer
+    named: bool = False  # its weights are among its holder's parts, so its own rule is not asked
 
 
 class Accessor(NamedTuple):
@@ -180,56 +64,146 @@ class Accessor(NamedTuple):
     refusal: Callable[[Any], str | None] = lambda _: None  # why this one cannot be written
 
 
-# Saving. A reducer returns a reduce tuple, a form from `records`, or NotImplemented.
-REDUCERS: Table[Callable[[Any], Any]] = Table()
-# (obj, state) -> state: edits to a copy of the dict that an object's own reduction gives.
-STATE_EDITS: Table[Callable[[Any, dict[str, Any]], dict[str, Any]]] = Table()
-STATE_HOOKS: Table[StateHooks] = Table()
-
-# Loading. What a pickled name stands for: always, or else only when it is not to be had.
-REPLACEMENTS: Table[Any] = Table()
-FALLBACKS: Table[Any] = Table()
-# What is done in place of calling a class, whose name otherwise still stands for itself.
-CALLS: Table[Callable[..., Any]] = Table()
-# The replacements that a resolver gives, so that one that is saved again gets its name back.
-STANDS_FOR: Table[Any] = Table()
-# By top-level package: (module, qualname) -> what the name stands for, or NotImplemented.
-RESOLVERS: Table[Callable[[str, str], Any]] = Table()
-# For other tools' files, by class or by marker: (obj, state) -> the state to set, or a
-# `Become`. `obj` may be a stand-in.
-REPAIRS: Table[Callable[[Any, Any], Any]] = Table()
-# By name, where a file's code is not trusted: (*args) -> whether it may be called with them.
-GUARDS: Table[Callable[..., bool]] = Table()
-LIBRARIES: Table[Library] = Table()
-# By the kind of a `Bound`: (on_host, device, extra) -> the value for this load.
-BINDINGS: Table[Callable[[Any, str, Any], Any]] = Table()
-
-# For `portable()`. By library: (patcher) -> None, to install its hooks.
-PATCHES: Table[Callable[[Any], None]] = Table()
-# By class: a `Bound` that is to take a loaded object's place, or a dict of them by attribute.
-FOLLOWERS: Table[Callable[[Any], Any]] = Table()
-
-# Weights. A namer, by class or by marker, gives an object's parts as its users know them.
-NAMERS: Table[Callable[[Any], Iterable[Part]]] = Table()
-ACCESSORS: Table[Accessor] = Table()
-# (model, weights, the mapping that they came from) -> the weights as that model needs them.
-FITTERS: Table[Callable[[Any, dict[str, Array], object], dict[str, Array]]] = Table()
-# By class: what a wrapper, live or a stand-in, wraps.
-WRAPPERS: Table[Callable[[Any], Any]] = Table()
-
-
-def replaced_name(code: Any) -> str | None:
-    """The name in whose place a load put one of our backends' classes or functions."""
-    if not str(code.__module__).startswith("gpupickle.backends."):
-        return None
-    known = {**REPLACEMENTS.builtin, **STANDS_FOR.builtin}
-    return next((name for name, replacement in known.items() if replacement is code), None)
-
-
-class Become(NamedTuple):
-    """A repair's answer that the object is to be replaced, in place of being given a state."""
+class ReplaceWith(NamedTuple):
+    """What a repair returns to put another object in the place of the one being loaded."""
 
     value: Any
+
+
+class Placeholder:
+    """What a backend loads in place of a library's object, until the object's state arrives."""
+
+    def finish(self, state: Any) -> Any:
+        """Return the real object."""
+        raise NotImplementedError
+
+
+class TypeRule(NamedTuple):
+    """How to treat a class and its subclasses.
+
+    A tuple gathers the functions of all of a class's bases, nearest first. For any other field
+    the nearest base that has one wins.
+    """
+
+    # obj -> a reduce tuple, a `Record`, a recipe, or NotImplemented to leave it to the next.
+    reduce: tuple[Callable[[Any], Any], ...] = ()
+    # (obj, a copy of its state) -> the state to save.
+    edit_state: tuple[Callable[[Any, State], State], ...] = ()
+    state_hooks: StateHooks | None = None
+    # attributes -> a `DeviceValue` for each path that depends on a device. Serves every route.
+    device_fields: tuple[Callable[[State], Mapping[Path, Any]], ...] = ()
+    # For a class of devices, in what another unpickler has built: obj -> a `DeviceValue`.
+    as_device_value: Callable[[Any], Any] | None = None
+    # (obj or its stand-in, a state from another tool's file) -> a state, or a `ReplaceWith`.
+    repair: tuple[Callable[[Any, Any], Any], ...] = ()
+    # The same, for any file that is not trusted. It makes a state harmless, or raises.
+    screen: tuple[Callable[[Any, Any], Any], ...] = ()
+    # obj or its stand-in -> its parts, named as its users know them.
+    parts: Callable[[Any], Iterable[Part]] | None = None
+    accessor: Accessor | None = None
+    # (model, weights, the mapping that they came from) -> the weights as that model needs them.
+    fit: Callable[[Any, dict[str, Array], object], dict[str, Array]] | None = None
+    # A wrapper or its stand-in -> what it wraps.
+    inner: Callable[[Any], Any] | None = None
+    is_users: bool = False  # whether a user has registered the class
+
+
+class NameRule(NamedTuple):
+    """What a dotted name in a file means."""
+
+    use: Any = NotImplemented  # what it always stands for
+    fallback: Any = NotImplemented  # what it stands for where it cannot or may not be imported
+    call: Callable[..., Any] | None = None  # for a class: what is done in place of calling it
+    guard: Callable[..., bool] | None = None  # (*args) -> whether an untrusted file may call it so
+    # For the kind of a `DeviceValue`: (on_host, device, extra) -> the value in this load.
+    bind: Callable[[Any, str, Any], Any] | None = None
+
+
+class Backend(NamedTuple):
+    """What a backend knows about a top-level package."""
+
+    library: Library | None = None  # makes its arrays
+    resolve: Callable[[str, str], Any] | None = None  # (module, qualname) -> it, or NotImplemented
+    readers: Mapping[str, Callable[..., Any]] = {}  # of its own kinds of file, by their names
+    patch: Callable[[Any], None] | None = None  # (patcher) -> None, for `portable()`
+    redirect: Callable[[Any], None] | None = None  # the same, for `redirect()`
+
+
+class Rules(Generic[R]):
+    """Records by dotted name. A lookup first imports the backend for the name's package."""
+
+    def __init__(self, empty: R) -> None:
+        self._empty: R = empty
+        self._builtin: dict[str, R] = {}
+        self.user: dict[type | str, R] = {}
+
+    def add(self, field: str, *names: str) -> Callable[[F], F]:
+        """A decorator with which a backend sets one field of the record for each name."""
+
+        def decorate(value: Any) -> Any:
+            for name in names:
+                rule = self._builtin.get(name, self._empty)
+                known: Any = getattr(rule, field)
+                change: Any = {field: (*known, value) if type(known) is tuple else value}
+                self._builtin[name] = rule._replace(**change)
+            return value
+
+        return decorate
+
+    def named(self, name: str) -> R:
+        """The backends' record for a name. An empty one if there is none."""
+        if backend := _BACKEND_OF.get(name.partition(".")[0]):
+            _import_backend(backend)
+        return self._builtin.get(name, self._empty)
+
+
+TYPE_RULES = Rules(TypeRule())  # by a class's `__module__` and `__qualname__`
+NAME_RULES = Rules(NameRule())
+BACKENDS = Rules(Backend())
+
+
+@functools.cache
+def _import_backend(name: str) -> None:
+    importlib.import_module(f"gpupickle.backends.{name}")
+
+
+def rule_for(cls: type, *more_bases: str) -> TypeRule:
+    """The rules of a class and of its bases, merged. Users' rules come before the backends'."""
+    names = [dotted_name(base) for base in cls.__mro__]
+    rules = [TYPE_RULES.named(name) for name in (*names, *more_bases)]
+    if TYPE_RULES.user:
+        users: dict[Any, TypeRule] = {**TYPE_RULES.user, **user_classes()}
+        keys = (key for pair in zip(cls.__mro__, names, strict=True) for key in pair)
+        rules[:0] = [users[key] for key in keys if key in users]
+    merged: Any = (
+        sum(values, ()) if type(values[0]) is tuple else next(filter(None, values), None)
+        for values in zip(*rules, strict=True)
+    )
+    return TypeRule(*merged)
+
+
+def user_classes() -> dict[type, TypeRule]:
+    """The classes that users have registered, as far as their modules have been imported."""
+    found = {
+        imported(*key.split(".", 1)) if isinstance(key, str) else key: rule
+        for key, rule in list(TYPE_RULES.user.items())
+    }
+    return {cls: rule for cls, rule in found.items() if isinstance(cls, type)}
+
+
+def has_backend(package: str) -> bool:
+    return package in _BACKEND_OF
+
+
+def library_named(name: str) -> Library | None:
+    """The library of a package, or of a type from `register_array`."""
+    return (BACKENDS.user.get(name) or BACKENDS.named(name)).library
+
+
+def present_devices() -> list[str]:
+    """The devices, apart from the CPU, that any installed library sees."""
+    libraries = filter(None, map(library_named, filter(is_importable, DEVICE_LIBRARIES)))
+    return list(dict.fromkeys(device for library in libraries for device in library.devices()))
 
 
 def register_reducer(cls: type | str, reducer: Callable[[Any], Any]) -> None:
@@ -239,14 +213,15 @@ def register_reducer(cls: type | str, reducer: Callable[[Any], Any]) -> None:
     `PortableNet` and inside `portable()`, and takes the place of any earlier or built-in one.
     """
     _check(cls, reducer=reducer)
-    REDUCERS.user[cls] = reducer
+    earlier = TYPE_RULES.user.get(cls, TypeRule(is_users=True))
+    TYPE_RULES.user[cls] = earlier._replace(reduce=(reducer,))
 
 
 def register_replacement(name: str, replacement: Any) -> None:
     """Have every load use `replacement` for the class or function pickled as dotted `name`."""
     if not isinstance(name, str) or "." not in name:
         raise OptionError(f"name must be a dotted name such as 'package.Class', not {name!r}")
-    REPLACEMENTS.user[name] = replacement
+    NAME_RULES.user[name] = NameRule(use=replacement)
 
 
 def register_array(
@@ -273,13 +248,13 @@ def register_array(
         host, device = to_host(array)
         return from_host(values.astype(host.dtype), device)
 
-    REDUCERS.user[cls] = reduce
-    LIBRARIES.user[name] = Registered(from_host, present_devices)
-    ACCESSORS.user[cls] = Accessor(
+    accessor = Accessor(
         get=lambda array: np.array(to_host(array)[0]),
         remake=remake,
         shape=lambda array: to_host(array)[0].shape,
     )
+    TYPE_RULES.user[cls] = TypeRule(reduce=(reduce,), accessor=accessor, is_users=True)
+    BACKENDS.user[name] = Backend(Registered(from_host, present_devices))
 
 
 def _check(cls: object, **functions: object) -> None:
@@ -288,13 +263,3 @@ def _check(cls: object, **functions: object) -> None:
     for role, function in functions.items():
         if not callable(function):
             raise OptionError(f"{role} must be callable, not {function!r}")
-
-
-def present_devices() -> list[str]:
-    """The devices, apart from the CPU, that any installed library sees."""
-    found: dict[str, None] = {}
-    for name in ("torch", "cupy", "jax"):
-        library = LIBRARIES.named(name)
-        if library and is_importable(library.package):
-            found.update(dict.fromkeys(library.devices()))
-    return list(found)

@@ -3,6 +3,7 @@
 Files outlive releases: nothing public here may be renamed, moved or given another signature.
 """
 
+import dataclasses
 import io
 import pickle
 import platform
@@ -11,10 +12,11 @@ import weakref
 from typing import Any
 
 from gpupickle.errors import LoadError, MissingCodeError, UnsafeError
-from gpupickle.imports import import_name
+from gpupickle.files.source import Source
 from gpupickle.objects.recipes import Call
 from gpupickle.objects.stand_ins import stand_in
-from gpupickle.unpickling.session import Session, active_session
+from gpupickle.unpickling.options import LoadOptions
+from gpupickle.unpickling.session import Session, active_session, current_session
 
 PYTHON = f"{platform.python_implementation()} {sys.version_info[0]}.{sys.version_info[1]}"
 SELF = -1  # the persistent id by which stored code refers to what it defines
@@ -24,7 +26,7 @@ ORIGINALS: "weakref.WeakValueDictionary[str, type]" = weakref.WeakValueDictionar
 
 
 class Definition:
-    """A class or function stored by value. `code.py` writes these.
+    """A class or function stored by value. `saving.by_value` writes these.
 
     It complains only when it is used: a helper of a class that is alive here is not needed.
     `token` is None for a function.
@@ -48,7 +50,7 @@ class Definition:
         self._used = self._building = False
         runnable = python == PYTHON and session.runs_code
         # A function's stored code comes first, unlike a class's: nothing tests for its identity.
-        self._value = session.substitute(module, qualname, alive=bool(token) or not runnable)
+        self._value = session.names.substitute(module, qualname, alive=bool(token) or not runnable)
         if self._value is None and token and session.runs_code:
             self._value = ORIGINALS.get(token)
         if self._value is not None:
@@ -77,10 +79,18 @@ class Definition:
     def _run(self, data: bytes, outside: list[Any], apply: Any) -> Any:
         if not (active_session() or self._session).runs_code:  # whatever was done to this object
             raise UnsafeError(f"it is not safe: it tries to run the stored code of {self._name}")
+        # The code is to call a library's own functions, not a backend's replacements for them.
+        lookups = Session(
+            dataclasses.replace(self._session.options, missing="error", uses_backends=False)
+        )
         try:
-            return apply(*_CodeUnpickler(data, outside, self).load())
+            with lookups:
+                parts = _CodeUnpickler(data, outside, self).load()
+            return apply(*parts)
         except Exception as error:
-            self._problem = f"whose stored code cannot be rebuilt here: {error!r}"
+            absent = ", ".join(lookups.names.missing)
+            why = f"it uses {absent}, which is missing" if absent else repr(error)
+            self._problem = f"whose stored code cannot be rebuilt here: {why}"
             return None
 
     def _get(self) -> Any:
@@ -98,18 +108,25 @@ def use(definition: Definition) -> Any:
     if not definition._problem or session is not active_session():
         return definition._get()
     module, qualname = definition._args[:2]
-    if session.trust and session.policy.missing == "error":
+    if session.names.trust and session.options.missing == "error":
         remark = "stored as bytecode, which safe mode never runs: trust a class of your own"
-        session.trust.refused.setdefault(f"{module}.{qualname}", remark)
-    session.lack_code(module, qualname, definition._problem)
+        session.names.trust.refused.setdefault(f"{module}.{qualname}", remark)
+    session.names.note_missing(f"{module}.{qualname}", definition._problem)
     return stand_in(module, qualname, Call(use, definition))
 
 
 def keras_model(parts: dict[str, Any]) -> Any:
-    """A Keras model, from the parts that `backends/keras/snapshot.py` lists."""
+    """A Keras model, from the parts that `backends.keras.snapshot` lists."""
     from gpupickle.backends.keras import revive
 
     return revive(parts)
+
+
+def open_parcel(data: Any, outside: list[Any]) -> Any:
+    """An object that was sent through Dask's or Ray's pickler as one file of ours."""
+    from gpupickle.loading import load_source
+
+    return load_source(Source.of(data), LoadOptions(persistent_load=outside.__getitem__))
 
 
 class _CodeUnpickler(pickle.Unpickler):
@@ -125,5 +142,4 @@ class _CodeUnpickler(pickle.Unpickler):
         return value._get() if type(value) is Definition else value
 
     def find_class(self, module: str, qualname: str) -> Any:
-        renamed = self._definition._session.renamed(module, qualname)
-        return import_name(*renamed) if type(renamed) is tuple else renamed
+        return current_session().names.find_class(module, qualname)

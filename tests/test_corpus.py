@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import gpupickle
-from gpupickle.objects.find_arrays import Survey
+from gpupickle.objects.find_arrays import ArrayFinder
 from tests.support.workers import REAL_CORPUS
 
 if not REAL_CORPUS.is_dir():
@@ -35,7 +35,7 @@ def test_load_gives_every_recorded_array(request, machine, entry):
     def load(path, count):
         with open(path, "rb") as file:
             loaded = [gpupickle.load(file, missing="stub") for _ in range(count)]
-        return [found.accessor.get(found.array) for found in Survey(loaded).arrays.values()]
+        return [found.accessor.get(found.array) for found in ArrayFinder(loaded).arrays.values()]
 
     count = entry["n_pickles"] if entry["container"] == "pickle" else 1
     assert_recorded(

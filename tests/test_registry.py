@@ -35,9 +35,8 @@ class Net(gpupickle.PortableNet):
 
 @pytest.fixture(autouse=True)
 def _no_registrations(monkeypatch):
-    for table in vars(registry).values():
-        if isinstance(table, registry.Table):
-            monkeypatch.setattr(table, "user", {})
+    for rules in registry.TYPE_RULES, registry.NAME_RULES, registry.BACKENDS:
+        monkeypatch.setattr(rules, "user", {})
 
 
 def register_tile():

@@ -22,7 +22,7 @@ def allocate(nbytes: int) -> Array:
 
 
 def allocate_each(sizes: list[int]) -> list[Array]:
-    """Arrays side by side, so that they share huge pages. Each is still freed on its own."""
+    """Allocate arrays side by side, so that they share huge pages. Each is freed on its own."""
     *starts, total = 0, *itertools.accumulate(nbytes + -nbytes % ALIGNMENT for nbytes in sizes)
     if total >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
         with contextlib.suppress(OSError):
@@ -39,7 +39,7 @@ def _aligned(nbytes: int) -> Array:
 
 
 def _lend(region: mmap.mmap, start: int, nbytes: int) -> Array:
-    """Every view of the result keeps it as its base, so it dies with the last of them."""
+    """Return a part of a region, whose pages are freed when the last view of it dies."""
     array = np.frombuffer(region, np.uint8, nbytes, start)
     # Not at exit, when another handler may yet save the array.
     weakref.finalize(array, _give_back, region, start, start + nbytes).atexit = False

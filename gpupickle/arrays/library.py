@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gpupickle.arrays.devices import ACCELERATORS
+from gpupickle.arrays.devices import ACCELERATORS, kind_of
 from gpupickle.arrays.memory import address_of
 from gpupickle.errors import DeviceError
 from gpupickle.format.strides import Array, Layout, view
@@ -24,7 +24,7 @@ class OutOfMemoryError(DeviceError):
 
 
 class Library:
-    """NumPy's way, and the base of every other library's.
+    """Makes one library's arrays. This base class makes NumPy's.
 
     A *block* is a library's own handle on a run of bytes. Views of one block share them.
     """
@@ -70,28 +70,10 @@ class Library:
 NUMPY = Library()
 
 
-class Held(np.ndarray[Any, Any]):
-    """The values of another library's array, in a load that imports no library."""
+class KeyArray(np.ndarray[Any, Any]):
+    """A tensor that was the key of a dict, and has loaded as a NumPy array for want of torch."""
 
-    library = "numpy"
-    device = "cpu"
-    __hash__ = object.__hash__  # type: ignore[assignment]  # a tensor may be a key
-
-    def __array_finalize__(self, source: Any) -> None:
-        if isinstance(source, Held):
-            self.library, self.device = source.library, source.device
-
-
-class Holding(Library):
-    """Stands in for a library, and notes on each array where it belongs."""
-
-    def __init__(self, name: str) -> None:
-        self._name = name
-
-    def view(self, block: Any, layout: Layout, offset: int, device: str) -> Any:
-        held: Any = view(block, layout, offset).view(Held)
-        held.library, held.device = self._name, device
-        return held
+    __hash__ = object.__hash__  # type: ignore[assignment]
 
 
 class Registered(Library):
@@ -108,7 +90,7 @@ class Registered(Library):
 
     def has(self, device: str) -> bool:
         # Whether a kind of device that no backend knows is present, only `from_host` can tell.
-        return device.partition(":")[0] not in ACCELERATORS or super().has(device)
+        return kind_of(device) not in ACCELERATORS or super().has(device)
 
     def view(self, block: Any, layout: Layout, offset: int, device: str) -> Any:
         host = view(block, layout, offset)

@@ -1,5 +1,5 @@
 """One module or package for each library, imported when one of its names is first met.
 
-A backend fills the tables in `gpupickle.registry`. It imports its library only inside
+A backend adds rules to `gpupickle.registry`. It imports its library only inside
 functions, since it also serves programs in which that library is absent.
 """

@@ -6,12 +6,14 @@ from typing import Any
 
 from gpupickle.arrays.devices import is_host
 from gpupickle.backends.old_defaults import stored_defaults
-from gpupickle.objects.find_arrays import attributes_of, parts_of
-from gpupickle.objects.recipes import Bound, Name
+from gpupickle.objects.attributes import attributes_of
+from gpupickle.objects.find_arrays import parts_of
+from gpupickle.objects.recipes import DeviceValue, Name
 from gpupickle.objects.stand_ins import ARGS, is_stand_in
-from gpupickle.registry import BINDINGS, NAMERS, REDUCERS, REPAIRS, RESOLVERS, Become, Part
+from gpupickle.registry import BACKENDS, NAME_RULES, TYPE_RULES, Part, Placeholder, ReplaceWith
 from gpupickle.unpickling.session import current_session
 
+_LINK = "chainer.link.Link"
 _GPU = "chainer.backends.cuda.GpuDevice"
 _CPU = "chainer.backends._cpu", "CpuDevice"
 
@@ -23,25 +25,27 @@ def _chainer() -> Any:
 # Devices
 
 
-@REDUCERS.add(_GPU)
-def reduce_device(device: Any) -> Bound:
-    return Bound(Name(*_CPU)(), "chainer.device", f"cuda:{device.device.id}")
+@TYPE_RULES.add("reduce", _GPU)
+def reduce_device(device: Any) -> DeviceValue:
+    return DeviceValue(Name(*_CPU)(), "chainer.device", f"cuda:{device.device.id}")
 
 
-@BINDINGS.add("chainer.device")
+@NAME_RULES.add("bind", "chainer.device")
 def bind_device(on_host: Any, device: str, extra: None) -> Any:
-    target = current_session().follow(device, "cupy")
+    target = current_session().placer.follow(device, "cupy")
     return on_host if is_host(target) else _chainer().get_device(target.replace("cuda", "@cupy"))
 
 
-@REPAIRS.add(_GPU)
+@TYPE_RULES.add("repair", _GPU)
 def repair_device(device: Any, state: dict[str, Any]) -> Any:
-    """Its CuPy device has been placed by now. Parameters are sent to it while they are rebuilt."""
+    """Replace a GPU device whose CuPy device went to the CPU. Parameters are then sent to it."""
     session, inner = current_session(), state["device"]
     if is_stand_in(inner):
         (_, _, name, _), _ = vars(inner)[ARGS]
-        return Become(session.bind(Bound(session.find(*_CPU)(), "chainer.device", name)))
-    return Become(session.find(*_CPU)()) if inner.id < 0 else state
+        return ReplaceWith(
+            session.placer.bind(DeviceValue(session.names.find(*_CPU)(), "chainer.device", name))
+        )
+    return ReplaceWith(session.names.find(*_CPU)()) if inner.id < 0 else state
 
 
 def _device_of(array: Any) -> Any:
@@ -52,7 +56,7 @@ def _device_of(array: Any) -> Any:
 
 
 def _recover_parameter(data: Any, name: Any, grad: Any, *rest: Any) -> Any:
-    """Until Chainer 6 these two had no device."""
+    """Rebuild a parameter. Until Chainer 6, its pickle and a variable's had no device."""
     rest = (*rest, _device_of(data)) if len(rest) == 2 else rest
     return _chainer().variable._recover_parameter(data, name, grad, *rest)
 
@@ -69,16 +73,16 @@ def _old_variable(data: Any, volatile: Any = None, name: Any = None, grad: Any =
 # Links
 
 
-@REPAIRS.add("chainer._persistent")
+@TYPE_RULES.add("repair", _LINK)
 def repair_link(link: Any, state: dict[str, Any]) -> dict[str, Any]:
-    if is_stand_in(link) or "_params" not in state:
+    if is_stand_in(link) or type(state) is not dict or "_params" not in state:
         return state
     state = dict(state)
     if "_device" not in state:
         index = state.pop("_device_id", None) or 0
-        on_gpu = Bound(_chainer().get_device("@numpy"), "chainer.device", f"cuda:{index}")
+        on_gpu = DeviceValue(_chainer().get_device("@numpy"), "chainer.device", f"cuda:{index}")
         state["_device"] = (
-            on_gpu.on_host if state.pop("_cpu", True) else current_session().bind(on_gpu)
+            on_gpu.on_host if state.pop("_cpu", True) else current_session().placer.bind(on_gpu)
         )
     for name in "_params", "_persistent", "_children":  # once lists, as a ChainList's still is
         if name in state and not (name == "_children" and isinstance(link, _chainer().ChainList)):
@@ -147,18 +151,16 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-class _Function:
-    """One of those functions, until its state arrives. Subclasses bear its name."""
+class _Function(Placeholder):
+    """One of those functions, which loads as a link. A subclass for each bears its name."""
 
-
-@REPAIRS.add(f"{__name__}._Function")
-def repair_function(function: _Function, state: dict[str, Any]) -> Become:
-    types = _chainer().get_array_types()
-    arrays = [value for value in state.values() if isinstance(value, types)]
-    to_host = _chainer().get_device("@numpy").send
-    state = {key: to_host(v) if isinstance(v, types) else v for key, v in state.items()}
-    link = _FUNCTIONS[type(function).__name__](_chainer().links, **state)
-    return Become(link.to_device(_device_of(arrays[0])) if arrays else link)
+    def finish(self, state: dict[str, Any]) -> Any:
+        types = _chainer().get_array_types()
+        arrays = [value for value in state.values() if isinstance(value, types)]
+        to_host = _chainer().get_device("@numpy").send
+        state = {key: to_host(v) if isinstance(v, types) else v for key, v in state.items()}
+        link = _FUNCTIONS[type(self).__name__](_chainer().links, **state)
+        return link.to_device(_device_of(arrays[0])) if arrays else link
 
 
 _OLD_NAMES = {
@@ -169,12 +171,12 @@ _OLD_NAMES = {
 }
 
 
-@RESOLVERS.add("chainer")
+@BACKENDS.add("resolve", "chainer")
 def resolve(module: str, qualname: str) -> Any:
     session = current_session()
     if (module, qualname) == ("chainer.cuda", "_reconstruct"):  # PyCUDA's arrays, until 1.3
-        return lambda host, *_: session.array(host, "cupy")
-    if not (session.runs_code and session.has("chainer")):
+        return lambda host, *_: session.placer.array(host, "cupy")
+    if not (session.runs_code and session.names.can_import("chainer")):
         return NotImplemented
     if module.startswith("chainer.function") and qualname in _FUNCTIONS:
         return type(qualname, (_Function,), {})
@@ -184,7 +186,7 @@ def resolve(module: str, qualname: str) -> Any:
 # Weights
 
 
-@NAMERS.add("chainer._persistent")
+@TYPE_RULES.add("parts", _LINK)
 def name_link(root: Any) -> Iterator[Part]:
     """The names under which `save_npz` stores a link's arrays, such as "l1/W"."""
     pending, seen = [("", root)], set()
@@ -199,9 +201,9 @@ def name_link(root: Any) -> Iterator[Part]:
         for part in sorted(parts_of(link), key=lambda part: part.name):
             if part.name in _members(state.get("_params")):  # a tied one has each of its names
                 yield next(name_variable(part.value))._replace(name=prefix + part.name)
-                yield part._replace(name=prefix + part.name, aside=True)
+                yield part._replace(name=prefix + part.name, not_a_weight=True)
             elif part.name not in ("_children", *dict(children)):
-                yield part._replace(name=prefix + part.name, aside=part.name not in own)
+                yield part._replace(name=prefix + part.name, not_a_weight=part.name not in own)
         seen.add(id(link))
         pending += [(f"{prefix}{name}/", c) for name, c in children if id(c) not in seen]
 
@@ -211,7 +213,8 @@ def _members(names: Any) -> list[Any]:
     return sorted(names) if all(type(name) is str for name in names) else list(names)
 
 
-@NAMERS.add(
+@TYPE_RULES.add(
+    "parts",
     "chainer.variable.Variable",
     "chainer.variable._recover_parameter",
     "chainer.variable._create_variable",
@@ -222,4 +225,4 @@ def name_variable(variable: Any) -> Iterator[Part]:
     else:
         data, rest = variable.array, [variable._grad, getattr(variable, "update_rule", None)]
     yield Part("", data)
-    yield Part("training", rest, aside=True)
+    yield Part("training", rest, not_a_weight=True)

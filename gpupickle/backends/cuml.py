@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from gpupickle.registry import RESOLVERS
+from gpupickle.arrays.lazy import LazyArray
+from gpupickle.registry import BACKENDS
 from gpupickle.unpickling.session import current_session
 
 _NO_CONVERTER = (
@@ -16,22 +17,23 @@ _NO_CONVERTER = (
 class _Array:
     @staticmethod
     def host_deserialize(header: dict[str, Any], frames: list[Any]) -> Any:
-        """The header also has a nested pickle and stale strides, and neither is needed."""
+        """Make an array of its frame. The header's nested pickle and strides are not needed."""
         options = header["constructor-kwargs"]
-        host = frames[0] if isinstance(frames[0], np.ndarray) else np.frombuffer(frames[0], "u1")
+        is_array = isinstance(frames[0], np.ndarray | LazyArray)
+        host = np.asarray(frames[0]) if is_array else np.frombuffer(frames[0], "u1")
         dtype, shape = np.dtype(options["dtype"]), tuple(options["shape"])
         if (host.dtype, host.shape) != (dtype, shape):
             host = host.reshape(-1).view(dtype).reshape(shape, order=options.get("order", "C"))
-        return current_session().array(host, "cupy")
+        return current_session().placer.array(host, "cupy")
 
 
-@RESOLVERS.add("cuml")
+@BACKENDS.add("resolve", "cuml")
 def resolve(module: str, qualname: str) -> Any:
     session = current_session()
-    if session.runs_code and session.has("cuml"):
+    if session.runs_code and session.names.can_import("cuml"):
         return NotImplemented
     if qualname.startswith("CumlArray.") or qualname == "CumlArray":
         return _Array.host_deserialize if "." in qualname else _Array
-    if not (session.policy.inert or session.policy.safe):
-        session.lack_code(module, qualname, _NO_CONVERTER)
+    if session.runs_code:
+        session.names.note_missing(f"{module}.{qualname}", _NO_CONVERTER)
     return NotImplemented

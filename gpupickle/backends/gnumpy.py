@@ -2,16 +2,14 @@
 
 from typing import Any
 
-from gpupickle.registry import REPAIRS, REPLACEMENTS, Become
+import numpy as np
+
+from gpupickle.registry import NAME_RULES, Placeholder
 from gpupickle.unpickling.session import current_session
 
 
-@REPLACEMENTS.add("gnumpy.garray")
-class _Pickled:
-    """An array, until its state arrives."""
-
-
-@REPAIRS.add(f"{__name__}._Pickled")
-def repair_array(array: _Pickled, state: Any) -> Become:
-    shape, flat = state
-    return Become(current_session().array(flat.reshape(shape), "gnumpy"))
+@NAME_RULES.add("use", "gnumpy.garray")
+class _Pickled(Placeholder):
+    def finish(self, state: Any) -> Any:
+        shape, flat = state
+        return current_session().placer.array(np.asarray(flat).reshape(shape), "gnumpy")

@@ -12,24 +12,14 @@ from gpupickle.arrays.record import Record
 from gpupickle.backends.numpy import array_from
 from gpupickle.errors import SaveError, warn
 from gpupickle.format.strides import Array, Layout, dtype_name, view
-from gpupickle.objects.recipes import Bound
+from gpupickle.objects.recipes import DeviceValue
 from gpupickle.objects.stand_ins import ARGS, is_stand_in
-from gpupickle.registry import (
-    ACCESSORS,
-    BINDINGS,
-    LIBRARIES,
-    REDUCERS,
-    REPAIRS,
-    REPLACEMENTS,
-    Accessor,
-    Become,
-)
+from gpupickle.registry import BACKENDS, NAME_RULES, TYPE_RULES, Accessor, ReplaceWith
 from gpupickle.unpickling.session import current_session
 
 _ARRAYS = ("jaxlib._jax.ArrayImpl", "jaxlib.xla_extension.ArrayImpl")
 _KEYS = ("jax._src.prng.PRNGKeyArray", "jax._src.random.prng.PRNGKeyArray")
 _KINDS = {"gpu": "cuda", "rocm": "cuda", "metal": "mps"}
-_WARNED = "JAX precision"
 
 
 def _jax() -> Any:
@@ -57,6 +47,10 @@ def _name(device: Any) -> str:
     return next(name for name, found in _devices().items() if found == device)
 
 
+class _Warned(set[Any]):
+    """The dtypes of which this load has warned."""
+
+
 class Jax(Library):
     package = "jax"
 
@@ -66,7 +60,8 @@ class Jax(Library):
     def view(self, block: Any, layout: Layout, offset: int, device: str) -> Any:
         jax, host, devices = _jax(), view(block, layout, offset), _devices()
         if jax.dtypes.canonicalize_dtype(host.dtype) != host.dtype:
-            if current_session().notes.setdefault(_WARNED, host) is host:
+            if not (warned := current_session().local(_Warned)):
+                warned.add(host.dtype)
                 warn(f"JAX would round {host.dtype} without jax_enable_x64, so it stays NumPy")
             return host
         # An array on the default device stays uncommitted, free to meet arrays from any other.
@@ -79,10 +74,10 @@ class Jax(Library):
             raise OutOfMemoryError.on(device, host.nbytes) from error
 
 
-LIBRARIES.builtin["jax"] = Jax()
+BACKENDS.add("library", "jax")(Jax())
 
 
-@REDUCERS.add(*_ARRAYS)
+@TYPE_RULES.add("reduce", *_ARRAYS)
 def reduce_array(array: Any) -> Any:
     if not array.is_fully_addressable:
         raise SaveError(
@@ -97,11 +92,11 @@ def reduce_array(array: Any) -> Any:
     else:
         record = Record(layout, "jax", device, Deferred(lambda: _to_host(array)), 0, array)
     extra = {"weak_type": array.weak_type, "sharding": _describe(array.sharding)}
-    return Bound(record, "jax.array", device, extra) if any(extra.values()) else record
+    return DeviceValue(record, "jax.array", device, extra) if any(extra.values()) else record
 
 
 def _to_host(array: Any) -> Array:
-    """`np.asarray` would leave a host copy cached on the live array."""
+    """Copy an array to the host. `np.asarray` would leave that copy cached on the live array."""
     host = np.empty(array.shape, array.dtype)
     for shard in array.addressable_shards:
         if shard.replica_id == 0:
@@ -125,7 +120,7 @@ def _describe(sharding: Any) -> dict[str, Any] | None:
 def _sharding(description: dict[str, Any]) -> Any:
     """The sharding over the devices that the saved ones map to, if those are all distinct."""
     sharding, session = _jax().sharding, current_session()
-    names = [normalize(session.follow(name, "jax")) for name in description["devices"]]
+    names = [normalize(session.placer.follow(name, "jax")) for name in description["devices"]]
     if len(set(names)) < len(names):
         return None
     devices = np.array([_devices()[name] for name in names]).reshape(description["shape"])
@@ -136,7 +131,7 @@ def _sharding(description: dict[str, Any]) -> Any:
     return sharding.NamedSharding(mesh, sharding.PartitionSpec(*description["spec"]))
 
 
-@BINDINGS.add("jax.array")
+@NAME_RULES.add("bind", "jax.array")
 def bind_array(array: Any, device: str, extra: dict[str, Any]) -> Any:
     if isinstance(array, np.ndarray):
         return array
@@ -147,41 +142,47 @@ def bind_array(array: Any, device: str, extra: dict[str, Any]) -> Any:
     return _jax().device_put(array, sharding) if sharding else array
 
 
-@REDUCERS.add(*_KEYS)
-def reduce_key(key: Any) -> Bound:
+@TYPE_RULES.add("reduce", *_KEYS)
+def reduce_key(key: Any) -> DeviceValue:
     random = _jax().random
-    return Bound(random.key_data(key), "jax.key", "cpu", str(random.key_impl(key)))
+    return DeviceValue(random.key_data(key), "jax.key", "cpu", str(random.key_impl(key)))
 
 
-@REPAIRS.add(*_KEYS)
+@TYPE_RULES.add("repair", *_KEYS)
 def repair_key(key: Any, state: dict[str, Any]) -> Any:
-    """A key in a plain pickle names JAX's private classes. Without those, spell it as ours."""
+    """Load a plain-pickled key as one of ours where JAX's private classes are not to be had."""
     if not is_stand_in(key):
         return state
     fields = vars(state["_impl"])[ARGS] if is_stand_in(state["_impl"]) else state["_impl"]
     *_, algorithm, _ = fields
-    return Become(current_session().bind(Bound(state["_base_array"], "jax.key", "cpu", algorithm)))
+    return ReplaceWith(
+        current_session().placer.bind(
+            DeviceValue(state["_base_array"], "jax.key", "cpu", algorithm)
+        )
+    )
 
 
-@BINDINGS.add("jax.key")
+@NAME_RULES.add("bind", "jax.key")
 def bind_key(data: Any, device: str, algorithm: str) -> Any:
     if isinstance(data, np.ndarray):
         return data
     return _jax().random.wrap_key_data(data, impl=algorithm)
 
 
-@REPLACEMENTS.add(
-    "jax._src.array._reconstruct_array", "jax._src.device_array.reconstruct_device_array"
+@NAME_RULES.add(
+    "use", "jax._src.array._reconstruct_array", "jax._src.device_array.reconstruct_device_array"
 )
 def rebuild_array(function: Any, args: Any, state: Any, aval: Any) -> Any:
-    """JAX's own pickles, of any age. They name no device, and go to the default one."""
+    """Load an array from JAX's own pickle, of any age. It names no device, and gets the default."""
     session = current_session()
     host = array_from(state)  # `function` is NumPy's `_reconstruct`, and need not be called
-    device = next(iter(_devices())) if session.has("jax") else "cpu"
-    array = session.array(host, "jax", device)
+    device = next(iter(_devices())) if session.names.can_import("jax") else "cpu"
+    array = session.placer.array(host, "jax", device)
     if not aval.get("weak_type"):
         return array
-    return session.bind(Bound(array, "jax.array", device, {"weak_type": True, "sharding": None}))
+    return session.placer.bind(
+        DeviceValue(array, "jax.array", device, {"weak_type": True, "sharding": None})
+    )
 
 
 def _remake(array: Any, values: Array) -> Any:
@@ -189,4 +190,4 @@ def _remake(array: Any, values: Array) -> Any:
     return _jax().device_put(np.array(values, array.dtype), sharding)
 
 
-ACCESSORS.add(*_ARRAYS)(Accessor(np.array, remake=_remake))
+TYPE_RULES.add("accessor", *_ARRAYS)(Accessor(np.array, remake=_remake))

@@ -12,47 +12,38 @@ from gpupickle.errors import LoadError
 from gpupickle.files.source import Source
 from gpupickle.loading.array_files import read_array, read_npy
 from gpupickle.loading.zfile import open_zfile
-from gpupickle.registry import REPAIRS, REPLACEMENTS, Become
+from gpupickle.registry import NAME_RULES, Placeholder
 from gpupickle.unpickling.session import current_session
 
 _PACKAGES = ("joblib", "sklearn.externals.joblib")
 _MODULES = [f"{p}.numpy_pickle{suffix}" for p in _PACKAGES for suffix in ("", "_compat")]
 
 
-@REPLACEMENTS.add(*(f"{module}.NumpyArrayWrapper" for module in _MODULES))
-class _Inline:
-    pass
+@NAME_RULES.add("use", *(f"{module}.NumpyArrayWrapper" for module in _MODULES))
+class _Inline(Placeholder):
+    def finish(self, state: dict[str, Any]) -> Any:
+        session = current_session()
+        source, dtype = session.source, state["dtype"]
+        if state.get("numpy_array_alignment_bytes") is not None and not dtype.hasobject:
+            source.read(source.read(1)[0])
+        return _finish(read_array(source, session, state["shape"], dtype, state["order"]), state)
 
 
-@REPLACEMENTS.add(*(f"{m}.{z}NDArrayWrapper" for m in _MODULES for z in ("", "Z")))
-class _Beside:
-    pass
+@NAME_RULES.add("use", *(f"{m}.{z}NDArrayWrapper" for m in _MODULES for z in ("", "Z")))
+class _Beside(Placeholder):
+    def finish(self, state: dict[str, Any]) -> Any:
+        session = current_session()
+        with _companion(state["filename"], session.source.folder) as source:
+            if "state" not in state:  # read now, since the file is about to be closed
+                return _finish(np.asarray(read_npy(source, session)), state)
+            shape, dtype, _ = state["state"][-3:]
+            data = open_zfile(source, session).read(int(np.prod(shape)) * dtype.itemsize)
+            return _finish(array_from((*state["state"], data)), state)
 
 
-@REPAIRS.add(f"{__name__}._Inline")
-def read_inline(wrapper: _Inline, state: dict[str, Any]) -> Become:
-    session = current_session()
-    source, dtype = session.machine.source, state["dtype"]
-    if state.get("numpy_array_alignment_bytes") is not None and not dtype.hasobject:
-        source.read(source.read(1)[0])
-    return _finish(read_array(source, session, state["shape"], dtype, state["order"]), state)
-
-
-@REPAIRS.add(f"{__name__}._Beside")
-def read_beside(wrapper: _Beside, state: dict[str, Any]) -> Become:
-    session = current_session()
-    with _companion(state["filename"], session.machine.source.folder) as source:
-        if "state" not in state:
-            return _finish(read_npy(source, session), state)
-        stream = open_zfile(source, session)
-        shape, dtype, _ = state["state"][-3:]
-        data = stream.read(int(np.prod(shape)) * dtype.itemsize)
-        return _finish(array_from((*state["state"], data)), state)
-
-
-def _finish(array: Any, state: dict[str, Any]) -> Become:
+def _finish(array: Any, state: dict[str, Any]) -> Any:
     current_session().findings.add("containers", "joblib", instead_of="pickle")
-    return Become(as_subclass(array, state.get("subclass", np.ndarray)))
+    return as_subclass(array, state.get("subclass", np.ndarray))
 
 
 @contextlib.contextmanager

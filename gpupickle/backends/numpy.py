@@ -1,4 +1,4 @@
-"""NumPy. Arrays and scalars are spelled with public names that hold from 1.22 to 2.x."""
+"""NumPy. Arrays and scalars are saved by public names that hold from 1.22 to 2.x."""
 
 import math
 import sys
@@ -6,22 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from gpupickle.arrays.library import Held
+from gpupickle.arrays.lazy import LazyArray
+from gpupickle.arrays.library import KeyArray
 from gpupickle.arrays.record import Record
 from gpupickle.format.strides import Array, dtype_name, numpy_dtype
+from gpupickle.imports import dotted_name
 from gpupickle.objects.recipes import Name
 from gpupickle.objects.stand_ins import is_stand_in, stand_in
-from gpupickle.registry import (
-    ACCESSORS,
-    FALLBACKS,
-    GUARDS,
-    REDUCERS,
-    REPAIRS,
-    REPLACEMENTS,
-    RESOLVERS,
-    Accessor,
-    Become,
-)
+from gpupickle.registry import BACKENDS, NAME_RULES, TYPE_RULES, Accessor, Placeholder, ReplaceWith
 from gpupickle.unpickling.loop import raw_bytes
 from gpupickle.unpickling.session import current_session
 
@@ -35,33 +27,35 @@ _PICKLING_METHODS = ("__reduce__", "__reduce_ex__", "__setstate__")
 # Saving
 
 
-@REDUCERS.add("numpy.ndarray")
+@TYPE_RULES.add("reduce", "numpy.ndarray")
 def reduce_array(array: Array) -> Any:
     cls = type(array)
-    if isinstance(array, Held):
-        return _values(np.asarray(array), array.library, array.device)
     if any(getattr(cls, name) is not getattr(np.ndarray, name) for name in _PICKLING_METHODS):
         return NotImplemented
-    cls = np.ndarray if cls is np.memmap else cls
+    cls = np.ndarray if cls in (np.memmap, KeyArray) else cls
     if array.dtype.hasobject or array.dtype.kind == "T":  # pointers, not values
         empty = np.ndarray, ((0,), "b")
         make = empty if cls is np.ndarray else (_VIEW, (Name("numpy", "ndarray")(*empty[1]), cls))
         return *make, np.ndarray.__reduce__(array)[2]
     if cls is not np.ndarray:
         return _VIEW, (np.asarray(array), cls)
-    return _values(array, "numpy", "cpu")
-
-
-def _values(array: Array, library: str, device: str) -> Any:
     if not array.dtype.itemsize:
         return np.ndarray, (array.shape, array.dtype)
-    record = Record.of(array, library, device, array)
-    if numpy_dtype(record.layout.dtype) == array.dtype and not array.dtype.metadata:
+    return _typed(Record.of(array, "numpy", "cpu", array), array.dtype)
+
+
+@TYPE_RULES.add("reduce", dotted_name(LazyArray))
+def reduce_lazy(array: LazyArray) -> Any:
+    return _typed(array.record, array.dtype)
+
+
+def _typed(record: Record, dtype: np.dtype[Any]) -> Any:
+    if numpy_dtype(record.layout.dtype) == dtype and not dtype.metadata:
         return record
-    return _VIEW, (record, array.dtype)  # such as a structured one, which a name cannot describe
+    return _VIEW, (record, dtype)  # such as a structured one, which a name cannot describe
 
 
-@REDUCERS.add("numpy.generic")
+@TYPE_RULES.add("reduce", "numpy.generic")
 def reduce_scalar(scalar: Any) -> Any:
     cls, dtype = type(scalar), scalar.dtype
     if cls is not dtype.type or dtype.hasobject:
@@ -73,14 +67,14 @@ def reduce_scalar(scalar: Any) -> Any:
     return _TAKE, (np.array(scalar, ndmin=1), 0)
 
 
-@REDUCERS.add("builtins.type")
+@TYPE_RULES.add("reduce", "builtins.type")
 def reduce_type(cls: type) -> Any:
     return _BOOL if cls is np.bool_ else NotImplemented
 
 
-@REDUCERS.add("numpy.random.mtrand.RandomState", "numpy.random._mtrand.RandomState")
+@TYPE_RULES.add("reduce", "numpy.random.mtrand.RandomState", "numpy.random._mtrand.RandomState")
 def reduce_random_state(random: Any) -> Any:
-    """Its own spelling differs between versions, and many an estimator holds one."""
+    """Save a `RandomState` by public names. Its own pickles differ between versions."""
     state = random.get_state(legacy=False)
     if type(random) is not np.random.RandomState or state["bit_generator"] != "MT19937":
         return NotImplemented
@@ -90,16 +84,16 @@ def reduce_random_state(random: Any) -> Any:
 # Loading
 
 
-@RESOLVERS.add("numpy")
+@BACKENDS.add("resolve", "numpy")
 def resolve(module: str, qualname: str) -> Any:
-    """NumPy 2 renamed `core` to `_core`."""
+    """Find a name in `core` or `_core`, whichever this NumPy has."""
     package = ".".join(module.split(".")[:2])
     if package not in ("numpy.core", "numpy._core") or package == _CORE:
         return NotImplemented
-    return current_session().find(_CORE + module[len(package) :], qualname)
+    return current_session().names.find(_CORE + module[len(package) :], qualname)
 
 
-@REPLACEMENTS.add(f"{_CORE}.multiarray.scalar")
+@NAME_RULES.add("use", f"{_CORE}.multiarray.scalar")
 def scalar(dtype: Any, data: Any) -> Any:
     if dtype.hasobject:
         return data[()] if dtype.names else data
@@ -108,9 +102,9 @@ def scalar(dtype: Any, data: Any) -> Any:
     return np.frombuffer(raw_bytes(current_session(), data), dtype, 1)[0]
 
 
-@REPLACEMENTS.add(f"{_CORE}.numeric._frombuffer")
+@NAME_RULES.add("use", f"{_CORE}.numeric._frombuffer")
 def from_buffer(data: Any, dtype: Any, shape: Any, order: Any, axes: Any = None) -> Array:
-    """Protocol 5's spelling, which would keep a read-only array so."""
+    """Make an array of protocol 5's buffer. Unlike NumPy's own, it is always writable."""
     flat = np.frombuffer(bytearray(data) if memoryview(data).readonly else data, dtype)
     if order == "K" and axes is not None:
         return flat.reshape(shape).transpose(axes)
@@ -118,47 +112,46 @@ def from_buffer(data: Any, dtype: Any, shape: Any, order: Any, axes: Any = None)
     return array
 
 
-class _OfMissingClass:
-    """An array of a subclass that is not to be had, until its state arrives."""
+class _OfMissingClass(Placeholder):
+    """An array of a subclass that is not to be had."""
 
     def __init__(self, *args: Any) -> None:
         self.args = args
 
+    def finish(self, state: Any) -> Any:
+        if type(state) is tuple and len(state) == 5 and isinstance(state[2], np.dtype):
+            return as_subclass(array_from(state), self.args[0])
+        stub = stand_in("numpy.core.multiarray", "_reconstruct")(*self.args)
+        stub.__setstate__(state)
+        return stub
 
-@REPLACEMENTS.add(f"{_CORE}.multiarray._reconstruct")
+
+@NAME_RULES.add("use", f"{_CORE}.multiarray._reconstruct")
 def reconstruct(cls: Any, shape: Any, dtype: Any) -> Any:
-    """An array that waits for its state."""
+    """Make an empty array, to be given its state."""
     if is_stand_in(cls):
         return _OfMissingClass(cls, shape, dtype)
     return np.ndarray.__new__(cls, (0,), "b")
 
 
-@REPAIRS.add(f"{__name__}._OfMissingClass")
-def repair_subclass(array: _OfMissingClass, state: Any) -> Become:
-    if type(state) is tuple and len(state) == 5 and isinstance(state[2], np.dtype):
-        return Become(as_subclass(array_from(state), array.args[0]))
-    stub = stand_in("numpy.core.multiarray", "_reconstruct")(*array.args)
-    stub.__setstate__(state)
-    return Become(stub)
-
-
 def as_subclass(array: Array, cls: Any) -> Any:
-    if cls is type(array) or getattr(cls, "__name__", None) == "memmap":
+    if cls in (np.ndarray, type(array)) or getattr(cls, "__name__", None) == "memmap":
         return array
-    return (stand_in("numpy", "ndarray.view") if is_stand_in(cls) else np.ndarray.view)(array, cls)
+    return (stand_in("numpy", "ndarray.view") if is_stand_in(cls) else _view)(array, cls)
 
 
-@REPLACEMENTS.add("numpy.random.__RandomState_ctor")
+@NAME_RULES.add("use", "numpy.random.__RandomState_ctor")
 def random_state() -> Any:
-    return current_session().find("numpy.random", "RandomState")()
+    return current_session().names.find("numpy.random", "RandomState")()
 
 
-@REPAIRS.add("numpy.ndarray")
+@TYPE_RULES.add("repair", "numpy.ndarray")
+@TYPE_RULES.add("screen", "numpy.ndarray")
 def repair_array(array: Array, state: Any) -> Any:
-    """Check what NumPy takes on trust. Python 2 wrote the bytes as a string."""
+    """Check an array's state, which NumPy takes on trust, and decode Python 2's bytes."""
     session = current_session()
     if array.size:  # the flags of a torch Parameter that has loaded as its values
-        return state if session.runs_code and len(state) > 3 else Become(array)
+        return state if session.runs_code and len(state) > 3 else ReplaceWith(array)
     if type(state) is not tuple or not any(isinstance(part, np.dtype) for part in state[:3]):
         if session.runs_code:
             return state  # a subclass's own
@@ -178,11 +171,9 @@ def array_from(state: Any) -> Array:
     return array
 
 
-@REPAIRS.add("numpy.dtype")
-def repair_dtype(dtype: np.dtype[Any], state: Any) -> Any:
-    """A dtype's state can pass raw bytes off as pointers, so an untrusted one is only read."""
-    if current_session().runs_code:
-        return state
+@TYPE_RULES.add("screen", "numpy.dtype")
+def screen_dtype(dtype: np.dtype[Any], state: Any) -> Any:
+    """Make a new dtype of a state. Set as it is, a state could pass bytes off as pointers."""
     _, order, subarray, names, fields, size, _, flags, *extra = state
     made: Any = np.dtype(dtype.str[1:])
     if names is not None:
@@ -199,33 +190,44 @@ def repair_dtype(dtype: np.dtype[Any], state: Any) -> Any:
     elif dtype.kind in "SUV" and dtype.type.__module__ == "numpy":
         made = np.dtype((dtype.type, size // 4 if dtype.kind == "U" else size))
     elif dtype.type.__module__ != "numpy":
-        return Become(np.dtype(dtype.type))
+        return ReplaceWith(np.dtype(dtype.type))
     swapped = order == ("<" if sys.byteorder == "big" else ">") and not made.fields
-    return Become(made.newbyteorder() if swapped else made)
+    return ReplaceWith(made.newbyteorder() if swapped else made)
 
 
-@GUARDS.add("numpy.ndarray")
+@NAME_RULES.add("guard", "numpy.ndarray")
 def _is_empty(shape: Any = None, dtype: Any = None, *buffer: Any) -> bool:
     return not buffer and (shape == (0,) or (isinstance(dtype, np.dtype) and not dtype.itemsize))
 
 
-GUARDS.builtin["numpy.ma.core._mareconstruct"] = lambda *args: args[2:3] == ((0,),)
-GUARDS.builtin["numpy.take"] = lambda *args: len(args) == 2 and type(args[0]) is np.ndarray
-GUARDS.builtin["numpy.ndarray.view"] = lambda *args: not any(map(is_stand_in, args))
-GUARDS.builtin["numpy.dtype"] = GUARDS.builtin["numpy.ndarray.view"]
-FALLBACKS.builtin.update(
-    {
-        "numpy.ndarray": np.ndarray,
-        "numpy.ndarray.view": np.ndarray.view,
-        "numpy.dtype": np.dtype,
-        "numpy.take": np.take,
-    }
+NAME_RULES.add("guard", "numpy.ma.core._mareconstruct")(lambda *args: args[2:3] == ((0,),))
+NAME_RULES.add("guard", "numpy.take")(
+    lambda *args: len(args) == 2 and type(args[0]) in (np.ndarray, LazyArray)
 )
+NAME_RULES.add("guard", "numpy.ndarray.view", "numpy.dtype")(
+    lambda *args: not any(map(is_stand_in, args))
+)
+for _name in "ndarray", "dtype", "take":
+    NAME_RULES.add("fallback", f"numpy.{_name}")(getattr(np, _name))
 
 
-@RESOLVERS.add("ml_dtypes")
+@NAME_RULES.add("fallback", "numpy.ndarray.view")
+def _view(array: Any, kind: Any) -> Any:
+    """View an array as another dtype or class. A lazy one stays so if its items keep their size."""
+    if not isinstance(array, LazyArray):
+        return np.ndarray.view(array, kind)
+    if (
+        isinstance(kind, np.dtype)
+        and kind.itemsize == array.dtype.itemsize
+        and not (kind.hasobject or kind.shape)
+    ):
+        return LazyArray(array.record, kind)
+    return np.asarray(array).view(kind)
+
+
+@BACKENDS.add("resolve", "ml_dtypes")
 def resolve_extra_dtype(module: str, qualname: str) -> Any:
-    """Even an inert load needs these, to read an array of one."""
+    """Find a dtype of ml_dtypes, which even an inert load needs to read an array of one."""
     try:
         return numpy_dtype(qualname).type if module == "ml_dtypes" else NotImplemented
     except ValueError:
@@ -234,13 +236,17 @@ def resolve_extra_dtype(module: str, qualname: str) -> Any:
 
 # Weights
 
+TYPE_RULES.add("accessor", dotted_name(LazyArray))(Accessor(np.asarray))
+
 
 def _assign(array: Array, values: Array) -> None:
     np.copyto(array, values, casting="unsafe")
 
 
-ACCESSORS.builtin["numpy.ndarray"] = Accessor(
-    get=np.array,
-    assign=_assign,
-    refusal=lambda array: None if array.flags.writeable else "is read-only",
+TYPE_RULES.add("accessor", "numpy.ndarray")(
+    Accessor(
+        get=np.array,
+        assign=_assign,
+        refusal=lambda array: None if array.flags.writeable else "is read-only",
+    )
 )

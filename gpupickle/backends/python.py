@@ -10,34 +10,27 @@ from types import MethodType, ModuleType
 from typing import Any
 
 from gpupickle import stored
+from gpupickle.backends import numpy as numpy  # which has the rules for our own `LazyArray`
 from gpupickle.errors import UnsafeError
 from gpupickle.imports import imported
 from gpupickle.mixin import state
+from gpupickle.objects.markers import is_packed
 from gpupickle.objects.recipes import Name
 from gpupickle.objects.stand_ins import Missing, construct, is_stand_in, stand_in
-from gpupickle.registry import (
-    FALLBACKS,
-    GUARDS,
-    NAMERS,
-    REDUCERS,
-    REPAIRS,
-    REPLACEMENTS,
-    RESOLVERS,
-    STANDS_FOR,
-)
+from gpupickle.registry import BACKENDS, NAME_RULES, TYPE_RULES
 from gpupickle.unpickling.session import current_session
 
 
-@REDUCERS.add("builtins.module")
+@TYPE_RULES.add("reduce", "builtins.module")
 def reduce_module(module: ModuleType) -> Any:
     if sys.modules.get(module.__name__) is not module:
         return NotImplemented
     return Name("importlib", "import_module"), (module.__name__,)
 
 
-@REDUCERS.add("builtins.method")
+@TYPE_RULES.add("reduce", "builtins.method")
 def reduce_method(method: MethodType) -> Any:
-    """Pickle looks a method up by name, which finds another if it was bound by hand."""
+    """Save a method that was bound by hand. Pickle would look up another by its name."""
     function, owner = method.__func__, method.__self__
     found = getattr(owner if isinstance(owner, type) else type(owner), function.__name__, None)
     if getattr(found, "__func__", found) is function:
@@ -45,139 +38,125 @@ def reduce_method(method: MethodType) -> Any:
     return Name("types", "MethodType"), (function, owner)
 
 
-@REPLACEMENTS.add("copyreg._reconstructor")
+@NAME_RULES.add("use", "copyreg._reconstructor")
 def reconstruct(cls: Any, base: Any, value: Any) -> Any:
-    """How protocols 0 and 1 make an instance."""
+    """Make an instance as protocols 0 and 1 do."""
     session = current_session()
     if not is_stand_in(cls):
         if session.runs_code or base is object:
             return copyreg._reconstructor(cls, base, value)  # type: ignore[attr-defined]
         if base not in (dict, list, set, frozenset, tuple, str, int, float, bytes):
             raise UnsafeError(f"it is not safe: it makes an instance by way of {base!r}")
-        return copyreg._reconstructor(cls, base, session.machine.call(base, (value,)))  # type: ignore[attr-defined]
+        return copyreg._reconstructor(cls, base, session.call(base, (value,)))  # type: ignore[attr-defined]
     if value is None:
         return construct(cls, (), None, "new")
     return construct(Name("copyreg", "_reconstructor"), (cls, base, value), None, "call", like=cls)
 
 
-@NAMERS.add("gpupickle.stored.keras_model")
+@TYPE_RULES.add("parts", "gpupickle.stored.keras_model")
 def name_keras_model(stub: Any) -> Any:
     from gpupickle.backends.keras import name_stored_model
 
     return name_stored_model(stub)
 
 
-@REPAIRS.add(f"gpupickle.{state.KEY}")
+@TYPE_RULES.add("repair", "gpupickle.mixin.PortableNet")
 def repair_portable_net(net: Any, packed: Any) -> Any:
-    """A stand-in has no `__setstate__` to unpack its state."""
-    return (
-        state.unpack(net, packed)
-        if isinstance(net, Missing) and state.is_packed(packed)
-        else packed
-    )
+    """Unpack the state for a stand-in, which has no `__setstate__` to do that."""
+    return state.unpack(net, packed) if isinstance(net, Missing) and is_packed(packed) else packed
 
 
-@REPLACEMENTS.add("_codecs.encode")
+@NAME_RULES.add("use", "_codecs.encode")
 def _encode(text: str, encoding: str = "utf-8") -> Any:
-    """How protocols 0 to 2 spell bytes. Any other codec would be imported by name."""
+    """Make bytes as protocols 0 to 2 do. Any codec but theirs would be imported by name."""
     if encoding not in ("latin1", "latin-1") and not current_session().runs_code:
         raise ValueError(f"bytes are not pickled as {encoding!r}")
     return codecs.encode(text, encoding)
 
 
-@STANDS_FOR.add("builtins.getattr")
 def _get_attribute(owner: Any, name: str, *default: Any) -> Any:
-    """`getattr` for a file that is not trusted: it is one more name, which the policy judges."""
+    """`getattr` for a file that is not trusted: it is one more name, which safe mode judges."""
     session = current_session()
-    known = session.vouched.get(id(owner))
+    known = session.names.callable.get(id(owner))
     if known and isinstance(owner, type) and not is_stand_in(owner):
         if (
             owner.__module__.startswith("gpupickle.backends.")
             and name[:1] != "_"
             and name in vars(owner)
         ):
-            return session.vouch(getattr(owner, name))  # one of our replacements
-        return session.find(owner.__module__, f"{owner.__qualname__}.{name}")
-    if session.policy.inert or is_stand_in(owner):
+            return session.names.allow_call(getattr(owner, name))  # one of our replacements
+        return session.names.find(owner.__module__, f"{owner.__qualname__}.{name}")
+    if session.is_inert or is_stand_in(owner):
         return stand_in("builtins", "getattr")(owner, name, *default)
-    method = session.find(type(owner).__module__, f"{type(owner).__qualname__}.{name}")
+    method = session.names.find(type(owner).__module__, f"{type(owner).__qualname__}.{name}")
     return method if is_stand_in(method) else MethodType(method, owner)
 
 
-@STANDS_FOR.add("builtins.setattr")
 def set_attribute(owner: Any, name: str, value: Any) -> Any:
-    """`setattr` for a file that is not trusted: only a tensor's attributes are spelled so."""
-    machine = current_session().machine
+    """`setattr` for a file that is not trusted: only a tensor's attributes are saved so."""
     if is_stand_in(owner):
         return stand_in("builtins", "setattr")(owner, name, value)
-    machine.check_own(owner)
+    current_session().check_change(owner, {name: value})
     if not isinstance(owner, imported("torch", "Tensor") or ()):
         raise UnsafeError(f"it is not safe: it sets an attribute of a {type(owner).__name__}")
-    machine.check_state(owner, {name: value})
     vars(owner)[name] = value
     return None
 
 
-@RESOLVERS.add("builtins", "__builtin__")
+@BACKENDS.add("resolve", "builtins", "__builtin__")
 def resolve_builtin(module: str, qualname: str) -> Any:
     if current_session().runs_code:  # "__main__" is dill's name for that module's globals
         return vars(sys.modules["__main__"]) if qualname == "__main__" else NotImplemented
     return {"getattr": _get_attribute, "setattr": set_attribute}.get(qualname, NotImplemented)
 
 
-@RESOLVERS.add("pathlib")
+@BACKENDS.add("resolve", "pathlib")
 def resolve_path(module: str, qualname: str) -> Any:
-    """Another system's path can only be a pure one. Python 3.13 has them in `pathlib._local`."""
+    """Load another system's path as a pure one. Python 3.13 has paths in `pathlib._local`."""
     foreign = "PosixPath" if os.name == "nt" else "WindowsPath"
-    pure = qualname == foreign and not current_session().policy.inert
-    return current_session().original("pathlib", f"Pure{qualname}" if pure else qualname)
+    pure = qualname == foreign and not current_session().is_inert
+    return current_session().names.original("pathlib", f"Pure{qualname}" if pure else qualname)
 
 
-@GUARDS.add("builtins.bytes", "builtins.bytearray")
+@NAME_RULES.add("guard", "builtins.bytes", "builtins.bytearray")
 def _is_given_its_contents(*args: Any) -> bool:
-    """A number would be a size to allocate, and any other codec would be imported by name."""
+    """Allow only contents. A number would be a size to allocate, and a codec an import."""
     return all(type(arg) is bytes for arg in args) or args[1:] in (("latin-1",), ("latin1",))
 
 
-@GUARDS.add(*(f"builtins.{name}" for name in ("list", "tuple", "set", "frozenset", "dict")))
-@GUARDS.add("collections.OrderedDict", "collections.Counter")
+@NAME_RULES.add(
+    "guard", *(f"builtins.{name}" for name in ("list", "tuple", "set", "frozenset", "dict"))
+)
+@NAME_RULES.add("guard", "collections.OrderedDict", "collections.Counter")
 def _is_given_a_container(*args: Any) -> bool:
     return all(type(arg) in (list, tuple, dict) for arg in args)
 
 
-@GUARDS.add("functools.partial")
+@NAME_RULES.add("guard", "functools.partial")
 def _needs_no_guard(function: Any = None, *args: Any) -> bool:
-    """Whatever holds a partial may call it, and no guard would see that."""
-    known = current_session().vouched.get(id(function))
-    return known is not None and GUARDS.named(known[0]) is None
+    """Allow a partial only of an unguarded function, since no guard would see it called."""
+    known = current_session().names.callable.get(id(function))
+    return known is not None and NAME_RULES.named(known[0]).guard is None
 
 
-@REPAIRS.add("functools.partial")
-def repair_partial(partial: Any, state: Any) -> Any:
-    if not (current_session().runs_code or is_stand_in(partial) or state[0] is partial.func):
+@TYPE_RULES.add("screen", "functools.partial")
+def screen_partial(partial: Any, state: Any) -> Any:
+    if not (is_stand_in(partial) or state[0] is partial.func):
         raise UnsafeError("it is not safe: it swaps the function of a partial")
     return state
 
 
-GUARDS.add("copyreg.__newobj__", "copyreg.__newobj_ex__")(lambda *args: False)  # but as opcodes
-GUARDS.builtin["builtins.str"] = lambda *args: all(type(arg) is str for arg in args[:1])
-GUARDS.builtin["builtins.print"] = lambda *args: False  # skorch only refers to it
-GUARDS.builtin["_operator.getitem"] = lambda *args: bool(args) and type(args[0]) in (list, tuple)
+NAME_RULES.add("guard", "copyreg.__newobj__", "copyreg.__newobj_ex__")(
+    lambda *args: False
+)  # but as opcodes
+NAME_RULES.add("guard", "builtins.str")(lambda *args: all(type(arg) is str for arg in args[:1]))
+NAME_RULES.add("guard", "builtins.print")(lambda *args: False)  # skorch only refers to it
+NAME_RULES.add("guard", "_operator.getitem")(
+    lambda *args: bool(args) and type(args[0]) in (list, tuple)
+)
 
 # What an inert load needs to be real, to reach the arrays in a file.
-FALLBACKS.builtin.update(
-    {
-        "builtins.object": object,
-        "builtins.bytes": bytes,
-        "builtins.bytearray": bytearray,
-        "builtins.dict": dict,
-        "builtins.list": list,
-        "builtins.tuple": tuple,
-        "collections.OrderedDict": collections.OrderedDict,
-        "copyreg.__newobj__": copyreg.__newobj__,  # type: ignore[attr-defined]
-        "copyreg.__newobj_ex__": copyreg.__newobj_ex__,  # type: ignore[attr-defined]
-        "_operator.getitem": operator.getitem,
-        "gpupickle.stored.Definition": stored.Definition,
-        "gpupickle.stored.use": stored.use,
-    }
-)
+_NEW: Any = copyreg.__newobj__, copyreg.__newobj_ex__  # type: ignore[attr-defined]
+_CONTAINERS = bytes, bytearray, dict, list, tuple, collections.OrderedDict
+for _real in object, *_CONTAINERS, *_NEW, operator.getitem, stored.Definition, stored.use:
+    NAME_RULES.add("fallback", f"{_real.__module__}.{_real.__qualname__}")(_real)

@@ -5,15 +5,15 @@ from typing import Any
 
 from gpupickle.backends import joblib
 from gpupickle.backends.old_defaults import stored_defaults
-from gpupickle.registry import REPAIRS, RESOLVERS
+from gpupickle.registry import BACKENDS, TYPE_RULES
 from gpupickle.unpickling.session import current_session
 
 __all__ = ["joblib"]  # of which it once bundled a copy
 
 
-@RESOLVERS.add("sklearn")
+@BACKENDS.add("resolve", "sklearn")
 def resolve(module: str, qualname: str) -> Any:
-    """0.22 made private the modules in which most classes are defined."""
+    """Find a class whose module was made private in 0.22, as most were."""
     package, _, last = module.rpartition(".")
     if current_session().runs_code and "." in package:
         for candidate in module, f"{package}._{last}", package:
@@ -24,7 +24,7 @@ def resolve(module: str, qualname: str) -> Any:
     return NotImplemented
 
 
-@REPAIRS.add("sklearn.base.BaseEstimator")
+@TYPE_RULES.add("repair", "sklearn.base.BaseEstimator")
 def repair_estimator(estimator: Any, state: Any) -> Any:
     if type(state) is not dict:
         return state

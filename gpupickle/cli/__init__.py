@@ -21,7 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         warnings.simplefilter("always", gpupickle.GPUPickleWarning)
         warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
         try:
-            status = _COMMANDS[arguments.command].run(arguments)
+            status: int = _COMMANDS[arguments.command].run(arguments)
             sys.stdout.flush()
         except KeyboardInterrupt:
             return INTERRUPTED

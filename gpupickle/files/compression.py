@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Callable
 from typing import Any, BinaryIO, NamedTuple
 
-from gpupickle.errors import DamagedFileError, GPUPickleError, OptionError, require
+from gpupickle.errors import OptionError, as_damage, require
 from gpupickle.files.open import write_all
 from gpupickle.files.source import Source, Window
 
@@ -134,20 +134,10 @@ class _Decompressing(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> int:
-        try:
+        with as_damage(f"its {self._name} stream is truncated or damaged"):
             count = 0 if self._ended else self._reader.readinto(memoryview(buffer)[: 2 * _CHUNK])
-            self._ended = not count
-            return int(count)
-        except (GPUPickleError, MemoryError):
-            raise
-        except EOFError as error:
-            raise DamagedFileError(
-                f"it is truncated: its {self._name} stream ends early"
-            ) from error
-        except Exception as error:
-            if isinstance(error, OSError) and error.errno:  # from the disk, not from the codec
-                raise
-            raise DamagedFileError(f"its {self._name} stream is damaged: {error}") from error
+        self._ended = not count
+        return int(count)
 
 
 def decompressed(name: str, source: Source, limit: Callable[[int], int]) -> Source:

@@ -42,7 +42,7 @@ class Limits:
             return self.decompressed_bytes
         return _FREE_BYTES + _FREE_RATIO * compressed
 
-    def turns(self, size: Callable[[], int] = int) -> Iterator[None]:
+    def opcode_budget(self, size: Callable[[], int] = int) -> Iterator[None]:
         """One item for each opcode that a file may run. A stream's `size` grows as it is read."""
 
         def lots() -> Iterator[Iterator[None]]:

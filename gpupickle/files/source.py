@@ -187,12 +187,10 @@ class Source:
         """The rest of this source as one that can seek, by way of a temporary file if need be."""
         if self.size is not None:
             return self
-        spool = tempfile.TemporaryFile()  # noqa: SIM115 - it lasts as long as the new source
-        shutil.copyfileobj(Window(self), spool, _GULP)
-        spool.seek(0)
-        spooled = Source(spool, self.name, self.folder)
-        weakref.finalize(spooled, spool.close)
-        return spooled
+        spool = Spool()
+        spool.add(self)
+        spool.source.name, spool.source.folder = self.name, self.folder
+        return spool.source
 
 
 class Window(io.RawIOBase):
@@ -281,3 +279,24 @@ def _is_whole_pickle(data: bytes) -> bool:
 
 def _truncated(size: int, needed: int) -> TruncatedError:
     return TruncatedError(f"it is truncated: it has {size:,} bytes, and needs {needed:,} or more")
+
+
+class Spool:
+    """A temporary file in which a load keeps the parts of a stream that it has to come back to."""
+
+    def __init__(self) -> None:
+        file = tempfile.TemporaryFile()  # noqa: SIM115 - it lasts as long as its source
+        self.source = Source(file)
+        weakref.finalize(self.source, file.close)
+
+    def add(self, stream: Source, nbytes: int | None = None) -> int:
+        """Copy the next bytes of a stream, or all of them, and return where they begin."""
+        file = self.source.file
+        start: int = file.seek(0, os.SEEK_END)
+        shutil.copyfileobj(
+            Window(stream, nbytes), file, _GULP if nbytes is None else min(nbytes + 1, _GULP)
+        )
+        self.source.size = file.tell()
+        file.flush()
+        self.source.seek(0)
+        return start

@@ -29,6 +29,13 @@ _BYTES_OVERHEAD = 9  # BINBYTES8 and its length
 checksum = xxhash.xxh3_64_intdigest
 
 
+def checksum_of_chunks(chunks: Iterable[bytes]) -> int:
+    state = xxhash.xxh3_64()
+    for chunk in chunks:
+        state.update(chunk)
+    return state.intdigest()
+
+
 class Header(NamedTuple):
     """Sizes and checksums of the parts, each counted with the opcodes around it."""
 

@@ -39,7 +39,7 @@ class Index:
     payloads: list[Payload]
     entries: list[Entry]
     writer: dict[str, str] = field(default_factory=dict)  # versions, of Python and of libraries
-    relayed: bool = False  # holds objects that the writer had only stand-ins for
+    has_stand_ins: bool = False  # holds objects that the writer had only stand-ins for
 
     def encode(self) -> bytes:
         layouts: dict[Layout, int] = {}
@@ -51,7 +51,7 @@ class Index:
         ]
         fields = {
             "writer": self.writer,
-            "relayed": self.relayed,
+            "relayed": self.has_stand_ins,
             "payloads": self.payloads,
             "layouts": list(layouts),
             "entries": entries,

@@ -1,6 +1,6 @@
 """Read a file of ours, and check it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from gpupickle.errors import DamagedFileError
 from gpupickle.files.progress import Progress
@@ -14,7 +14,7 @@ Store = Callable[[int, int, int, int], object]  # (payload, start within it, hos
 
 
 def is_ours(source: Source) -> bool:
-    """Either end marks a file as ours, so that damage to one cannot switch the checks off."""
+    """Whether `dump` wrote a file. Either end tells, so damage to one cannot hide the checks."""
     if framing.begins_ours(source.head()):
         return True
     total = (source.size or 0) - source.position
@@ -41,13 +41,13 @@ class Reader:
         sizes = [payload.nbytes for payload in self.index.payloads]
         if sum(sizes) > header.total:
             raise DamagedFileError("the index lists more data than the file holds")
-        self._runs, self._end = framing.plan(sizes, framing.HEADER_SIZE + header.index_size)
-        self._pieces = [piece for run in self._runs for piece in run.pieces]
-        back = header.table_size + header.graph_size + framing.trailer_size(len(self._pieces))
-        if self._end + back != header.total:
+        self._runs, self.end = framing.plan(sizes, framing.HEADER_SIZE + header.index_size)
+        self._pieces = sum(len(run.pieces) for run in self._runs)
+        back = header.table_size + header.graph_size + framing.trailer_size(self._pieces)
+        if self.end + back != header.total:
             raise DamagedFileError("the index and the header disagree about the file's size")
         self._found: list[int] = []
-        self.damaged: list[tuple[int, int, int]] = []  # payload, start, stop; set by `finish`
+        self._expected: list[int] = []
 
     def offsets(self) -> list[int]:
         """Where each payload begins in the source."""
@@ -65,7 +65,7 @@ class Reader:
         progress: Progress | None = None,
     ) -> None:
         """Hand each piece to `store`, or where it saves a copy, read it into `in_place`."""
-        source = self.source.buffered(self.start + self._end - self.source.position)
+        source = self.source.buffered(self.start + self.end - self.source.position)
         in_place = in_place or {}
 
         def read_run(run: Run, stage: Stage) -> list[int]:
@@ -100,29 +100,40 @@ class Reader:
                 _check_lead_in(mapped[end - len(lead_in) : end], lead_in)
 
     def finish(self, *, compare_table: bool = False) -> bytes:
-        """Read the rest, note the damaged pieces, and return the graph."""
+        """Read and check the rest, and return the graph."""
         header = self.header
-        self.source.seek(self.start + self._end)
-        rest = self.source.buffered(header.total - self._end)
-        spelled = rest.read(header.table_size)
-        _check(spelled, header.table_checksum, "table")
-        if compare_table and spelled != table.spell(self.index):
+        self.source.seek(self.start + self.end)
+        rest = self.source.buffered(header.total - self.end)
+        stored_table = rest.read(header.table_size)
+        _check(stored_table, header.table_checksum, "table")
+        if compare_table and stored_table != table.encode(self.index):
             raise DamagedFileError(
                 "the table is not the one that the index implies: "
                 "pickle.load would run something that gpupickle does not show"
             )
         graph = rest.read(header.graph_size)
         _check(graph, header.graph_checksum, "object graph")
-        trailer = rest.read(framing.trailer_size(len(self._pieces)))
-        expected = framing.parse_trailer(trailer, len(self._pieces), header.total)
-        if self._found != expected:
-            pieces = zip(self._pieces, self._found, expected, strict=False)
-            self.damaged = [
-                (payload, begin, begin + size)
-                for (payload, begin, size, _, _), found, wanted in pieces
-                if found != wanted
-            ]
+        trailer = rest.read(framing.trailer_size(self._pieces))
+        self._expected = framing.parse_trailer(trailer, self._pieces, header.total)
         return graph
+
+    def checksums(self) -> Iterator[tuple[int, int, int]]:
+        """After `finish`: the start, stop and checksum of each lead-in and piece, in order."""
+        expected = iter(self._expected)
+        for run in self._runs:
+            for _, _, size, at, lead_in in run.pieces:
+                start = self.start + run.start + at
+                if lead_in:
+                    yield start - len(lead_in), start, checksum(lead_in)
+                yield start, start + size, next(expected)
+
+    def damaged(self) -> list[tuple[int, int]]:
+        """After `finish`: the start and stop of each piece that `read_payloads` found damaged."""
+        if self._found == self._expected:
+            return []
+        starts = ((self.start + r.start + at, n) for r in self._runs for _, _, n, at, _ in r.pieces)
+        pieces = zip(starts, self._found, self._expected, strict=False)
+        return [(start, start + n) for (start, n), found, expected in pieces if found != expected]
 
 
 def _check(part: bytes, expected: int, name: str) -> None:

@@ -1,6 +1,6 @@
 """The table: the opcodes with which a plain unpickler builds an index's entries on the CPU.
 
-The table is a pure function of the index, and readers compare the two, so its spelling is
+The table is a pure function of the index, and readers compare the two, so its bytes are
 as frozen as the rest of the format.
 """
 
@@ -87,7 +87,7 @@ def _ndarray(layout: Layout, offset: int) -> list[bytes]:
     return _call("ndarray", *arguments).split(_NUMBER)
 
 
-def spell(index: Index) -> bytes:
+def encode(index: Index) -> bytes:
     """The opcodes that follow the payloads: they leave the stack empty and the slots filled."""
     payloads = index.payloads
     modules = {"torch" if payload.library == "torch" else "numpy" for payload in payloads}

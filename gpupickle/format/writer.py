@@ -27,7 +27,7 @@ class Writer:
         front = framing.wrap_index(index.encode())
         sizes = (payload.nbytes for payload in index.payloads)
         self._runs, self._end = framing.plan(sizes, framing.HEADER_SIZE + len(front))
-        self._back = table.spell(index), graph
+        self._back = table.encode(index), graph
         pieces = sum(len(run.pieces) for run in self._runs)
         self.total = self._end + sum(map(len, self._back)) + framing.trailer_size(pieces)
         parts = front, *self._back

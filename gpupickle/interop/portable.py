@@ -23,16 +23,15 @@ from gpupickle.files.open import is_path, open_source
 from gpupickle.files.source import Source
 from gpupickle.format.framing import begins_ours
 from gpupickle.imports import is_importable
-from gpupickle.interop.portable_load import follow_devices
 from gpupickle.loading import load
 from gpupickle.patching import Patcher
-from gpupickle.registry import PATCHES, REDUCERS, activate
+from gpupickle.registry import BACKENDS, DEVICE_LIBRARIES, rule_for, user_classes
 from gpupickle.saving import write_graph
-from gpupickle.saving.pickler import Graph, Hooks, pickle_graph
-from gpupickle.unpickling.placement import AMBIENT, AUTO, Placement
+from gpupickle.saving.pickler import Graph, Hooks, pickle_graph, preview_graph
+from gpupickle.unpickling.follow import follow_devices
+from gpupickle.unpickling.placement import AUTO, BLOCK_DEVICE, Placement
 from gpupickle.unpickling.session import Session, active_session
 
-_LIBRARIES = ("torch", "cupy")
 _EXTENSIONS = {"z": "zlib", "gz": "gzip", "bz2": "bz2", "xz": "xz", "lzma": "lzma", "lz4": "lz4"}
 
 
@@ -47,11 +46,11 @@ def portable(device: Any = AUTO) -> Iterator[None]:
     """
     Placement(device)  # to refuse a bad one now
     with _PATCHER.block():
-        ambient = AMBIENT.set(AMBIENT.get() if device is AUTO else device)
+        ambient = BLOCK_DEVICE.set(BLOCK_DEVICE.get() if device is AUTO else device)
         try:
             yield
         finally:
-            AMBIENT.reset(ambient)
+            BLOCK_DEVICE.reset(ambient)
 
 
 class _PicklingPatcher(Patcher):
@@ -86,11 +85,11 @@ def _install(patcher: Any) -> None:
     if is_importable("joblib"):
         patcher.wrap(importlib.import_module("joblib"), "load", _joblib_load)
         patcher.wrap(importlib.import_module("joblib"), "dump", _joblib_dump)
-    for library in filter(is_importable, _LIBRARIES):
-        activate(library)
-        PATCHES.builtin[library](patcher)
-    for cls, reducer in REDUCERS.user_classes().items():
-        patcher.reduce(cls, reducer)
+    for library in DEVICE_LIBRARIES:
+        if (patch := BACKENDS.named(library).patch) and is_importable(library):
+            patch(patcher)
+    for cls, rule in user_classes().items():
+        patcher.reduce(cls, rule.reduce[0])
 
 
 _PATCHER = _PicklingPatcher(_install)
@@ -101,8 +100,11 @@ _PATCHER = _PicklingPatcher(_install)
 def _load_and_follow(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if active_session():  # a payload within a load that will see to the whole
         return original(*args, **kwargs)
-    with Session():
-        return follow_devices(original(*args, **kwargs))
+    with Session() as session:
+        loaded = original(*args, **kwargs)
+        return (
+            follow_devices(loaded, session.placer) if session.placer.placement.has_moved else loaded
+        )
 
 
 def _is_ours(file: Any) -> bool:
@@ -145,13 +147,13 @@ def _joblib_load(original: Any, filename: Any, mmap_mode: Any = None, **options:
 
 
 def _graph_if_bound(obj: Any) -> Graph | None:
-    """An object that has nothing to do with a device is left to the original function."""
-    try:
-        graph = pickle_graph(obj, Hooks(by_value=False))
-    except SaveError:
-        return None
-    registered = any(REDUCERS.users_for(cls) for cls in graph.classes)
-    return graph if registered or not all(map(is_host, graph.devices)) else None
+    """Pickle an object that is bound to a device. Any other is left to the original function."""
+    with contextlib.suppress(SaveError):
+        preview = preview_graph(obj)
+        is_registered = any(rule_for(cls).is_users for cls in preview.classes)
+        if is_registered or not all(map(is_host, preview.devices)):
+            return pickle_graph(obj, Hooks(by_value=False))
+    return None
 
 
 def _dump(original: Any, obj: Any, file: Any, *args: Any, **options: Any) -> None:

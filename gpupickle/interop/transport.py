@@ -7,21 +7,17 @@ from types import FunctionType
 from typing import Any
 
 from gpupickle.errors import SaveError
-from gpupickle.files.source import Source
-from gpupickle.imports import imported
-from gpupickle.loading import load_source
+from gpupickle.imports import imported, package_of
 from gpupickle.mixin import PortableNet
-from gpupickle.objects.walk import ATOMS
-from gpupickle.registry import REDUCERS
+from gpupickle.objects.attributes import ATOMS
+from gpupickle.registry import DEVICE_LIBRARIES, TYPE_RULES, rule_for
 from gpupickle.saving import write_graph
-from gpupickle.saving.pickler import Graph, Hooks, pickle_graph
-from gpupickle.unpickling.options import Policy
-
-_LIBRARIES = ("torch", "cupy", "jax", "pygpu")
+from gpupickle.saving.pickler import Graph, Hooks, pickle_graph, preview_graph
+from gpupickle.stored import open_parcel
 
 
-class Parcel:
-    """Unpickles as the object, placed by whoever receives it. `open` does the same."""
+class PackedObject:
+    """Unpickles as the object, placed by whoever receives it."""
 
     def __init__(self, data: Any, outside: list[Any]) -> None:
         self.data = data
@@ -32,41 +28,35 @@ class Parcel:
         return open_parcel, (data, self.outside)
 
 
-def open_parcel(data: Any, outside: list[Any]) -> Any:
-    """Arrays are copied out of `data`, which may be read-only shared memory."""
-    return load_source(Source.of(data), Policy(persistent_load=outside.__getitem__))
+def pack(obj: Any, engines: tuple[str, ...]) -> PackedObject | None:
+    """Pack an object if an engine's own pickling would tie it to a device, or untie its arrays.
 
+    Code, and the objects of the `engines`, are left to their pickler.
+    """
+    outside: dict[int, tuple[int, Any]] = {}
 
-class Packer:
-    """Looks at one object. Code, and the objects of the `engines`, are left to their pickler."""
-
-    def __init__(self, obj: Any, engines: tuple[str, ...]) -> None:
-        self._engines = engines
-        self._outside: dict[int, tuple[int, Any]] = {}
-        self._graph = Graph()
-        if type(obj) not in ATOMS and (REDUCERS.user or any(map(sys.modules.get, _LIBRARIES))):
-            try:
-                self._graph = pickle_graph(obj, Hooks(None, self._persistent_id, by_value=False))
-            except SaveError:  # the engine may know a way, and otherwise says so in its own words
-                return
-
-    @property
-    def is_needed(self) -> bool:
-        """Whether an engine's own pickling would tie the object to a device, or untie it."""
-        graph = self._graph
-        return bool(graph.libraries - {"numpy"}) or any(
-            issubclass(cls, PortableNet) or REDUCERS.users_for(cls) for cls in graph.classes
-        )
-
-    def pack(self) -> Parcel:
-        buffer = io.BytesIO()
-        write_graph(self._graph, buffer)
-        return Parcel(buffer.getvalue(), [obj for _, obj in self._outside.values()])
-
-    def _persistent_id(self, obj: Any) -> int | None:
-        if isinstance(obj, type | FunctionType):
-            module = obj.__module__
-            theirs = module == "__main__" or imported(module, obj.__qualname__) is not obj
+    def persistent_id(part: Any) -> int | None:
+        if isinstance(part, type | FunctionType):
+            module = part.__module__
+            theirs = module == "__main__" or imported(module, part.__qualname__) is not part
         else:
-            theirs = str(type(obj).__module__).partition(".")[0] in self._engines
-        return self._outside.setdefault(id(obj), (len(self._outside), obj))[0] if theirs else None
+            theirs = package_of(type(part)) in engines
+        return outside.setdefault(id(part), (len(outside), part))[0] if theirs else None
+
+    if type(obj) in ATOMS or not (TYPE_RULES.user or any(map(sys.modules.get, DEVICE_LIBRARIES))):
+        return None
+    try:
+        if not _needs_us(preview_graph(obj, persistent_id)):
+            return None
+        outside.clear()
+        graph = pickle_graph(obj, Hooks(persistent_id=persistent_id, by_value=False))
+    except SaveError:  # the engine may know a way, and otherwise says so in its own words
+        return None
+    write_graph(graph, buffer := io.BytesIO())
+    return PackedObject(buffer.getvalue(), [part for _, part in outside.values()])
+
+
+def _needs_us(graph: Graph) -> bool:
+    return bool(graph.libraries - {"numpy"}) or any(
+        issubclass(cls, PortableNet) or rule_for(cls).is_users for cls in graph.classes
+    )

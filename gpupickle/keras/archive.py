@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from gpupickle.errors import DamagedFileError, LoadError, require
 from gpupickle.files.signatures import HDF5_MAGIC, KERAS_ATTRIBUTES, KERAS_KEYS
 from gpupickle.files.source import Source
-from gpupickle.unpickling.loop import Machine
+from gpupickle.unpickling.loop import OpcodeLoop
 from gpupickle.unpickling.scanner import Scanner
 
 Arrays = list[tuple[str, NDArray[Any]]]
@@ -61,7 +61,9 @@ def is_keras(file: BinaryIO) -> bool:
         file.seek(start)
 
 
-def read(file: BinaryIO, check_size: Callable[[int], None], turns: Iterator[None]) -> Archive:
+def read(
+    file: BinaryIO, check_size: Callable[[int], None], opcode_budget: Iterator[None]
+) -> Archive:
     """Read a whole file. `check_size` sees the running total of bytes before they are allocated."""
     start = file.tell()
     head = file.read(_PICKLE_HEAD)
@@ -70,7 +72,7 @@ def read(file: BinaryIO, check_size: Callable[[int], None], turns: Iterator[None
         with require("h5py", "reading a Keras file").File(file, "r") as root:
             return _archive(_Group(root, _Budget(check_size)))
     if is_model_pickle(head):
-        return _archive(_Dict(_Recorder(Source(file), turns).load().state, turns))
+        return _archive(_Dict(_Recorder(Source(file), opcode_budget).load().state, opcode_budget))
     raise LoadError(
         "this is neither a Keras HDF5 file nor a Keras 2.2 pickle. "
         "Open a .keras file or a SavedModel with Keras itself."
@@ -174,7 +176,7 @@ class _Dict:
     """The same tree as a pickle holds it. Each array is a second pickle, under a marked key."""
 
     node: Mapping[str, Any]
-    turns: Iterator[None]
+    opcode_budget: Iterator[None]
 
     def has(self, key: str) -> bool:
         return key in self.node
@@ -183,14 +185,14 @@ class _Dict:
         return self.node.get(key)
 
     def group(self, key: str) -> "_Dict":
-        return _Dict(self.node[key], self.turns)
+        return _Dict(self.node[key], self.opcode_budget)
 
     def array(self, key: str) -> NDArray[Any]:
         stored = self.node[key]
         if isinstance(stored, str):
             stored = stored.encode("latin1")
         if isinstance(stored, bytes):
-            stored = _Recorder(Source.of(stored), self.turns).load()
+            stored = _Recorder(Source.of(stored), self.opcode_budget).load()
         if stored.state is None:  # a NumPy scalar
             shape, (dtype, data), fortran = (), stored.args, False
         else:
@@ -212,7 +214,7 @@ class _Made:
 class _Recorder(Scanner):
     """Keeps a pickle's plain data, and only notes its calls."""
 
-    extend, update = Machine.extend, Machine.update
+    extend, update = OpcodeLoop.extend, OpcodeLoop.update
 
     def call(self, function: Any, args: tuple[Any, ...]) -> Any:
         is_bytes = function == "encode"  # as protocols 0 to 2 spell them

@@ -4,10 +4,9 @@ import contextlib
 from collections.abc import Iterator, Mapping
 
 from gpupickle.errors import (
-    DamagedFileError,
-    GPUPickleError,
     OptionError,
     TooLargeError,
+    as_damage,
     warn,
 )
 from gpupickle.files.limits import Limits
@@ -19,6 +18,7 @@ from gpupickle.keras.recovery import Architecture, Recovered
 from gpupickle.keras.transfer import FileWeights
 
 _SYMPTOMS = LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RuntimeError
+_DAMAGED = "it is damaged, or not as Keras writes files"
 
 
 def convert(
@@ -93,24 +93,12 @@ def reading(
             if size > allowed:
                 raise TooLargeError.past(allowed)
 
-        with _blaming_the_file(OSError), contextlib.ExitStack() as stack:
+        with as_damage(_DAMAGED, (*_SYMPTOMS, OSError)), contextlib.ExitStack() as stack:
             if source is not opened:
                 stack.enter_context(source.file)
-            content = archive.read(source.file, check_size, bounds.turns())
-        with _blaming_the_file():
+            content = archive.read(source.file, check_size, bounds.opcode_budget())
+        with as_damage(_DAMAGED, _SYMPTOMS):
             yield content
-
-
-@contextlib.contextmanager
-def _blaming_the_file(*others: type[Exception]) -> Iterator[None]:
-    symptoms: tuple[type[Exception], ...] = (*_SYMPTOMS, *others)
-    try:
-        yield
-    except GPUPickleError:
-        raise
-    except symptoms as error:
-        detail = f"{type(error).__name__}: {error!s:.200}"
-        raise DamagedFileError(f"it is damaged, or not as Keras writes files ({detail})") from error
 
 
 @contextlib.contextmanager

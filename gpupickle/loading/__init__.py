@@ -1,5 +1,6 @@
 """`load`, `loads` and `Unpickler`."""
 
+import contextlib
 import dataclasses
 import gc
 import io
@@ -10,14 +11,13 @@ from typing import IO, Any
 
 from gpupickle.arrays.library import OutOfMemoryError
 from gpupickle.errors import OptionError, warn
-from gpupickle.files.limits import Limits
 from gpupickle.files.open import File, StorageOptions, is_path, open_source, resume, suspend
 from gpupickle.files.source import Source
 from gpupickle.loading import detect
 from gpupickle.objects.unwrap import unwrap as without_wrappers
-from gpupickle.unpickling.options import Policy
+from gpupickle.unpickling.options import LoadOptions
 from gpupickle.unpickling.placement import AUTO
-from gpupickle.unpickling.session import Session, active_session, current_session
+from gpupickle.unpickling.session import Session, active_session
 
 
 def load(
@@ -53,9 +53,19 @@ def load(
     :param storage_options: for fsspec, when `file` is a URL.
     :param limits: other values for "nesting", "decompressed_bytes" and "opcodes".
     """
-    options = mmap, missing, rename or {}, safe, trusted, encoding, progress, Limits.of(limits)
+    options = LoadOptions.of(
+        device=device,
+        mmap=mmap,
+        missing=missing,
+        rename=rename,
+        safe=safe,
+        trusted=trusted,
+        encoding=encoding,
+        progress=progress,
+        limits=limits,
+    )
     with open_source(file, storage_options) as source:
-        obj = load_source(source, Policy(device, *options), whole=is_path(file))
+        obj = load_source(source, options, whole=is_path(file))
     return without_wrappers(obj) if unwrap else obj
 
 
@@ -87,31 +97,49 @@ class Unpickler(pickle.Unpickler):
     ) -> None:
         super().__init__(file)
         self._file = file
-        options = mmap, missing, rename or {}, safe, trusted, encoding
-        self._policy = Policy(device, *options, limits=Limits.of(limits))
+        self._memo: dict[int, Any] = {}
+        self._options = LoadOptions.of(
+            device=device,
+            mmap=mmap,
+            missing=missing,
+            rename=rename,
+            safe=safe,
+            trusted=trusted,
+            encoding=encoding,
+            limits=limits,
+        )
 
     def find_class(self, module: str, name: str) -> Any:
         """What a pickled name stands for: renamed, replaced, imported or stood in for."""
-        if active_session():
-            return current_session().find(module, name)
-        with Session(self._policy) as session:
-            return session.find(module, name)
+        running = active_session()
+        with contextlib.nullcontext(running) if running else Session(self._options) as session:
+            return session.names.find(module, name)
 
     def load(self) -> Any:
         """Read the next object from the file."""
-        hooks = {"find_class": self.find_class}
-        hooks["persistent_load"] = getattr(self, "persistent_load", None)  # type: ignore[assignment]
+        fetch = getattr(self, "persistent_load", None)
+        options = dataclasses.replace(
+            self._options, find_class=self.find_class, persistent_load=fetch
+        )
         with open_source(self._file) as source:
-            return load_source(source, dataclasses.replace(self._policy, **hooks))  # type: ignore[arg-type]
+            return load_source(source, options, memo=self._memo)
 
 
-def load_source(source: Source, policy: Policy, *, whole: bool = False) -> Any:
-    """The one load path. With `whole`, the caller cannot come back for what follows."""
-    session = Session(_inherit(policy))
+def load_source(
+    source: Source, options: LoadOptions, *, whole: bool = False, memo: dict[int, Any] | None = None
+) -> Any:
+    """Load the next object. Every load comes through here.
+
+    With `whole`, the caller cannot come back for what follows. One that does may keep a `memo`.
+    """
+    outer = active_session()
+    session = Session(outer.options.for_nested_load(options) if outer else options)
+    if memo is not None:
+        session.memo = memo
     try:
         with session:
             source, rest = resume(source)
-            session.meter(source)
+            session.limit_opcodes(source)
             obj, rest = detect.read(rest, session)
             if not whole:
                 suspend(source, rest)
@@ -120,24 +148,12 @@ def load_source(source: Source, policy: Policy, *, whole: bool = False) -> Any:
                     f"{source.name} holds more after its first object; to get each in turn, "
                     "open it and call load on the file object until EOFError"
                 )
-            return obj
+            return session.follower.finish(obj)
     except OutOfMemoryError as error:
         cause: BaseException | None = error
         while cause is not None:  # the frames that were building the object still hold it
             traceback.clear_frames(cause.__traceback__)
             cause = cause.__context__
         gc.collect()
-        session.release()
+        session.placer.release()
         raise
-
-
-def _inherit(policy: Policy) -> Policy:
-    """A load made by a `__setstate__` keeps the placement and the safety of the one it is in."""
-    outer = active_session()
-    if outer is None or policy.inert:
-        return policy
-    if policy.device is AUTO:
-        policy = dataclasses.replace(policy, device=outer.policy.device)
-    if outer.policy.safe:
-        policy = dataclasses.replace(policy, safe=True, trusted=outer.policy.trusted)
-    return policy

@@ -1,126 +1,88 @@
 """Zip and tar files: tell from the members which tool wrote one."""
 
 import base64
-import contextlib
 import json
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from gpupickle.errors import DamagedFileError, LoadError
+from gpupickle.errors import LoadError, as_damage
 from gpupickle.files.source import Source
-from gpupickle.loading import array_files, detect, torch_files
 from gpupickle.loading.members import Members, Tar, Zip
-from gpupickle.unpickling.safe_loop import machine_for
+from gpupickle.registry import BACKENDS
 from gpupickle.unpickling.session import Session
 
-_THEANO_KINDS = ("cuda_ndarray", "gpuarray")
+ReadKnown = Callable[[Source], Any]  # reads a file of a known kind, or returns NotImplemented
+
 _SERIALIZED = ":serialized:"  # where stable-baselines3 puts a pickle in its JSON
+
+
+def torch_folder(names: Sequence[str]) -> str | None:
+    """The folder in which a torch zip has all its members."""
+    folder = names[0].partition("/")[0] + "/" if names else ""
+    markers = {f"{folder}version", f"{folder}.data/version"}
+    return folder if f"{folder}data.pkl" in names and markers & {*names} else None
+
+
+def _has(*members: str) -> Callable[[Sequence[str]], bool]:
+    return lambda names: {*members} <= {*names}
+
+
+# For each kind of archive: a tool's name for it, how to tell it, and the backend that reads it.
+_TOOLS: dict[str, list[tuple[str, Callable[[Sequence[str]], Any], str]]] = {
+    "zip": [("torch zip", torch_folder, "torch"), ("Theano zip", _has("pkl"), "theano")],
+    "tar": [
+        ("torch tar", _has("storages", "tensors", "pickle"), "torch"),
+        ("Blocks tar", _has("_pkl"), "theano"),
+    ],
+}
 
 
 def is_tar(head: bytes) -> bool:
     return head[257:263] in (b"ustar\0", b"ustar ") and not head.startswith(pickle.PROTO)
 
 
-def read_zip(source: Source, session: Session) -> Any:
+def read_archive(kind: str, source: Source, session: Session, read_known: ReadKnown) -> Any:
+    """Read a "zip" or a "tar" as the tool that wrote it would, or else as a dict by member."""
     source = source.spooled()
-    archive = Zip(source, session)
-    with _leaving(source, archive.end):
-        if folder := torch_files.zip_folder(archive.names):
-            session.found("containers", "torch zip", instead_of="zip")
-            return torch_files.reader("read_zip")(archive, folder, session)
-        if "pkl" in archive.names:
-            session.found("containers", "Theano zip", instead_of="zip")
-            return _read_theano(archive, session)
-        if {"config.json", "model.weights.h5"} <= {*archive.names}:
-            raise LoadError("it is a Keras 3 archive: open it with keras.saving.load_model")
-        if archive.names and all(name.endswith(".npy") for name in archive.names):
-            session.found("containers", "npz", instead_of="zip")
-            return {name[:-4]: _read_member(archive, name, session) for name in archive.names}
-        return {name: _read_member(archive, name, session) for name in archive.names}
+    archive = Zip(source, session) if kind == "zip" else Tar(source)
+    tool = next((tool for tool in _TOOLS[kind] if tool[1](archive.names)), None)
+    if tool:
+        name, _, package = tool
+        session.found("containers", name, instead_of=kind)
+        result = BACKENDS.named(package).readers[name](archive, session)
+    elif kind == "zip" and _has("config.json", "model.weights.h5")(archive.names):
+        raise LoadError("it is a Keras 3 archive: open it with keras.saving.load_model")
+    else:
+        result = {name: _read_member(archive, name, read_known) for name in archive.names}
+        if kind == "zip" and result and all(name.endswith(".npy") for name in result):
+            session.found("containers", "npz", instead_of=kind)
+            result = {name.removesuffix(".npy"): value for name, value in result.items()}
+    source.seek(archive.end)
+    return result
 
 
-def read_tar(source: Source, session: Session) -> Any:
-    source = source.spooled()
-    archive = Tar(source)
-    with _leaving(source, archive.end):
-        if {"storages", "tensors", "pickle"} <= {*archive.names}:
-            session.found("containers", "torch tar", instead_of="tar")
-            return torch_files.reader("read_tar")(archive, session)
-        if "_pkl" in archive.names:
-            session.found("containers", "Blocks tar", instead_of="tar")
-            return _read_blocks(archive, session)
-        return {name: _read_member(archive, name, session) for name in archive.names}
+def _read_member(archive: Members, name: str, read_known: ReadKnown) -> Any:
+    """Read a member. One that is no checkpoint comes as text or bytes."""
 
+    def unpack(fields: dict[str, Any]) -> Any:
+        if _SERIALIZED not in fields:
+            return fields
+        found = read_known(Source.of(base64.b64decode(fields[_SERIALIZED])))
+        return fields if found is NotImplemented else found
 
-@contextlib.contextmanager
-def _leaving(source: Source, end: int) -> Iterator[None]:
-    yield
-    source.seek(end)
-
-
-def _read_member(archive: Members, name: str, session: Session) -> Any:
-    """A member that is no checkpoint comes as text or bytes."""
     source = archive.open(name)
     try:
-        if source.head() and detect.is_known(source):
-            return detect.read(source, session)[0]
-        data = source.read(source.size or 0)
-        if _SERIALIZED.encode() in data:
-            return json.loads(data, object_hook=lambda fields: _unpack_json(fields, session))
+        with as_damage("it is damaged", (ValueError, TypeError, RecursionError)):
+            if (found := read_known(source)) is not NotImplemented:
+                return found
+            data = source.read(source.size or 0)
+            if _SERIALIZED.encode() in data:
+                return json.loads(data, object_hook=unpack)
     except LoadError as error:
         error.args = (f"in its member {name!r}, {error}",)
         raise
-    except (ValueError, TypeError, RecursionError) as error:
-        raise DamagedFileError(f"its member {name!r} is damaged: {error}") from error
     try:
         return data.decode()
     except UnicodeDecodeError:
         return data
-
-
-def _unpack_json(fields: dict[str, Any], session: Session) -> Any:
-    if _SERIALIZED not in fields:
-        return fields
-    return detect.read(Source.of(base64.b64decode(fields[_SERIALIZED])), session)[0]
-
-
-def _with_arrays(pickled: Source, session: Session, fetch: Callable[[str], Any]) -> Any:
-    """Run a pickle whose persistent ids are strings, each of which stands for one array."""
-    fetched: dict[str, Any] = {}
-
-    def persistent_load(pid: str | bytes) -> Any:
-        key = pid.decode() if isinstance(pid, bytes) else pid
-        if key not in fetched:
-            fetched[key] = fetch(key)
-        return fetched[key]
-
-    return machine_for(pickled, session, persistent_load).load()
-
-
-def _placed(kind: str, host: Any, session: Session) -> Any:
-    return session.array(host, "theano") if kind in _THEANO_KINDS else host
-
-
-def _read_theano(archive: Members, session: Session) -> Any:
-    """What `theano.misc.pkl_utils.dump` wrote."""
-
-    def fetch(pid: str) -> Any:
-        kind, _, name = pid.partition(".")
-        member = archive.open(name)
-        if kind == "gpuarray":
-            detect.read(member, session)  # the name of its context
-        return _placed(kind, array_files.read_npy(member, session), session)
-
-    return _with_arrays(archive.open("pkl"), session, fetch)
-
-
-def _read_blocks(archive: Members, session: Session) -> Any:
-    has_parameters = "_parameters" in archive.names
-    parameters = _read_member(archive, "_parameters", session) if has_parameters else {}
-
-    def fetch(pid: str) -> Any:
-        kind, *_, name = pid[2:].split(".", 2) if pid[1] == "1" else pid[1:].split(".", 1)
-        return _placed(kind, parameters[name], session)
-
-    return _with_arrays(archive.open("_pkl"), session, fetch)

@@ -9,10 +9,12 @@ import numpy as np
 from numpy.lib import format as npy
 
 from gpupickle.arrays.allocate import allocate
-from gpupickle.errors import DamagedFileError, LoadError
+from gpupickle.arrays.lazy import LazyArray
+from gpupickle.errors import DamagedFileError, LoadError, as_damage
 from gpupickle.files.source import Source
-from gpupickle.format.strides import Array, Layout, extent, view
-from gpupickle.unpickling.safe_loop import machine_for
+from gpupickle.format.strides import Array, Layout, dtype_name, extent, view
+from gpupickle.loading.lazy import LeftInFile
+from gpupickle.unpickling.safe_loop import loop_for
 from gpupickle.unpickling.session import Session
 
 SAFETENSORS_DTYPES = {
@@ -29,19 +31,16 @@ SAFETENSORS_DTYPES = {
     "F8_E5M2FNUZ": "float8_e5m2fnuz",
 }
 _LONGEST_HEADER = 100_000_000  # the safetensors library's own limit
-_WORTH_SKIPPING = 1 << 16
 
 
-def read_bytes(source: Source, session: Session, nbytes: Any) -> Array:
-    """The next bytes as a writable array; all zeros if this load wants no values."""
+def read_bytes(source: Source, session: Session, nbytes: Any) -> Array | LazyArray:
+    """The next bytes, as a writable array. An inert load leaves them in the file."""
     if type(nbytes) is not int or nbytes < 0:
         raise DamagedFileError(f"it declares an array of {nbytes!r} bytes")
+    if session.is_inert:
+        return session.local(LeftInFile).skip(source, nbytes)
     source.need(nbytes)
-    policy = session.policy
     try:
-        if not (policy.values or policy.verifies) and nbytes > _WORTH_SKIPPING:
-            source.seek(source.position + nbytes)
-            return np.zeros(nbytes, np.uint8)  # which takes no memory until it is written to
         host = allocate(nbytes)
     except (MemoryError, OverflowError, ValueError) as error:
         raise LoadError(
@@ -51,28 +50,31 @@ def read_bytes(source: Source, session: Session, nbytes: Any) -> Array:
     return host
 
 
-def read_array(source: Source, session: Session, shape: Any, dtype: Any, order: Any) -> Array:
-    """The elements of an array, or for one of objects, a pickle of it."""
+def read_array(source: Source, session: Session, shape: Any, dtype: Any, order: Any) -> Any:
+    """Read the elements of an array, or for one of objects, a pickle of it."""
     if not isinstance(dtype, np.dtype) or any(type(n) is not int or n < 0 for n in shape):
         raise DamagedFileError(f"no array has shape {shape!r} and dtype {dtype!r}")
     if dtype.hasobject:
-        objects: Array = machine_for(source, session).load()
-        return objects
+        return loop_for(source, session).load()
     data = read_bytes(source, session, math.prod(shape) * dtype.itemsize)
-    return np.ndarray(shape, dtype, data, order=order)
+    if not isinstance(data, LazyArray) or not data.nbytes or dtype.shape:
+        return np.ndarray(shape, dtype, np.asarray(data), order=order)
+    step = -1 if order == "F" else 1
+    name, _, strides = Layout.dense(dtype_name(dtype), tuple(shape)[::step])
+    extent(layout := Layout(name, tuple(shape), strides[::step]))
+    return data.viewed(layout, dtype=dtype)
 
 
-def read_npy(source: Source, session: Session) -> Array:
+def read_npy(source: Source, session: Session) -> Any:
     version = source.read(8)[6]
     header = source.read(int.from_bytes(source.read(2 if version == 1 else 4), "little"))
-    try:
+    with as_damage("its .npy header is damaged"):
         if version > 2:  # which differs only in allowing UTF-8
             header = header.decode().encode("ascii", "backslashreplace")
         framed = io.BytesIO(len(header).to_bytes(4, "little") + header)
         shape, fortran, dtype = npy.read_array_header_2_0(framed)
-    except Exception as error:
-        raise DamagedFileError(f"its .npy header is damaged: {error!r}") from error
-    return read_array(source, session, shape, dtype, "F" if fortran else "C")
+    with as_damage("its .npy header is damaged", ValueError):
+        return read_array(source, session, shape, dtype, "F" if fortran else "C")
 
 
 def is_safetensors(head: bytes) -> bool:
@@ -80,23 +82,26 @@ def is_safetensors(head: bytes) -> bool:
     return sized and head[8:10] in (b'{"', b"{}", b"{ ", b"{\n")
 
 
-def read_safetensors(source: Source, session: Session) -> dict[str, Array]:
-    """The library's reader is not used: it needs a path, and torch for bfloat16."""
+def read_safetensors(source: Source, session: Session) -> dict[str, Any]:
+    """Read a safetensors file. Its own library would need a path, and torch for bfloat16."""
     header = source.read(int.from_bytes(source.read(8), "little"))
-    try:
+    with as_damage("its safetensors header is damaged"):
         fields = json.loads(header)
         fields.pop("__metadata__", None)
         spans = {name: tuple(field["data_offsets"]) for name, field in fields.items()}
         layouts = {name: _layout(name, **field) for name, field in fields.items()}
         names = sorted(spans, key=spans.__getitem__)
-    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
-        raise DamagedFileError(f"its safetensors header is damaged: {error!r}") from error
     found, position = {}, 0
     for name in names:
         nbytes = layouts[name].nbytes
         if spans[name] != (position, position + nbytes):
             raise DamagedFileError(f"the offsets of {name!r} do not fit its shape or neighbours")
-        found[name] = view(read_bytes(source, session, nbytes), layouts[name], 0)
+        data = read_bytes(source, session, nbytes)
+        found[name] = (
+            data.viewed(layouts[name])
+            if isinstance(data, LazyArray)
+            else view(data, layouts[name], 0)
+        )
         position += nbytes
     return {name: found[name] for name in fields}
 

@@ -3,24 +3,18 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from gpupickle.errors import DamagedFileError, EmptyFileError, LoadError, TruncatedError, warn
+from gpupickle.errors import EmptyFileError, LoadError, TruncatedError
 from gpupickle.files import compression
 from gpupickle.files.signatures import HDF5_MAGIC
 from gpupickle.files.source import Source
 from gpupickle.format.reader import is_ours
-from gpupickle.format.strides import Array
-from gpupickle.loading import archives, array_files, hdf5, pickles, torch_files, zfile
-from gpupickle.loading.hdf5 import Named
+from gpupickle.loading import archives, array_files, hdf5, pickles, zfile
 from gpupickle.loading.native import load_native
-from gpupickle.objects.find_arrays import named_arrays
+from gpupickle.registry import BACKENDS
 from gpupickle.unpickling.session import Session
 
-__all__ = ["Named", "arrays_in", "has_more", "is_known", "plain_arrays", "read", "read_all"]
 
-
-class Container(NamedTuple):
+class FileKind(NamedTuple):
     name: str
     matches: Callable[[bytes], bool]  # by the first bytes
     read: Callable[[Source, Session], Any]
@@ -34,31 +28,50 @@ def _decompress(source: Source, session: Session) -> Source:
     name = compression.codec_of(source.head()) or ""
     if name != "lzma":
         session.found("checksums", name)
-    inner = compression.decompressed(name, source, session.policy.limits.decompressed)
+    inner = compression.decompressed(name, source, session.options.limits.decompressed)
     if not inner.head():
         raise TruncatedError(f"it is truncated: nothing comes out of its {name} stream")
     return inner
 
 
+def _archive(kind: str) -> Callable[[Source, Session], Any]:
+    return lambda source, session: archives.read_archive(
+        kind,
+        source,
+        session,
+        lambda part: read(part, session)[0] if is_known(part) else NotImplemented,
+    )
+
+
+def _is_torch_legacy(head: bytes) -> bool:
+    magic = 0x1950A86A20F9469CFC6C
+    pickled = b"\x8a\x0a" + magic.to_bytes(10, "little") + b".", b"L%dL\n." % magic
+    return any(each in head[:28] for each in pickled)
+
+
+def _read_torch_legacy(source: Source, session: Session) -> Any:
+    return BACKENDS.named("torch").readers["torch legacy"](source, session)
+
+
 # A reader that returns a source has only unwrapped another container. The order matters: a tar
 # or safetensors file can begin with any bytes.
-_CONTAINERS = (
-    Container("tar", archives.is_tar, archives.read_tar),
-    Container("safetensors", array_files.is_safetensors, array_files.read_safetensors),
-    *(Container(name, _begins(*c.magics), _decompress) for name, c in compression.CODECS.items()),
-    Container("joblib 0.9", _begins(b"ZF0x"), zfile.open_zfile),
-    Container("zip", _begins(b"PK\x03\x04", b"PK\x05\x06"), archives.read_zip),
-    Container("npy", _begins(b"\x93NUMPY"), array_files.read_npy),
-    Container("HDF5", _begins(HDF5_MAGIC), hdf5.read_hdf5),
-    Container("Keras pickle", hdf5.is_keras_pickle, hdf5.read_keras),
-    Container(
+_KINDS = (
+    FileKind("tar", archives.is_tar, _archive("tar")),
+    FileKind("safetensors", array_files.is_safetensors, array_files.read_safetensors),
+    *(FileKind(name, _begins(*c.magics), _decompress) for name, c in compression.CODECS.items()),
+    FileKind("joblib 0.9", _begins(b"ZF0x"), zfile.open_zfile),
+    FileKind("zip", _begins(b"PK\x03\x04", b"PK\x05\x06"), _archive("zip")),
+    FileKind("npy", _begins(b"\x93NUMPY"), array_files.read_npy),
+    FileKind("HDF5", _begins(HDF5_MAGIC), hdf5.read_hdf5),
+    FileKind("Keras pickle", hdf5.is_keras_pickle, hdf5.read_keras),
+    FileKind(
         "torch legacy",
-        torch_files.is_legacy,
-        lambda *args: torch_files.reader("read_legacy")(*args),
+        _is_torch_legacy,
+        _read_torch_legacy,
     ),
-    Container("pickle", pickles.is_pickle, pickles.read_pickle),
+    FileKind("pickle", pickles.is_pickle, pickles.read_pickle),
 )
-_OURS = Container("gpupickle", _begins(), load_native)
+_OURS = FileKind("gpupickle", _begins(), load_native)
 _MISTAKES = {
     b"version https://git-lfs": "it is a Git LFS pointer, not the file itself: run `git lfs pull`",
     b"/annex/objects/": "it is a git-annex pointer, not the file itself: run `git annex get`",
@@ -72,7 +85,7 @@ _MISTAKES = {
 def is_known(source: Source) -> bool:
     """Whether a file is surely one that `read` reads."""
     head = source.head()
-    return is_ours(source) or any(container.matches(head) for container in _CONTAINERS)
+    return bool(head) and (is_ours(source) or any(each.matches(head) for each in _KINDS))
 
 
 def read(source: Source, session: Session) -> tuple[Any, Source]:
@@ -80,9 +93,7 @@ def read(source: Source, session: Session) -> tuple[Any, Source]:
     head = source.head()
     if not head:
         raise EmptyFileError("it is empty" if not source.position else "it has no more objects")
-    container = (
-        _OURS if is_ours(source) else next((c for c in _CONTAINERS if c.matches(head)), None)
-    )
+    container = _OURS if is_ours(source) else next((c for c in _KINDS if c.matches(head)), None)
     if container is None:
         return _read_doubtful(source, session), source
     session.found("containers", container.name)
@@ -94,38 +105,6 @@ def read(source: Source, session: Session) -> tuple[Any, Source]:
 def has_more(source: Source) -> bool:
     """Whether anything but padding follows. Looking also tests a stream's closing checksum."""
     return bool(source.head().strip(b"\r\n\0 "))
-
-
-def read_all(source: Source, session: Session) -> Any:
-    """A whole load: of the object in a file, or of a list of them if it has several."""
-    objects: list[Any] = []
-    session.meter(source)
-    with session:
-        while not objects or has_more(source):
-            if objects and not (is_known(source) or pickles.may_be_pickle(source.head())):
-                warn(f"{source.name} ends in bytes of no known format, which were passed over")
-                break
-            obj, source = read(source, session)
-            objects.append(obj)
-    session.findings.objects = len(objects)
-    return objects if len(objects) > 1 else objects[0]
-
-
-def arrays_in(contents: Any) -> dict[str, Array]:
-    """The arrays in what an inert load gave, by name. Each still knows its library and device."""
-    if isinstance(contents, Named):
-        return contents.arrays
-    try:
-        return named_arrays(contents)
-    except (TypeError, ValueError, LookupError, AttributeError, RecursionError) as error:
-        raise DamagedFileError(
-            f"a model in the file is not put together as one is: {error!r}"
-        ) from error
-
-
-def plain_arrays(contents: Any) -> dict[str, Array]:
-    arrays = arrays_in(contents)
-    return arrays if isinstance(contents, Named) else {k: np.asarray(v) for k, v in arrays.items()}
 
 
 def _read_doubtful(source: Source, session: Session) -> Any:

@@ -4,7 +4,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpupickle.errors import DamagedFileError, GPUPickleError, LoadError, TooLargeError, require
+from gpupickle.errors import (
+    LoadError,
+    TooLargeError,
+    as_damage,
+    require,
+)
 from gpupickle.files.signatures import KERAS_ATTRIBUTES, KERAS_KEYS
 from gpupickle.files.source import Source
 from gpupickle.format.strides import Array
@@ -28,7 +33,7 @@ def is_keras_pickle(head: bytes) -> bool:
 
 
 def read_keras(source: Source, session: Session) -> Named:
-    if not session.policy.inert:
+    if not session.is_inert:
         raise LoadError(
             "it is a Keras model file: open it with gpupickle.keras.load_model, "
             "or get its arrays with gpupickle.weights"
@@ -36,7 +41,7 @@ def read_keras(source: Source, session: Session) -> Named:
     from gpupickle.keras.files import read_weights
 
     source = source.spooled()
-    arrays = read_weights(source, limits=session.policy.limits)
+    arrays = read_weights(source, limits=session.options.limits)
     source.seek(source.size or 0)
     return Named(arrays)
 
@@ -45,14 +50,10 @@ def read_hdf5(source: Source, session: Session) -> Any:
     h5py = require("h5py", "an HDF5 file")
     source = source.spooled()
     start, size = source.position, (source.size or 0) - source.position
-    try:
-        with h5py.File(source.part(start, size).file, "r") as root:
-            is_keras = bool(KERAS_ATTRIBUTES & {*root.attrs})
-            found = {} if is_keras else _arrays(root, h5py, session, size)
-    except (GPUPickleError, MemoryError):
-        raise
-    except Exception as error:
-        raise DamagedFileError(f"its HDF5 structure is truncated or damaged: {error}") from error
+    part = source.part(start, size)
+    with as_damage("its HDF5 structure is truncated or damaged"), h5py.File(part.file, "r") as root:
+        is_keras = bool(KERAS_ATTRIBUTES & {*root.attrs})
+        found = {} if is_keras else _arrays(root, h5py, session, size)
     if is_keras:
         session.found("containers", "Keras HDF5", instead_of="HDF5")
         source.seek(start)
@@ -67,7 +68,7 @@ def _arrays(root: Any, h5py: Any, session: Session, size: int) -> dict[str, Arra
     root.visititems(lambda _, node: datasets.append(node) if type(node) is h5py.Dataset else None)
     if any(dataset.is_virtual or dataset.external for dataset in datasets):
         raise LoadError("it keeps some of its arrays in other files")
-    limit = session.policy.limits.decompressed(size)
+    limit = session.options.limits.decompressed(size)
     if sum(dataset.nbytes for dataset in datasets) > max(limit, size):
         raise TooLargeError.past(limit)
     return {str(d.attrs.get(NAME_ATTRIBUTE, d.name[1:])): np.asarray(d[()]) for d in datasets}

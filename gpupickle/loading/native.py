@@ -1,6 +1,7 @@
 """Load a file of ours."""
 
-import io
+import contextlib
+import ctypes
 import operator
 import pickle
 from collections.abc import Callable
@@ -9,47 +10,44 @@ from typing import Any
 import numpy as np
 
 from gpupickle.arrays.allocate import SMALL, allocate_each
-from gpupickle.arrays.library import Held, Library
+from gpupickle.arrays.devices import normalize
+from gpupickle.arrays.file_memory import Check
+from gpupickle.arrays.lazy import LazyArray
+from gpupickle.arrays.library import Library
+from gpupickle.arrays.memory import Memory
+from gpupickle.arrays.record import Record
 from gpupickle.errors import DamagedFileError, GPUPickleError, LoadError, warn
 from gpupickle.files.progress import progress_bar
 from gpupickle.files.source import Source
 from gpupickle.format import table
-from gpupickle.format.framing import ALIGNMENT
+from gpupickle.format.framing import ALIGNMENT, checksum_of_chunks
 from gpupickle.format.index import Entry, Global, Index, View
 from gpupickle.format.reader import Reader
-from gpupickle.format.strides import Array, extent, numpy_dtype
+from gpupickle.format.strides import Array
+from gpupickle.loading.lazy import LeftInFile, damage_error
 from gpupickle.objects.find_arrays import named_arrays
-from gpupickle.objects.gc_pause import collector_paused
-from gpupickle.objects.recipes import Bound
-from gpupickle.unpickling.options import Policy
-from gpupickle.unpickling.safe_loop import machine_for
+from gpupickle.objects.gc_pause import gc_paused
+from gpupickle.objects.recipes import DeviceText, DeviceValue
+from gpupickle.unpickling.fast import run_fast
+from gpupickle.unpickling.options import Imports, LoadOptions
+from gpupickle.unpickling.safe_loop import loop_for
 from gpupickle.unpickling.session import Session
-
-_SLOT = "memo slot"  # a module name that no real module has
-_SEEDING = b"".join(
-    b"c%s\n%d\n" % (_SLOT.encode(), slot) + pickle.MEMOIZE + pickle.POP
-    for slot in range(table.SLOTS)
-)
-_PROTO = pickle.PROTO + b"\x05"
 
 
 def load_native(source: Source, session: Session) -> Any:
     """Read and check the whole file, and only then run its graph."""
-    with collector_paused():
+    with gc_paused():
         reader = Reader(source)
     index = reader.index
     session.findings.writer.update(index.writer)
     session.found("checksums", "xxh3")
-    places = [session.locate(library, device) for _, library, device in index.payloads]
-    blocks = _read_blocks(reader, places, session.policy) if session.policy.values else None
-    if blocks is None and session.policy.verifies:
-        with progress_bar(session.policy.progress, "Checking", reader.header.total) as progress:
-            reader.read_payloads(progress=progress)
-    graph = reader.finish(compare_table=session.policy.inert)
-    if reader.damaged:
-        raise _damage(reader, graph)
-    if blocks is None:
-        return run_graph(graph, index, session, lambda view: placeholder(view, index))
+    if session.is_inert:
+        return _leave_arrays(reader, session)
+    places = [session.placer.locate(library, device) for _, library, device in index.payloads]
+    blocks = _read_blocks(reader, places, session.options)
+    graph = reader.finish()
+    if damaged := reader.damaged():
+        raise _damage(reader, graph, damaged)
 
     def array(view: View) -> Any:
         library, device = places[view.payload]
@@ -58,10 +56,32 @@ def load_native(source: Source, session: Session) -> Any:
     return run_graph(graph, index, session, array)
 
 
-def _read_blocks(reader: Reader, places: list[tuple[Library, str]], policy: Policy) -> list[Any]:
+def _leave_arrays(reader: Reader, session: Session) -> Any:
+    """Run the graph over lazy arrays, which are checked when they are read."""
+    left, first = session.local(LeftInFile), reader.source.position
+    holder, start = left.pass_over(reader.source, reader.start + reader.end - first)
+    graph = reader.finish(compare_table=True)
+    checks = [Check(*each, checksum_of_chunks) for each in reader.checksums()]
+    return _run_lazily(reader, graph, session, left.add(holder, checks, start - first))
+
+
+def _run_lazily(reader: Reader, graph: bytes, session: Session, memory: Memory) -> Any:
+    offsets = reader.offsets()
+
+    def array(view: View) -> LazyArray:
+        _, library, device = reader.index.payloads[view.payload]
+        start = offsets[view.payload] + view.offset
+        return LazyArray(Record(view.layout, library, normalize(device), memory, start, None))
+
+    return run_graph(graph, reader.index, session, array)
+
+
+def _read_blocks(
+    reader: Reader, places: list[tuple[Library, str]], options: LoadOptions
+) -> list[Any]:
     sizes = [payload.nbytes for payload in reader.index.payloads]
     streams = {place: place[0].streams_to(place[1]) for place in set(places)}
-    if policy.mmap and not any(streams.values()) and (mapped := _map(reader)) is not None:
+    if options.mmap and not any(streams.values()) and (mapped := _map(reader)) is not None:
         spans = zip(places, reader.offsets(), sizes, strict=True)
         return [library.adopt(mapped[start : start + n]) for (library, _), start, n in spans]
 
@@ -78,7 +98,7 @@ def _read_blocks(reader: Reader, places: list[tuple[Library, str]], policy: Poli
     def store(payload: int, start: int, address: int, nbytes: int) -> None:
         places[payload][0].write(blocks[payload], start, address, nbytes)
 
-    with progress_bar(policy.progress, "Loading", sum(sizes)) as progress:
+    with progress_bar(options.progress, "Loading", sum(sizes)) as progress:
         reader.read_payloads(store, in_place, progress)
     return blocks
 
@@ -92,48 +112,23 @@ def _map(reader: Reader) -> Array | None:
     return np.frombuffer(mapped, np.uint8)
 
 
-class Unread(Held):
-    """An array whose values were not asked for. `entry` says where in the file they are."""
+class _Unread(Memory):
+    """A file whose arrays are wanted only for their names."""
 
-    entry: View | None = None
-
-    def __array_finalize__(self, source: Any) -> None:
-        super().__array_finalize__(source)
-        self.entry = getattr(source, "entry", None)
+    def read(self, start: int, address: int, nbytes: int) -> None:
+        ctypes.memset(address, 0, nbytes)
 
 
-def placeholder(view: View, index: Index) -> Unread:
-    zero = np.zeros((), numpy_dtype(view.layout.dtype))
-    array: Any = np.broadcast_to(zero, view.layout.shape).view(Unread)
-    _, array.library, array.device = index.payloads[view.payload]
-    array.entry = view
-    return array  # type: ignore[no-any-return]
-
-
-def _damage(reader: Reader, graph: bytes) -> DamagedFileError:
+def _damage(reader: Reader, graph: bytes, spans: list[tuple[int, int]]) -> DamagedFileError:
     """Name the arrays that lie in the pieces that failed, by a load that runs nothing."""
-
-    def is_damaged(view: View | None) -> bool:
-        if view is None:
-            return False
-        low, high, _, _ = extent(view.layout)
-        return any(
-            view.payload == payload and view.offset + low < stop and view.offset + high > start
-            for payload, start, stop in reader.damaged
-        )
-
-    try:
-        with Session(Policy(inert=True)) as session:
-            session.turns = session.policy.limits.turns()
-            obj = run_graph(graph, reader.index, session, lambda v: placeholder(v, reader.index))
-        arrays = named_arrays(obj).items()
-        names = [name for name, array in arrays if is_damaged(getattr(array, "entry", None))]
-    except GPUPickleError:
-        names = []
-    return DamagedFileError.in_arrays(names, f"payload {reader.damaged[0][0]}")
+    memory, arrays = _Unread(), {}
+    with contextlib.suppress(GPUPickleError), Session(LoadOptions(imports=Imports.NONE)) as session:
+        session.opcode_budget = session.options.limits.opcode_budget()
+        arrays = named_arrays(_run_lazily(reader, graph, session, memory))
+    return damage_error(arrays, [(memory, *span) for span in spans])
 
 
-@collector_paused()
+@gc_paused()
 def run_graph(
     graph: bytes,
     index: Index,
@@ -142,63 +137,29 @@ def run_graph(
     persistent_load: Callable[[Any], Any] | None = None,
 ) -> Any:
     """Build the table, with `array` for each of its arrays, and run the graph over it."""
-    policy = session.policy
-    persistent_load = persistent_load or policy.persistent_load
+    names, placer = session.names, session.placer
+    persistent_load = persistent_load or session.options.persistent_load
 
     def value(entry: Entry) -> Any:
         if isinstance(entry, View):
             return array(entry)
         if isinstance(entry, Global):
-            return session.find_class(*entry)
-        return entry if policy.inert else session.placement.of_text(entry) or entry
+            return names.find_class(*entry)
+        return DeviceText(entry) if session.is_inert else placer.placement.of_text(entry) or entry
 
-    def pick(bound: tuple[Any, ...], _: int) -> Any:
-        return session.bind(Bound(*bound))
+    def pick(fields: tuple[Any, ...], _: int) -> Any:
+        return placer.bind(DeviceValue(*fields))
 
-    slots: list[Any] = [None] * table.SLOTS
-    slots[table.ENTRY] = session.vouch(operator.getitem, "_operator.getitem")
-    slots[table.PICK] = session.vouch(pick)
+    source = Source.of(b"".join((pickle.PROTO, b"\x05", graph, pickle.STOP)))
+    loop = loop_for(source, session, persistent_load, index)
+    loop.memo = dict.fromkeys(range(table.SLOTS))
+    loop.memo[table.ENTRY] = names.allow_call(operator.getitem, "_operator.getitem")
+    loop.memo[table.PICK] = names.allow_call(pick)
     try:
-        slots[table.TABLE] = list(map(value, index.entries))
+        loop.memo[table.TABLE] = list(map(value, index.entries))
     except (TypeError, ValueError, RuntimeError) as error:
         raise LoadError(f"an array cannot be made here: {error}") from error
-
-    is_plain = session.runs_code and not (
-        index.relayed or session.lacking or policy.missing == "stub"
-    )
-    source = Source.of(_PROTO + graph + pickle.STOP)
-    machine = machine_for(source, session, persistent_load, repairs=not is_plain, placed=True)
-    machine.memo = dict(enumerate(slots))
-    if not is_plain:
-        return machine.load()
-    try:
-        with machine.running():
-            return _FastUnpickler(graph, slots, session, persistent_load).load()
-    except (GPUPickleError, MemoryError):
-        raise
-    except Exception as error:
-        machine.load()  # to fail again, but with every missing name, or with the place
-        raise LoadError(f"rebuilding the object failed: {error!r}") from error
-
-
-class _FastUnpickler(pickle.Unpickler):
-    def __init__(
-        self,
-        graph: bytes,
-        slots: list[Any],
-        session: Session,
-        persistent_load: Callable[[Any], Any] | None,
-    ) -> None:
-        super().__init__(io.BytesIO(b"".join((_PROTO, _SEEDING, graph, pickle.STOP))))
-        self._slots = slots
-        self._session = session
-        if persistent_load:
-            self.persistent_load = persistent_load  # type: ignore[method-assign]
-
-    def find_class(self, module: str, qualname: str) -> Any:
-        if module == _SLOT:
-            return self._slots[int(qualname)]
-        found = self._session.find_class(module, qualname)
-        if self._session.lacking:
-            raise ImportError(f"{module}.{qualname}")
-        return found
+    has_stand_ins = index.has_stand_ins or names.missing or session.options.missing == "stub"
+    if session.runs_code and not has_stand_ins:
+        return run_fast(loop, graph, persistent_load)
+    return loop.load()

@@ -7,7 +7,7 @@ from typing import Any
 
 from gpupickle.errors import LoadError, TruncatedError
 from gpupickle.files.source import HEAD, Source
-from gpupickle.unpickling.safe_loop import machine_for
+from gpupickle.unpickling.safe_loop import loop_for
 from gpupickle.unpickling.scanner import Scanner
 from gpupickle.unpickling.session import Session
 
@@ -28,7 +28,7 @@ def _scan(head: bytes) -> tuple[Scanner, LoadError | None]:
 
 
 def is_pickle(head: bytes) -> bool:
-    """Protocols 0 and 1 have no magic number, and much text begins with what is an opcode."""
+    """Whether a file begins as a pickle does. Protocols 0 and 1 have no magic number."""
     if head.startswith(_PROTOCOLS):
         return True
     scanner, error = _scan(head.replace(b"\r\n", b"\n") if _has_only_crlf(head) else head)
@@ -49,14 +49,14 @@ def read_pickle(source: Source, session: Session) -> Any:
     session.findings.writer.setdefault("pickle protocol", protocol)
     if _was_written_as_text(head):
         source = Source(_UnixLines(source), source.name, source.folder)
-    machine = machine_for(source, session)
-    if session.machine:
-        return machine.load()
-    earlier = session.policy.memo
-    machine.memo = dict(earlier) if earlier and _needs_earlier_memo(source, session) else {}
-    obj = machine.load()
+    loop = loop_for(source, session)
+    if session.is_nested:
+        return loop.load()
+    earlier = session.memo
+    loop.memo = dict(earlier) if earlier and _needs_earlier_memo(source, session) else {}
+    obj = loop.load()
     earlier.clear()
-    earlier.update(machine.memo)
+    earlier.update(loop.memo)
     return obj
 
 
@@ -73,7 +73,7 @@ def _needs_earlier_memo(source: Source, session: Session) -> bool:
     """Whether the next pickle came from the same `Pickler` as the last, and refers back to it."""
     if source.size is None:
         return False
-    start, scanner = source.position, Scanner(source, session.turns)
+    start, scanner = source.position, Scanner(source, session.opcode_budget)
     scanner.memo = memo = _WatchedMemo()
     with contextlib.suppress(LoadError):
         scanner.load()
@@ -86,7 +86,7 @@ def _has_only_crlf(data: bytes) -> bool:
 
 
 def _was_written_as_text(head: bytes) -> bool:
-    """A sound pickle can have CRLF in its strings, but not at the end of an opcode's line."""
+    """Whether text mode put CRLF at the end of an opcode's line, as no sound pickle has it."""
     if not _has_only_crlf(head) or head.startswith(_PROTOCOLS[1:]):
         return False
     source = Source.of(head)

@@ -7,8 +7,9 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from gpupickle.mixin import state as portable_state
-from gpupickle.objects.find_arrays import attributes_of
-from gpupickle.registry import REDUCERS, STATE_HOOKS
+from gpupickle.objects.attributes import attributes_of, has_slots, split_slots
+from gpupickle.objects.markers import is_packed
+from gpupickle.registry import TYPE_RULES, rule_for
 
 # The net whose state is wanted as it is, devices and all: by `dump`, or for a copy.
 _AS_IT_IS: contextvars.ContextVar[object] = contextvars.ContextVar("net", default=None)
@@ -41,15 +42,15 @@ class PortableNet:
                 )
 
     def __getstate__(self) -> Any:
-        hooks = STATE_HOOKS.for_class(type(self))
+        hooks = rule_for(type(self)).state_hooks
         state = hooks.get(self, _get_base_state) if hooks else _get_base_state(self)
         return state if _AS_IT_IS.get() is self else portable_state.pack(self, state)
 
     def __setstate__(self, state: Any) -> None:
-        packed = state if portable_state.is_packed(state) else None
+        packed = state if is_packed(state) else None
         if packed:
             state = portable_state.unpack(self, packed)
-        hooks = STATE_HOOKS.for_class(type(self))
+        hooks = rule_for(type(self)).state_hooks
         if hooks:
             hooks.set(self, state, _set_base_state)
         else:
@@ -70,7 +71,7 @@ class PortableNet:
 _reconstruct: Callable[..., Any] = copy._reconstruct  # type: ignore[attr-defined]
 
 
-@REDUCERS.add(f"{__name__}.PortableNet")
+@TYPE_RULES.add("reduce", f"{__name__}.PortableNet")
 def _reduce_as_it_is(net: PortableNet) -> Any:
     token = _AS_IT_IS.set(net)
     try:
@@ -88,7 +89,7 @@ def _get_base_state(net: PortableNet) -> Any:
     without = functools.partial(_without, excluded=excluded)
     # Never None, for which `__setstate__` would not be called.
     return (
-        tuple(map(without, state)) if _has_slots(state) else without({} if state is None else state)
+        tuple(map(without, state)) if has_slots(state) else without({} if state is None else state)
     )
 
 
@@ -104,15 +105,11 @@ def _set_base_state(net: PortableNet, state: Any) -> None:
     if setstate:
         setstate(state)
         return
-    plain, slots = state if _has_slots(state) else (state, {})
+    plain, slots = split_slots(state)
     if plain:
         vars(net).update(plain)
     for name, value in slots.items():
         object.__setattr__(net, name, value)
-
-
-def _has_slots(state: Any) -> bool:
-    return type(state) is tuple and len(state) == 2 and type(state[1]) is dict
 
 
 def _without(state: Any, excluded: set[str]) -> Any:

@@ -6,6 +6,7 @@ identity with whatever is pickled beside the net.
 """
 
 from collections import defaultdict
+from collections.abc import Iterable
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -13,49 +14,49 @@ import numpy as np
 
 from gpupickle.arrays.allocate import allocate
 from gpupickle.arrays.devices import is_host
+from gpupickle.arrays.lazy import LazyArray
 from gpupickle.arrays.record import Record
 from gpupickle.errors import DamagedFileError, LoadError
 from gpupickle.format.index import Index, View
 from gpupickle.format.strides import Array, numpy_dtype, view
 from gpupickle.imports import imported
 from gpupickle.loading.native import run_graph
-from gpupickle.objects.find_arrays import Survey
-from gpupickle.objects.recipes import Bound, Call, DeviceText, Name
+from gpupickle.objects.find_arrays import ArrayFinder
+from gpupickle.objects.recipes import Call, DeviceText, DeviceValue, Name
 from gpupickle.objects.walk import holders, parts
-from gpupickle.registry import REDUCERS, STATE_EDITS
 from gpupickle.saving import index_of
 from gpupickle.saving.pickler import Hooks, pickle_graph
-from gpupickle.saving.reducer import Reducer, edit_state
+from gpupickle.saving.reducer import Reducer, edited
 from gpupickle.unpickling.session import running_or_new
 
 VERSION = 1
 KEY = "portable_net"
 
 _NET = -1  # the persistent id of the net itself; those of other outside objects count from 0
-_FORMS = (Bound, Call, DeviceText)  # which only our pickler can spell
+_RECIPES = (DeviceValue, Call, DeviceText, Name, Record)  # which only our pickler can write
 _DEEPEST = 100  # a part that lies deeper than this might overflow the outer pickler's stack
-
-
-def is_packed(state: Any) -> bool:
-    return type(state) is dict and KEY in state and "version" in state and "params" in state
 
 
 def pack(net: Any, state: Any) -> dict[str, Any]:
     """Make `state`, which is `net`'s, safe to hand to any pickler."""
-    reduce = Reducer()
-    state = edit_state(net, state, STATE_EDITS.all_for(type(net)))
-    tables = [part for part in (state if type(state) is tuple else [state]) if type(part) is dict]
-    edited = {id(v) for table in tables for v in table.values() if type(v) in _FORMS}
-    seen, ours = holders(
-        state,
-        lambda obj: () if obj is net else parts(obj, reduce),
-        lambda obj, depth: id(obj) in edited or (obj is not net and _needs_us(obj, depth)),
-    )
+    reducer = Reducer()
+    given = state
+    _, _, state = edited(net, (type(net), (), state), reducer.rule(type(net)))
+
+    def parts_within(obj: Any) -> Iterable[tuple[str, Any]]:
+        return () if obj is net else parts(obj, reducer.peek)
+
+    def is_sought(obj: Any, depth: int) -> bool:
+        return obj is not net and _needs_us(obj, depth, reducer)
+
+    seen, ours = holders(state, parts_within, is_sought)
+    if state is not given:  # the containers that were copied to be edited hold recipes
+        ours |= holders(state, _plain_parts, lambda obj, _: type(obj) in _RECIPES)[1]
     outside: list[Any] = []
     numbers = {id(net): _NET}
 
     def persistent_id(obj: Any) -> int | None:
-        plain = id(obj) in seen and id(obj) not in ours and type(obj) is not Name
+        plain = id(obj) in seen and id(obj) not in ours and type(obj) not in _RECIPES
         if plain and id(obj) not in numbers:
             numbers[id(obj)] = len(outside)
             outside.append(obj)
@@ -65,7 +66,7 @@ def pack(net: Any, state: Any) -> dict[str, Any]:
     index, _ = index_of(graph)
     known = {}
     if index.payloads:
-        known = {id(f.array): name for name, f in reversed(Survey(net).arrays.items())}
+        known = {id(f.array): name for name, f in reversed(ArrayFinder(net).arrays.items())}
     params: dict[str, Array] = {}
     names: list[str | None] = []  # for each array among the entries
     for record in (entry for entry in graph.entries if type(entry) is Record):
@@ -78,6 +79,10 @@ def pack(net: Any, state: Any) -> dict[str, Any]:
     rest = {"index": index.encode(), "graph": graph.opcodes, "names": names, "outside": outside}
     probe = np.zeros(1, np.uint8)  # comes back read-only if the net's own arrays do
     return {"version": VERSION, "params": params, KEY: {**rest, "probe": probe}}
+
+
+def _plain_parts(obj: Any) -> Iterable[tuple[str, Any]]:
+    return parts(obj, id) if type(obj) in (dict, list, tuple) else ()
 
 
 def unpack(net: Any, packed: dict[str, Any]) -> Any:
@@ -93,9 +98,12 @@ def unpack(net: Any, packed: dict[str, Any]) -> Any:
         members: dict[int, list[tuple[View, str]]] = defaultdict(list)
         views = (entry for entry in index.entries if isinstance(entry, View))
         for entry, name in zip(views, rest["names"], strict=True):
-            members[entry.payload] += [] if name is None else [(entry, name)]
+            if name is not None:
+                members[entry.payload].append((entry, name))
         blocks = [
-            session.block(_assemble(nbytes, members[number], packed["params"]), library, device)
+            session.placer.block(
+                _assemble(nbytes, members[number], packed["params"]), library, device
+            )
             for number, (nbytes, library, device) in enumerate(index.payloads)
         ]
         state = run_graph(
@@ -105,38 +113,37 @@ def unpack(net: Any, packed: dict[str, Any]) -> Any:
             lambda entry: blocks[entry.payload].view(entry.layout, entry.offset),
             lambda number: net if number == _NET else rest["outside"][number],
         )
-        if session.machine:
-            session.machine.check_state(net, state)
+        session.check_change(net, state)
         return state
 
 
 def _assemble(nbytes: int, members: list[tuple[View, str]], params: dict[str, Any]) -> Array:
-    """A payload, from its views. It is a copy, since joblib's and Ray's arrays are read-only."""
+    """Copy a payload's views into new memory. joblib's and Ray's own arrays are read-only."""
     host = allocate(nbytes)
     if len(members) != 1:
         host[:] = 0
     for (_, offset, layout), name in members:
         values = params.get(name)
-        if not isinstance(values, np.ndarray) or values.shape != layout.shape:
+        if not isinstance(values, np.ndarray | LazyArray) or values.shape != layout.shape:
             raise DamagedFileError(f"params[{name!r}] is not an array of shape {layout.shape}")
-        np.copyto(view(host, layout, offset), values.astype(numpy_dtype(layout.dtype), copy=False))
+        np.copyto(view(host, layout, offset), np.asarray(values, numpy_dtype(layout.dtype)))
     return host
 
 
-def _needs_us(obj: Any, depth: int) -> bool:
+def _needs_us(obj: Any, depth: int, reducer: Reducer) -> bool:
     """Whether a plain pickler would fail on this very object, or tie it to a device."""
     cls = type(obj)
     if depth > _DEEPEST:
         return True
     if cls is Record:
         return obj.library not in ("numpy", "torch") or obj.device != "cpu"
-    if cls is Bound:
+    if cls is DeviceValue:
         return not (obj.kind.startswith("torch.") and is_host(obj.device))
     if cls is DeviceText:
-        return not is_host(obj.text)
+        return not is_host(obj)
     if cls is FunctionType or issubclass(cls, type):
         return imported(obj.__module__, obj.__qualname__) is not obj
-    return cls is ModuleType or bool(REDUCERS.users_for(cls))
+    return cls is ModuleType or reducer.rule(cls).is_users
 
 
 def make_writable(net: Any, packed: dict[str, Any]) -> None:
@@ -144,7 +151,7 @@ def make_writable(net: Any, packed: dict[str, Any]) -> None:
     if packed[KEY]["probe"].flags.writeable:
         return
     copies: dict[int, Array] = {}
-    for found in Survey(net).arrays.values():
+    for found in ArrayFinder(net).arrays.values():
         if (
             isinstance(found.array, np.ndarray)
             and not found.array.flags.writeable

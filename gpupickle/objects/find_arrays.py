@@ -3,18 +3,18 @@
 import functools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
-from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpupickle.arrays.lazy import LazyArray
+from gpupickle.objects.attributes import ATOMS, OPAQUE, attributes_of, vars_of
+from gpupickle.objects.markers import RuleFinder
 from gpupickle.objects.stand_ins import ARGS, EFFECTS, PARTS, STATE, Missing
-from gpupickle.objects.walk import ATOMS
-from gpupickle.registry import ACCESSORS, NAMERS, Accessor, Part
+from gpupickle.registry import Accessor, Part
 
 BARE_ARRAY = "array"  # the name of an array that is the whole object
 
-OPAQUE = (type, FunctionType, MethodType, ModuleType, np.generic, np.dtype)
 _LONGEST_NAME = 1000
 
 
@@ -24,7 +24,7 @@ class Found(NamedTuple):
     name: str
     array: Any
     accessor: Accessor
-    aside: bool
+    not_a_weight: bool
     replace: Callable[[Any], None] | None
 
 
@@ -34,19 +34,18 @@ class _Place(NamedTuple):
     part: Part
 
 
-class Survey:
+class ArrayFinder:
     """The arrays in an object. Each container is named by the shortest way to it."""
 
     def __init__(self, root: Any) -> None:
-        self.asides: set[str] = set()  # the names under which nothing is a weight
-        self._accessor = ACCESSORS.lookup()
-        self._namer = NAMERS.lookup()
+        self.not_weights: set[str] = set()  # the names under which nothing is a weight
+        self._rule_of = RuleFinder()
         self._seen: dict[int, Any] = {}
         self._named: set[int] = set()
         self._postponed: deque[_Place] = deque()
-        weights = self._search(deque([_Place("", (), Part("", root))]), aside=False)
+        weights = self._search(deque([_Place("", (), Part("", root))]), not_a_weight=False)
         self.arrays: dict[str, Found] = {}
-        for found in weights + self._search(self._postponed, aside=True):
+        for found in weights + self._search(self._postponed, not_a_weight=True):
             name = base = found.name or BARE_ARRAY
             count = 1
             while name in self.arrays:  # as the keys 1 and "1" would have it
@@ -57,26 +56,28 @@ class Survey:
     @property
     def weights(self) -> dict[str, Found]:
         """The arrays that are weights, or all of them if none is."""
-        return {name: f for name, f in self.arrays.items() if not f.aside} or self.arrays
+        return {name: f for name, f in self.arrays.items() if not f.not_a_weight} or self.arrays
 
-    def _search(self, queue: deque[_Place], *, aside: bool) -> list[Found]:
+    def _search(self, queue: deque[_Place], *, not_a_weight: bool) -> list[Found]:
         found = []
         while queue:
             name, order, part = queue.popleft()
             value = part.value
-            accessor = self._accessor(type(value)) if _may_be_array(value) else None
-            if id(value) in self._seen and (aside or not (accessor or _wraps_array(value))):
+            accessor = self._rule_of(value).accessor if _may_be_array(value) else None
+            if id(value) in self._seen and (not_a_weight or not (accessor or _wraps_array(value))):
                 continue
             self._seen[id(value)] = value
             if accessor is not None:
-                found.append((order, Found(name, value, accessor, aside, part.replace)))
+                found.append((order, Found(name, value, accessor, not_a_weight, part.replace)))
                 continue
             for number, child in enumerate(self._parts(part)):
-                self._named.update([id(child.value)] if child.named else [])
-                if type(child.value) not in ATOMS or child.aside:
+                if child.named:
+                    self._named.add(id(child.value))
+                if type(child.value) not in ATOMS or child.not_a_weight:
                     joined = ".".join(filter(None, (name[-_LONGEST_NAME:], child.name)))
-                    postpone = child.aside and not aside
-                    self.asides.update([joined] if postpone else [])
+                    postpone = child.not_a_weight and not not_a_weight
+                    if postpone:
+                        self.not_weights.add(joined)
                     place = _Place(joined, (*order[:64], number), child)
                     (self._postponed if postpone else queue).append(place)
         return [item for _, item in sorted(found, key=lambda pair: pair[0])]
@@ -85,14 +86,13 @@ class Survey:
         obj, cls = part.value, type(part.value)
         if cls in ATOMS or issubclass(cls, OPAQUE):
             return ()
-        namers = self._namer(cls), *NAMERS.marked(_vars(obj))
-        namer = next(filter(None, namers), None)
-        return namer(obj) if namer and id(obj) not in self._named else parts_of(obj, part.replace)
+        parts = self._rule_of(obj).parts
+        return parts(obj) if parts and id(obj) not in self._named else parts_of(obj, part.replace)
 
 
 def named_arrays(obj: Any) -> dict[str, Any]:
     """Every array in `obj`, weights first."""
-    return {name: found.array for name, found in Survey(obj).arrays.items()}
+    return {name: found.array for name, found in ArrayFinder(obj).arrays.items()}
 
 
 def parts_of(obj: Any, replace: Callable[[Any], None] | None = None) -> Iterator[Part]:
@@ -103,7 +103,8 @@ def parts_of(obj: Any, replace: Callable[[Any], None] | None = None) -> Iterator
     elif isinstance(obj, Mapping) and type(obj).__module__ not in ("os", "weakref"):
         for number, (key, value) in enumerate(list(obj.items())):
             yield _item(obj, key, value, str(key) if type(key) in ATOMS else str(number))
-            yield from [Part(f"keys.{number}", key, True)] if type(key) not in ATOMS else []
+            if type(key) not in ATOMS:
+                yield Part(f"keys.{number}", key, not_a_weight=True)
         if not isinstance(obj, dict):
             return
     elif isinstance(obj, list | deque):
@@ -119,27 +120,6 @@ def parts_of(obj: Any, replace: Callable[[Any], None] | None = None) -> Iterator
             yield Part(str(name), value, False, functools.partial(object.__setattr__, obj, name))
 
 
-def attributes_of(obj: Any) -> dict[str, Any]:
-    """An object's `__dict__` and slots, read without running any of its code."""
-    found = dict(_vars(obj))
-    for cls in () if isinstance(obj, Missing) else type(obj).__mro__:
-        for name, slot in vars(cls).items() if "__slots__" in vars(cls) else ():
-            if type(slot) is MemberDescriptorType:
-                try:
-                    found[name] = slot.__get__(obj)
-                except AttributeError:
-                    continue
-    return found
-
-
-def _vars(obj: Any) -> dict[str, Any]:
-    try:
-        attributes = object.__getattribute__(obj, "__dict__")
-    except (AttributeError, TypeError):
-        return {}
-    return attributes if isinstance(attributes, dict) else {}
-
-
 def _holds_objects(obj: Any) -> bool:
     return issubclass(type(obj), np.ndarray) and obj.dtype == object
 
@@ -149,9 +129,9 @@ def _may_be_array(obj: Any) -> bool:
 
 
 def _wraps_array(obj: Any) -> bool:
-    """A stand-in such as that of ``Parameter(array)`` has, like an array, all of its names."""
-    args = _vars(obj).get(ARGS) if issubclass(type(obj), Missing) else None
-    return bool(args) and type(args) is tuple and isinstance(args[0], np.ndarray)
+    """Whether this is a stand-in such as ``Parameter(array)``, which is listed under every name."""
+    args = vars_of(obj).get(ARGS) if issubclass(type(obj), Missing) else None
+    return bool(args) and type(args) is tuple and isinstance(args[0], np.ndarray | LazyArray)
 
 
 def _item(container: Any, key: Any, value: Any, name: str) -> Part:
@@ -162,7 +142,7 @@ def _item(container: Any, key: Any, value: Any, name: str) -> Part:
 
 
 def _tuple_items(obj: Any, replace: Callable[[Any], None] | None) -> Iterator[Part]:
-    """Replacing an item of a tuple means replacing the tuple."""
+    """The items of a tuple. Replacing one of them replaces the whole tuple."""
     items = list(obj)
 
     def put(index: int, value: Any) -> None:
@@ -175,9 +155,9 @@ def _tuple_items(obj: Any, replace: Callable[[Any], None] | None) -> Iterator[Pa
 
 
 def _recipe(name: str, value: Any) -> Iterator[Part]:
-    """A stand-in such as that of ``Parameter(array, True)`` goes by the name of what it wraps."""
+    """The arguments or state of a stand-in. If only one may hold arrays, it adds no name."""
     if name not in (ARGS, STATE) or type(value) is not tuple:
-        yield Part("", value, aside=name == EFFECTS)
+        yield Part("", value, not_a_weight=name == EFFECTS)
         return
     holders = [item for item in value if _may_hold_arrays(item)]
     for index, item in enumerate(value):

@@ -1,20 +1,26 @@
-"""Keep Python's cycle collector from running while many lasting objects are made."""
+"""Pause garbage collection while many lasting objects are made."""
 
 import contextlib
 import gc
+import threading
 from collections.abc import Iterator
+
+_LOCK = threading.RLock()
+_pauses: list[bool] = []  # for each pause in force, whether collection was on when it began
 
 
 @contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    """It would find nothing, but search torch's whole heap: a third of the time of a save.
+def gc_paused() -> Iterator[None]:
+    """Pause garbage collection until the last thread that paused it is done.
 
-    Of several threads, only the one that paused it resumes it.
+    It frees nothing here, and scanning torch's objects takes a third of a save.
     """
-    was_running = gc.isenabled()
-    try:
+    with _LOCK:
+        _pauses.append(gc.isenabled())
         gc.disable()
+    try:
         yield
     finally:
-        if was_running:
-            gc.enable()
+        with _LOCK:
+            if _pauses.pop():
+                gc.enable()

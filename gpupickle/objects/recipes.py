@@ -3,12 +3,12 @@
 from typing import Any, NamedTuple
 
 
-class Bound(NamedTuple):
+class DeviceValue(NamedTuple):
     """A value that depends on where arrays are placed.
 
-    A plain unpickler gets `on_host`. Ours passes the other three fields to the function that
-    is registered in `BINDINGS` under `kind`. They must be plain data, and `kind` must begin
-    with the name of its library, as "torch.device" does.
+    A plain unpickler gets `on_host`. Ours passes it, with `device` and `extra`, to the
+    `NameRule.bind` of `kind`. Those two must be plain data, and `kind` must begin with the name
+    of its library, as "torch.device" does.
     """
 
     on_host: Any
@@ -21,7 +21,7 @@ class Bound(NamedTuple):
 
 
 def pick() -> None:
-    """Holds the memo slot of the function with which a reader picks the value of a `Bound`."""
+    """Holds the memo slot of the function with which a reader resolves a `DeviceValue`."""
 
 
 class Name:
@@ -54,8 +54,7 @@ def first(value: Any, *others: Any) -> Call:
     return GETITEM((value, *others), 0)
 
 
-class DeviceText:
+class DeviceText(str):
     """A string in a device attribute. It follows the arrays if its kind of device held one."""
 
-    def __init__(self, text: str) -> None:
-        self.text = text
+    __slots__ = ()

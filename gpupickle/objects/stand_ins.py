@@ -5,6 +5,8 @@ import reprlib
 from typing import Any
 
 from gpupickle.errors import MissingCodeError, SaveError
+from gpupickle.imports import dotted_name
+from gpupickle.objects.attributes import has_slots, split_slots
 from gpupickle.objects.recipes import IGNORE, Name
 
 # A stand-in's `__dict__` holds the attributes from the file, and where there are any, these.
@@ -15,7 +17,7 @@ ARGS, KWARGS, STATE, ITEMS, ENTRIES, EFFECTS = PARTS
 class StandIn(type):
     """The type of a stand-in for a name. Calling one gives a `Missing` that notes the call."""
 
-    __spelling__: Any  # what the pickler writes for this name
+    __saved_as__: Any  # what the pickler writes for this name
 
     def __call__(cls, /, *args: Any, **kwargs: Any) -> Any:
         return construct(cls, args, kwargs, "call")
@@ -47,38 +49,32 @@ class Missing(metaclass=StandIn):
         return reduce(self)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        raise MissingCodeError(f"{name_of(self)} is only a stand-in, and cannot be called")
+        raise MissingCodeError(f"{dotted_name(self)} is only a stand-in, and cannot be called")
 
     def __getitem__(self, key: Any) -> Any:
         for part in (ENTRIES, ITEMS):
             if part in self.__dict__:
                 return self.__dict__[part][key]
-        raise TypeError(f"this stand-in for {name_of(self)} has no items")
+        raise TypeError(f"this stand-in for {dotted_name(self)} has no items")
 
     @reprlib.recursive_repr()
     def __repr__(self) -> str:
         shown = ", ".join(f"{k}={_brief(v)}" for k, v in list(self.__dict__.items())[:24])
-        return f"<missing {name_of(self)}({shown}{', ...' * (len(self.__dict__) > 24)})>"
+        return f"<missing {dotted_name(self)}({shown}{', ...' * (len(self.__dict__) > 24)})>"
 
 
-def stand_in(module: str, qualname: str, spelling: Any = None) -> StandIn:
+def stand_in(module: str, qualname: str, saved_as: Any = None) -> StandIn:
     """A new stand-in for a name."""
     name = qualname.rpartition(".")[2].encode(errors="replace").decode().replace("\0", "")
     namespace = {"__module__": module, "__qualname__": qualname, "__slots__": ()}
     cls = StandIn(name, (Missing,), namespace)
-    cls.__spelling__ = Name(module, qualname) if spelling is None else spelling
+    cls.__saved_as__ = Name(module, qualname) if saved_as is None else saved_as
     return cls
 
 
 def is_stand_in(value: object) -> bool:
     """Whether `value` stands in for a name or for an object."""
     return issubclass(type(value), Missing | StandIn)
-
-
-def name_of(value: Any) -> str:
-    """The dotted name of a stand-in, or of a stand-in object's class."""
-    cls = value if isinstance(value, type) else type(value)
-    return f"{cls.__module__}.{cls.__qualname__}"
 
 
 def construct(
@@ -93,9 +89,7 @@ def construct(
 
 
 def set_state(stub: Missing, state: Any) -> None:
-    plain, slots = state, {}
-    if type(state) is tuple and len(state) == 2 and type(state[1]) is dict and state[1]:
-        plain, slots = {} if state[0] is None else state[0], state[1]
+    plain, slots = split_slots(state) if has_slots(state) and state[1] else (state, {})
     if isinstance(plain, dict) and all(type(k) is str and k not in PARTS for k in (*plain, *slots)):
         stub.__dict__.update({**plain, **slots})
         stub.__slotted__ = tuple(slots)
@@ -127,13 +121,13 @@ def reduce(stub: Missing) -> tuple[Any, ...]:
     if not effects:
         return maker, args, state, *contents
     if state is not None:
-        raise SaveError(f"this stand-in for {name_of(stub)} has two states, and room for one")
+        raise SaveError(f"this stand-in for {dotted_name(stub)} has two states, and room for one")
     return maker, args, effects, *contents, IGNORE
 
 
 def _brief(value: Any) -> str:
     if is_stand_in(value):
-        return f"<missing {name_of(value)}>"
+        return f"<missing {dotted_name(value)}>"
     if hasattr(value, "shape") and hasattr(value, "dtype"):
         return f"<{value.dtype} {tuple(value.shape)}>"
     return (

@@ -7,10 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from gpupickle.objects.find_arrays import OPAQUE, attributes_of, parts_of
+from gpupickle.objects.attributes import OPAQUE, attributes_of
+from gpupickle.objects.find_arrays import parts_of
+from gpupickle.objects.markers import RuleFinder
+from gpupickle.objects.replace import replace_within
 from gpupickle.objects.stand_ins import Missing
 from gpupickle.objects.walk import holders
-from gpupickle.registry import WRAPPERS, Part
+from gpupickle.registry import Part
 
 PARALLEL, COMPILED = WRAPPER_NAMES = ("module", "_orig_mod")
 
@@ -22,36 +25,20 @@ def unwrap(obj: Any) -> Any:
     ``module`` shows it to be a real submodule. The result shares its weights with `obj`, which
     is not changed: only what holds a wrapper is copied.
     """
-    inner_of = WRAPPERS.lookup()
+    rule_of = RuleFinder()
 
     def parts(value: Any) -> Iterable[Part]:
-        if inner := inner_of(type(value)):
+        if inner := rule_of(value).inner:
             return [Part("", inner(value))]
         return () if isinstance(value, OPAQUE) else parts_of(value)
 
-    seen, changed = holders(obj, parts, lambda v, _: bool(inner_of(type(v)) or _new_keys(v)))
-    clones: dict[int, Any] = {}
-    unfilled: list[Any] = []
-
-    def unwrapped(value: Any) -> Any:
-        while inner := inner_of(type(value)):
+    def innermost(value: Any) -> Any:
+        while inner := rule_of(value).inner:
             value = inner(value)
-        if id(value) not in changed:
-            return value
-        if isinstance(value, tuple):
-            return tuple.__new__(type(value), map(unwrapped, value))
-        if id(value) not in clones:
-            clones[id(value)] = _clone(value)
-            unfilled.append(clones[id(value)])
-        return clones[id(value)]
+        return value
 
-    result = unwrapped(obj)
-    while unfilled:
-        for part in list(parts_of(unfilled.pop())):
-            if id(part.value) in changed and part.replace:
-                part.replace(unwrapped(part.value))
-    del seen  # which kept the ids in `changed` from being used again
-    return result
+    holding = holders(obj, parts, lambda v, _: bool(rule_of(v).inner or _new_keys(v)))[1]
+    return replace_within(obj, holding, innermost, _clone)
 
 
 def _clone(obj: Any) -> Any:

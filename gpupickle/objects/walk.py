@@ -8,9 +8,8 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from gpupickle.arrays.record import Record
-from gpupickle.objects.recipes import Bound, Call, DeviceText, Name
-
-ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+from gpupickle.objects.attributes import ATOMS, split_slots
+from gpupickle.objects.recipes import Call, DeviceText, DeviceValue, Name
 
 # Attributes that hold what a torch module's users know as attributes of the module itself.
 _TRANSPARENT = ("_modules", "_parameters", "_buffers")
@@ -29,7 +28,7 @@ def parts(obj: Any, reduce: Callable[[Any], Any]) -> Parts:
         yield from _items(obj)
     elif cls is FunctionType:
         yield from _captured(obj)
-    elif cls is Bound:
+    elif cls is DeviceValue:
         yield "", obj.on_host
     elif cls is Call:
         yield "", obj.reduced[1]
@@ -66,8 +65,7 @@ def _reduced(reduced: Any) -> Parts:
     padded: tuple[Any, ...] = (*reduced, None, None, None)
     function, args, state, items, entries = padded[:5]
     yield from (("", part) for part in (function, *args))
-    slotted = type(state) is tuple and len(state) == 2 and type(state[1]) is dict
-    for part in state if slotted else (state,):
+    for part in split_slots(state):
         yield from attributes(part) if type(part) is dict else [("", part)]
     yield from _items(items or ())
     yield from _entries(entries or ())
@@ -85,8 +83,8 @@ def holders(
     root: Any,
     parts_of: Callable[[Any], Iterable[tuple[Any, ...]]],
     is_sought: Callable[[Any, int], bool],
-) -> tuple[dict[int, Any], set[int]]:
-    """Every object under `root` by id, and the ids of those that are or hold a sought one.
+) -> tuple[dict[int, Any], dict[int, Any]]:
+    """Find every object under `root`, and those that are or hold a sought one. Both are by id.
 
     `parts_of` gives tuples whose second item is a part. `is_sought` is also told the depth, as
     a pickler would find it. An object whose parts cannot be had counts as sought.
@@ -101,45 +99,43 @@ def holders(
             part = next(rest)[1]
         except Exception as error:
             trail.pop()
-            pending += [] if isinstance(error, StopIteration) else [holder]
+            if not isinstance(error, StopIteration):
+                pending.append(holder)
             continue
         if type(part) in ATOMS:
             continue
         held_by[id(part)].append(holder)
         if id(part) not in seen and len(trail) < _MAX_VISITS:
             seen[id(part)] = part
-            pending += [id(part)] if is_sought(part, len(trail)) else []
+            if is_sought(part, len(trail)):
+                pending.append(id(part))
             trail.append((id(part), iter(parts_of(part))))
-    found = set()
+    found = {}
     while pending:
         key = pending.pop()
         if key not in found:
-            found.add(key)
+            found[key] = seen[key]
             pending += held_by[key]
     return seen, found
 
 
 def path_to(root: Any, target: Any, reduce: Callable[[Any], Any]) -> str:
-    """The shortest path from `root`, which is called `obj`, to `target`, or to one like it."""
+    """The shortest path from `root`, which is called `obj`, to `target`."""
     seen: dict[int, tuple[Any, int | None, str]] = {id(root): (root, None, "obj")}
     queue = deque([root])
-    alike = None
     while queue and id(target) not in seen and len(seen) < _MAX_VISITS:
         obj = queue.popleft()
-        try:
+        with contextlib.suppress(Exception):  # another part that cannot be pickled
             for step, child in parts(obj, reduce):
                 if type(child) not in ATOMS and id(child) not in seen:
                     seen[id(child)] = child, id(obj), step
                     queue.append(child)
-        except Exception:  # the target may have been made by a `__getstate__`, and be made anew
-            if alike is None and type(obj) is type(target):
-                alike = id(obj)
-    key = id(target) if id(target) in seen else alike or id(root)
     steps = []
-    parent: int | None = key
+    parent: int | None = id(target) if id(target) in seen else id(root)
     while parent is not None:
         _, parent, step = seen[parent]
-        steps += [step] if step else []
+        if step:
+            steps.append(step)
     steps.reverse()
     if len(steps) > _LONGEST_PATH:
         steps[_LONGEST_PATH // 2 : -_LONGEST_PATH // 2] = [" ... "]

@@ -8,6 +8,7 @@ from typing import IO, Any
 
 import cloudpickle
 
+from gpupickle.arrays.payloads import Packing
 from gpupickle.arrays.record import Record
 from gpupickle.errors import OptionError, warn
 from gpupickle.files import compression
@@ -15,13 +16,11 @@ from gpupickle.files.open import File, StorageOptions, is_path, open_sink
 from gpupickle.files.progress import progress_bar
 from gpupickle.format.index import Entry, Global, Index
 from gpupickle.format.writer import Writer
-from gpupickle.objects.gc_pause import collector_paused
+from gpupickle.objects.gc_pause import gc_paused
 from gpupickle.objects.recipes import Name
 from gpupickle.objects.unwrap import unwrap as without_wrappers
-from gpupickle.objects.walk import path_to
-from gpupickle.saving.payloads import Packing
 from gpupickle.saving.pickler import Graph, Hooks, pickle_graph
-from gpupickle.saving.reducer import PROTOCOL, Reducer
+from gpupickle.saving.reducer import PROTOCOL
 from gpupickle.saving.sharded import save_gathered
 from gpupickle.version import __version__
 
@@ -120,7 +119,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 def _take_apart(obj: Any, hooks: Hooks) -> Graph:
     graph = pickle_graph(obj, hooks)
     if graph.code:
-        _warn_of_code(obj, graph)
+        _warn_of_code(graph)
     return graph
 
 
@@ -132,9 +131,9 @@ def write_graph(
     progress: bool = False,
     storage_options: StorageOptions = None,
 ) -> None:
-    """The one save path."""
+    """Write a graph and its arrays as a file. Every save comes through here."""
     codec = None if compress is None else compression.compressor(compress)
-    with collector_paused():
+    with gc_paused():
         index, packing = index_of(graph)
         writer = Writer(index, graph.opcodes, packing.fetches, ordered=packing.ordered)
     packing.synchronize()
@@ -161,10 +160,10 @@ def index_of(graph: Graph) -> tuple[Index, Packing]:
         if isinstance(entry, Record)
         else Global(entry.module, entry.qualname)
         if isinstance(entry, Name)
-        else entry.text
+        else str(entry)
         for entry in graph.entries
     ]
-    return Index(packing.payloads, entries, _versions(graph), graph.relayed), packing
+    return Index(packing.payloads, entries, _versions(graph), graph.has_stand_ins), packing
 
 
 def _versions(graph: Graph) -> dict[str, str]:
@@ -178,11 +177,11 @@ def _versions(graph: Graph) -> dict[str, str]:
     return versions
 
 
-def _warn_of_code(obj: Any, graph: Graph) -> None:
+def _warn_of_code(graph: Graph) -> None:
     first, *others = graph.code
     more = f", and {len(others)} more," if others else ""
     warn(
-        f"the code of {first.__module__}.{first.__qualname__} (at {path_to(obj, first, Reducer())})"
+        f"the code of {first.__module__}.{first.__qualname__} (at {graph.code_path})"
         f"{more} was stored in the file, and runs only on this version of Python. Move it into "
         "a module that the loading program can import, or pass by_value=False to store names only"
     )

@@ -15,6 +15,7 @@ from typing import Any
 import cloudpickle
 
 from gpupickle import stored
+from gpupickle.imports import package_of
 from gpupickle.objects.recipes import Call, Name
 from gpupickle.saving.reducer import PROTOCOL
 
@@ -23,7 +24,7 @@ _CODE_PACKAGES = {*sys.stdlib_module_names, "cloudpickle", "typing_extensions"}
 
 
 class _Reference:
-    """A definition as the graph spells it. Its parts are pickled when they are first asked for."""
+    """A definition as the graph has it. Its parts are pickled when they are first asked for."""
 
     def __init__(self, obj: Any, definitions: "Definitions") -> None:
         self.obj = obj
@@ -43,9 +44,12 @@ class Definitions:
         self.namespaces: dict[int, dict[str, Any]] = {}  # functions that shared globals still do
         self._cloud: Any = None
 
-    @property
-    def defined(self) -> list[Any]:
-        return [reference.obj for reference in self.references.values()]
+    def close(self) -> list[Any]:
+        """Return what was stored, and break the cycles that would keep its data alive."""
+        stored_code = [reference.obj for reference in self.references.values()]
+        while self.references:
+            vars(self.references.popitem()[1]).clear()
+        return stored_code
 
     def reduce(self, obj: Any) -> Any:
         """The reduction of a class or function, or NotImplemented if its name will do."""
@@ -79,7 +83,7 @@ class Definitions:
         if self._cloud is None:
             self._cloud = cloudpickle.Pickler(io.BytesIO(), PROTOCOL)
             self._cloud.globals_ref = self.namespaces
-        return self._cloud.reducer_override(obj)
+        return _without_our_submodules(obj, self._cloud.reducer_override(obj))
 
 
 class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -98,6 +102,9 @@ class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
     def pickle(self, obj: Any) -> tuple[bytes, list[Any]]:
         self.dump(obj)
         return self._buffer.getvalue(), self._outside
+
+    def reducer_override(self, obj: Any) -> Any:
+        return _without_our_submodules(obj, super().reducer_override(obj))
 
     def persistent_id(self, obj: Any) -> int | None:
         if obj is self._subject:
@@ -122,12 +129,20 @@ class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             return id(obj) in self._captured or any(obj is space for space in namespaces)
         if cls is self._subject or issubclass(cls, ModuleType):
             return False
-        return str(cls.__module__).partition(".")[0] not in _CODE_PACKAGES
+        return package_of(cls) not in _CODE_PACKAGES
 
     def _note_captures(self, obj: Any) -> None:
         if type(obj) is FunctionType:
             self._captured.update(id(obj.__globals__.get(name)) for name in obj.__code__.co_names)
             self._captured.update(id(_contents(cell)) for cell in obj.__closure__ or ())
+
+
+def _without_our_submodules(obj: Any, reduced: Any) -> Any:
+    """Drop the imports that cloudpickle adds, as of ``gpupickle.files`` for ``self.files``."""
+    if type(obj) is FunctionType and reduced is not NotImplemented:
+        modules = reduced[2][1]["_cloudpickle_submodules"]
+        modules[:] = [module for module in modules if not module.__name__.startswith("gpupickle.")]
+    return reduced
 
 
 def _contents(cell: Any) -> Any:
@@ -138,7 +153,7 @@ def _contents(cell: Any) -> Any:
 
 
 def _token(cls: type) -> str:
-    """A name by which a class without one, such as a local class, is known if it comes home."""
+    """Give a class a random name, by which the program that saved it knows it again."""
     if cls not in stored.TOKENS:
         stored.TOKENS[cls] = os.urandom(12).hex()
         stored.ORIGINALS[stored.TOKENS[cls]] = cls

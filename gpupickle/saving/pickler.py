@@ -1,9 +1,9 @@
 """Pickle an object graph to memory, with its arrays left out as entries of a table."""
 
-import contextvars
+import ast
+import contextlib
 import io
 import pickle
-import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from types import FunctionType
@@ -12,17 +12,14 @@ from typing import Any
 from gpupickle.arrays.record import Record
 from gpupickle.errors import SaveError
 from gpupickle.format.table import SLOTS
-from gpupickle.objects.gc_pause import collector_paused
-from gpupickle.objects.recipes import Bound, Call, DeviceText, Name, pick
-from gpupickle.objects.stand_ins import StandIn
-from gpupickle.objects.walk import ATOMS, path_to
-from gpupickle.registry import replaced_name
+from gpupickle.objects.gc_pause import gc_paused
+from gpupickle.objects.recipes import Call, DeviceText, DeviceValue, Name, pick
+from gpupickle.objects.stand_ins import Missing, StandIn
+from gpupickle.objects.walk import path_to
 from gpupickle.saving.by_value import Definitions
+from gpupickle.saving.deep import DeepPickler
 from gpupickle.saving.reducer import PROTOCOL, Reducer
-
-MAX_DEPTH = 1_000_000
-_LEVELS_PER_THREAD = 100
-_WITH_OPCODES = (ATOMS - {complex}) | {dict, list, tuple, set, frozenset, bytearray}
+from gpupickle.unpickling.names import REPLACED_NAMES
 
 
 def _entry() -> None:
@@ -31,6 +28,9 @@ def _entry() -> None:
 
 _TABLE = object()
 _SEEDS = (_entry, _TABLE, pick, *(object() for _ in range(SLOTS - 3)))
+# `isinstance` recurses through this, which shows whether the stack has room for a `__getstate__`.
+_NESTED = ast.literal_eval("(" * 80 + "()" + ",)" * 80)
+_HINT = ". Leave it out with __getstate__ or portable_exclude, or call register_reducer for it"
 
 
 @dataclass(frozen=True)
@@ -51,146 +51,129 @@ class Graph:
     entries: list[Record | Name | DeviceText] = field(default_factory=list)
     classes: list[type] = field(default_factory=list)  # of the objects in it
     code: list[Any] = field(default_factory=list)  # what was stored by value
+    code_path: str = ""  # where the first of that is
     libraries: set[str] = field(default_factory=set)  # of its arrays and of what names a device
     devices: set[str] = field(default_factory=set)
-    relayed: bool = False  # whether it holds stand-ins
+    has_stand_ins: bool = False  # whether it holds stand-ins
 
 
-@collector_paused()
+@gc_paused()
 def pickle_graph(obj: Any, hooks: Hooks, root: Any = None) -> Graph:
     """Pickle `obj`, or raise a `SaveError` with the path, from `root`, of what is in the way."""
-    speller = _Speller(hooks)
+    root = obj if root is None else root
+    reducer = Reducer(hooks.reducer_override, hooks.dispatch_table)
+    builder = _GraphBuilder(hooks, reducer)
     try:
         try:
-            return speller.run(_FastPickler, obj)
+            graph = builder.build(obj, is_deep=False)
         except RecursionError:
-            speller = _Speller(hooks)
-            return speller.run(_DeepPickler, obj)
+            builder = _GraphBuilder(hooks, reducer)
+            graph = builder.build(obj, is_deep=True)
     except MemoryError:
         raise
     except Exception as error:
-        culprit = speller.current
-        path = path_to(obj if root is None else root, culprit, speller.reduce)
+        path, kind = path_to(root, builder.current, reducer.peek), type(builder.current).__name__
         hint = "" if isinstance(error, SaveError) else _HINT
-        raise SaveError(f"cannot save {path} ({type(culprit).__name__}): {error}{hint}") from error
+        raise SaveError(f"cannot save {path} ({kind}): {error}{hint}") from error
+    if graph.code:
+        graph.code_path = path_to(root, graph.code[0], reducer.peek)
+    return graph
 
 
-_HINT = ". Leave it out with __getstate__ or portable_exclude, or call register_reducer for it"
+def preview_graph(obj: Any, persistent_id: Callable[[Any], Any] | None = None) -> Graph:
+    """Find an object's classes, libraries and devices, without running a user's `__getstate__`.
+
+    This tells whether the object needs us, or can be left to another pickler.
+    """
+    reducer = Reducer()
+
+    def parts_only(part: Any) -> Any:
+        if part is list:
+            return NotImplemented
+        with contextlib.suppress(Exception):  # whoever saves the object will say what is wrong
+            reduced = reducer.peek(part)
+            if type(reduced) is tuple:
+                return list, (), (reduced[:3], *(list(each or ()) for each in reduced[3:5]))
+            if type(reduced) in _RECIPES:
+                return reduced
+        return list, ()
+
+    graph = pickle_graph(obj, Hooks(parts_only, persistent_id, by_value=False))
+    graph.classes = list(reducer.rules)
+    return graph
 
 
-class _Speller:
+class _GraphBuilder:
     """Gives each object the reduce tuple that it is to be written as."""
 
-    def __init__(self, hooks: Hooks) -> None:
-        self.reduce = Reducer(hooks.dispatch_table)
+    def __init__(self, hooks: Hooks, reducer: Reducer) -> None:
         self.current: Any = None
         self._hooks = hooks
+        self._reducer = reducer
         self._graph = Graph()
         self._definitions = Definitions()
-        self._forms: dict[type, Callable[[Any], Any]] = {
-            Record: self._tabled,
-            Name: self._tabled,
-            DeviceText: self._tabled,
-            Call: lambda call: call.reduced,
-            Bound: self._bound,
-            StandIn: self._stand_in,
-        }
 
-    def run(self, kind: Any, obj: Any) -> Graph:
-        buffer = io.BytesIO()
-        pickler = kind(buffer, PROTOCOL)
+    def build(self, obj: Any, *, is_deep: bool) -> Graph:
+        buffer, graph = io.BytesIO(), self._graph
+        pickler: Any = (DeepPickler if is_deep else _FastPickler)(buffer, PROTOCOL, self._reduce)
         pickler.memo = {id(seed): (slot, seed) for slot, seed in enumerate(_SEEDS)}
-        pickler.reducer_override = self._spell if kind is _FastPickler else self._spell_as_c_asks
         if self._hooks.persistent_id:
             pickler.persistent_id = self._hooks.persistent_id
-        self.current = obj
-        pickler.dump(obj)
+        self.current, self._is_deep = obj, is_deep
+        try:
+            pickler.dump(obj)
+        finally:
+            graph.code = self._definitions.close()
         # PROTO goes. STOP may be counted in a frame, so a harmless opcode takes its place.
-        self._graph.opcodes = b"".join((buffer.getbuffer()[2:-1], pickle.MEMOIZE))
-        self._graph.classes = list(self.reduce.ways)
-        self._graph.code = self._definitions.defined
-        records = [entry for entry in self._graph.entries if type(entry) is Record]
-        self._graph.libraries.update(record.library for record in records)
-        self._graph.devices.update(record.device for record in records)
-        return self._graph
+        graph.opcodes = b"".join((buffer.getbuffer()[2:-1], pickle.MEMOIZE))
+        graph.classes = list(self._reducer.rules)
+        records = [entry for entry in graph.entries if type(entry) is Record]
+        graph.libraries.update(record.library for record in records)
+        graph.devices.update(record.device for record in records)
+        return graph
 
-    def _spell_as_c_asks(self, obj: Any) -> Any:
-        """The Python pickler, unlike the C one, also asks about the types that have opcodes."""
-        return NotImplemented if type(obj) in _WITH_OPCODES else self._spell(obj)
-
-    def _spell(self, obj: Any) -> Any:
-        form = self._forms.get(type(obj))
-        if form:
-            return form(obj)
+    def _reduce(self, obj: Any) -> Any:
+        if recipe := _RECIPES.get(type(obj)):
+            return recipe(self, obj)
         self.current = obj
-        override = self._hooks.reducer_override
-        reduced = override(obj) if override else NotImplemented
-        if reduced is NotImplemented and type(obj) is not FunctionType:
-            reduced = self.reduce(obj)
-        if reduced is NotImplemented and (name := replaced_name(obj)):
-            reduced = Name(*name.rsplit(".", 1))
+        if not self._is_deep:
+            isinstance(None, _NESTED)
+        reduced = self._reducer(obj)
+        if reduced is NotImplemented:
+            reduced = (
+                REPLACED_NAMES.get(obj, reduced) if type(obj) in (type, FunctionType) else reduced
+            )
         if reduced is NotImplemented and self._hooks.by_value:
             reduced = self._definitions.reduce(obj)
-        form = self._forms.get(type(reduced))
-        return form(reduced) if form else reduced
+        recipe = _RECIPES.get(type(reduced))
+        return recipe(self, reduced) if recipe else reduced
 
-    def _tabled(self, entry: Record | Name | DeviceText) -> Any:
+    def _table_entry(self, entry: Record | Name | DeviceText) -> Any:
         entries = self._graph.entries
         entries.append(entry)
         return _entry, (_TABLE, len(entries) - 1)
 
-    def _bound(self, bound: Bound) -> Any:
-        self._graph.libraries.add(bound.kind.partition(".")[0])
-        self._graph.devices.add(bound.device)
-        return pick, (tuple(bound), 0)
+    def _device_value(self, value: DeviceValue) -> Any:
+        self._graph.libraries.add(value.kind.partition(".")[0])
+        self._graph.devices.add(value.device)
+        return pick, (tuple(value), 0)
 
     def _stand_in(self, cls: StandIn) -> Any:
-        self._graph.relayed = True
-        return self._spell(cls.__spelling__)
+        if cls is Missing:
+            return NotImplemented
+        self._graph.has_stand_ins = True
+        return self._reduce(cls.__saved_as__)
+
+
+_RECIPES: dict[type, Callable[[_GraphBuilder, Any], Any]] = {
+    **dict.fromkeys((Record, Name, DeviceText), _GraphBuilder._table_entry),
+    Call: lambda _, call: call.reduced,
+    DeviceValue: _GraphBuilder._device_value,
+    StandIn: _GraphBuilder._stand_in,
+}
 
 
 class _FastPickler(pickle.Pickler):
-    """The C pickler, with room for attributes."""
-
-
-_PythonPickler: Any = pickle._Pickler
-
-
-class _DeepPickler(_PythonPickler):  # type: ignore[misc]
-    """A pickler for graphs deeper than the recursion limit.
-
-    The limit counts each thread's calls apart, so it hands over to a new thread every so many
-    levels. Raising the limit would affect the whole program, and could overflow the C stack.
-    """
-
-    _depth = 0
-
-    def save(self, obj: Any, save_persistent_id: bool = True) -> None:
-        hand_over = self._depth % _LEVELS_PER_THREAD == 0
-        self._depth += 1
-        if self._depth > MAX_DEPTH:
-            raise SaveError(f"it is nested more than {MAX_DEPTH:,} levels deep")
-        if hand_over and type(obj) not in ATOMS and id(obj) not in self.memo:
-            self._save_on_new_thread(obj, save_persistent_id)
-        else:
-            super().save(obj, save_persistent_id)
-        self._depth -= 1
-
-    def _save_on_new_thread(self, *args: Any) -> None:
-        failures: list[BaseException] = []
-        save = super().save
-
-        def run() -> None:
-            try:
-                save(*args)
-            except BaseException as error:
-                failures.append(error)
-
-        thread = threading.Thread(target=contextvars.copy_context().run, args=(run,), daemon=True)
-        try:
-            thread.start()
-        except RuntimeError as error:
-            raise SaveError(f"it is nested too deeply, at {self._depth:,} levels") from error
-        thread.join()
-        if failures:
-            raise failures[0].with_traceback(None)  # which would grow by every level
+    def __init__(self, file: Any, protocol: int, reduce: Callable[[Any], Any]) -> None:
+        super().__init__(file, protocol)
+        self.reducer_override = reduce  # type: ignore[method-assign]

@@ -20,7 +20,7 @@ class Gathering:
         self._done = 0
 
     def add(self, signature: str, collective: Callable[[], Any]) -> Callable[[], Any]:
-        """Returns the function with which the writer gets the result."""
+        """Add a collective, and return the function with which the writer gets its result."""
         self.signatures.append(signature)
         self._collectives.append(collective)
         count = len(self._collectives)
@@ -36,7 +36,7 @@ class Gathering:
 
 
 def save_gathered(take_apart: Callable[[], Graph], write: Callable[[Graph], None]) -> None:
-    """A failure on any rank is raised on all of them, so that none is left waiting."""
+    """Save on every rank together. A failure on one is raised on all, so none is left waiting."""
     ranks = sys.modules.get("torch.distributed")
     if ranks is None or not (ranks.is_available() and ranks.is_initialized()):
         write(take_apart())

@@ -6,16 +6,14 @@ from typing import Any
 
 from gpupickle.errors import ExistsError, OptionError, SaveError
 from gpupickle.files import compression, remote
-from gpupickle.files.limits import Limits
 from gpupickle.files.open import File, StorageOptions, is_path, open_sink, open_source
 from gpupickle.files.progress import progress_bar
-from gpupickle.loading import detect
+from gpupickle.loading.contents import Contents
+from gpupickle.loading.hdf5 import Named
 from gpupickle.objects.unwrap import unwrap as without_wrappers
 from gpupickle.saving import write_graph
 from gpupickle.saving.pickler import Hooks, pickle_graph
 from gpupickle.tools.writers import EXPORTS, fitted
-from gpupickle.unpickling.options import Policy
-from gpupickle.unpickling.session import Session
 
 _PICKLES = (".pkl", ".pickle")
 
@@ -47,8 +45,6 @@ def convert(
     :param architecture: for a Keras weights-only file, its ``to_json()`` or a path to that.
     """
     extension = _check_target(src, dst, force, compress, storage_options)
-    policy = Policy(inert=True, rename=rename or {}, progress=progress, limits=Limits.of(limits))
-    session = Session(policy)
     with open_source(src, storage_options) as source:
         if extension in (".h5", ".hdf5"):
             from gpupickle.keras import archive, files
@@ -60,25 +56,31 @@ def convert(
                     source, dst, **options, storage_options=storage_options, limits=limits
                 )
                 return
-        contents = detect.read_all(source, session)
-    if unwrap:
-        contents = without_wrappers(contents)
-    if extension in EXPORTS:
-        _export(contents, dst, extension, bool(compress), progress, storage_options)
-    elif isinstance(contents, detect.Named):
-        raise OptionError("a Keras model converts to .h5, and its weights to .safetensors or .npz")
-    else:
-        objects = contents if session.findings.objects > 1 else [contents]
-        graphs = [pickle_graph(obj, Hooks(by_value=False)) for obj in objects]
-        with open_sink(dst, None, storage_options) as sink:
+        contents = Contents(source, rename=rename, limits=limits)
+        if unwrap:
+            contents.objects = without_wrappers(contents.objects)
+        if extension in EXPORTS:
+            _export(contents, dst, extension, bool(compress), progress, storage_options)
+            return
+        if isinstance(contents.objects[0], Named):
+            raise OptionError(
+                "a Keras model converts to .h5, and its weights to .safetensors or .npz"
+            )
+        graphs = [pickle_graph(obj, Hooks(by_value=False)) for obj in contents.objects]
+        with open_sink(dst, None, storage_options) as sink, contents.checking():
             for graph in graphs:
                 write_graph(graph, sink, compress, progress=progress)
 
 
 def _export(
-    contents: Any, dst: Any, extension: str, compress: bool, shown: bool, options: StorageOptions
+    contents: Contents,
+    dst: Any,
+    extension: str,
+    compress: bool,
+    shown: bool,
+    options: StorageOptions,
 ) -> None:
-    arrays = fitted(detect.plain_arrays(contents), extension)
+    arrays = fitted(contents.read_arrays(), extension)
     if not arrays:
         raise SaveError(f"there are no arrays to write to {dst}")
     total = sum(array.nbytes for array in arrays.values())

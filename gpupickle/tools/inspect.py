@@ -3,23 +3,18 @@
 import ctypes
 import platform
 import sys
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import numpy as np
-
 from gpupickle.arrays.devices import is_host, kind_of
-from gpupickle.arrays.memory import address_of
-from gpupickle.errors import DamagedFileError, warn
-from gpupickle.files.limits import Limits
+from gpupickle.arrays.lazy import record_of_host
+from gpupickle.arrays.payloads import overlapping
+from gpupickle.errors import warn
 from gpupickle.files.open import File, StorageOptions, open_source
-from gpupickle.format.strides import Array, Layout, extent
 from gpupickle.imports import is_present
-from gpupickle.loading import detect
+from gpupickle.loading.contents import Contents
 from gpupickle.unpickling.allowed import ALLOWED
-from gpupickle.unpickling.options import Policy
-from gpupickle.unpickling.session import Session
 
 
 def inspect(
@@ -31,13 +26,12 @@ def inspect(
     "containers", "writer", "objects", "arrays", "devices", "names", "missing", "unsafe" and
     "verdict".
     """
-    session = Session(Policy(inert=True, values=False, limits=Limits.of(limits)))
     with open_source(file, storage_options) as source:
-        contents = detect.read_all(source, session)
-    findings, arrays = session.findings, detect.arrays_in(contents)
-    rows, devices = _describe(arrays)
-    names = {name for name in session.names if not name[0].startswith("gpupickle.")}
-    needed = {name for name in session.needed if not name[0].startswith("gpupickle.")}
+        contents = Contents(source, limits=limits)
+        rows, devices = _describe(contents.arrays())
+    session, findings = contents.session, contents.session.findings
+    names = {name for name in session.names.resolved if name[0].partition(".")[0] != "gpupickle"}
+    needed = {name for name in session.names.needed if name[0].partition(".")[0] != "gpupickle"}
     missing = {name for name in needed if not is_present(*name)}
     if any(row["library"] == "torch" for row in rows) and not is_present("torch", "Tensor"):
         missing.add(("torch", "Tensor"))
@@ -46,7 +40,7 @@ def inspect(
         "bytes": source.size,
         "containers": findings.containers,
         "writer": findings.writer,
-        "objects": findings.objects,
+        "objects": len(contents.objects),
         "arrays": rows,
         "devices": devices,
         "names": _dotted(names),
@@ -69,65 +63,42 @@ def verify(
 
     :returns: the kinds of checksum. With none, there is a warning: values may be wrong unseen.
     """
-    policy = Policy(
-        inert=True, values=False, verifies=True, progress=progress, limits=Limits.of(limits)
-    )
-    session = Session(policy)
     with open_source(file, storage_options) as source:
-        contents = detect.read_all(source, session)
-        if damaged := session.findings.damaged:
-            arrays = detect.arrays_in(contents).items()
-            names = [n for n, a in arrays if any(np.may_share_memory(a, d) for d in damaged)]
-            raise DamagedFileError.in_arrays(names, "a storage")
-    if not session.findings.checksums:
+        contents = Contents(source, progress=progress, limits=limits)
+        contents.check()
+    if not contents.session.findings.checksums:
         warn(f"{source.name} is well-formed, but its format has no checksums to test its values by")
-    return session.findings.checksums
+    return contents.session.findings.checksums
 
 
 def _dotted(names: Iterable[tuple[str, str]]) -> list[str]:
     return sorted(map(".".join, names))
 
 
-def _describe(arrays: dict[str, Array]) -> tuple[list[dict[str, Any]], dict[str, int]]:
+def _describe(arrays: dict[str, Any]) -> tuple[list[dict[str, Any]], dict[str, int]]:
     """A row for each array, and the bytes on each device, with those that are shared once."""
-    rows: list[dict[str, Any]] = []
-    spans = defaultdict(list)
-    for number, (name, array) in enumerate(arrays.items()):
-        entry = getattr(array, "entry", None)
-        layout = entry.layout if entry else Layout.of(array)
-        memory, start = (entry.payload, entry.offset) if entry else (None, address_of(array))
-        low, high, _, _ = extent(layout)
-        spans[memory].append((start + low, start + high, number))
-        rows.append(
-            {
-                "name": name,
-                "shape": list(array.shape),
-                "dtype": layout.dtype if layout.dtype[0].isalpha() else str(array.dtype),
-                "bytes": array.nbytes,
-                "library": getattr(array, "library", "numpy"),
-                "device": getattr(array, "device", "cpu"),
-                "tied_to": None,
-            }
+    records = list(map(record_of_host, arrays.values()))
+    rows = [
+        {
+            "name": name,
+            "shape": list(array.shape),
+            "dtype": layout.dtype if layout.dtype[0].isalpha() else str(array.dtype),
+            "bytes": array.nbytes,
+            "library": library,
+            "device": device,
+            "tied_to": None,
+        }
+        for (name, array), (layout, library, device, *_) in zip(
+            arrays.items(), records, strict=True
         )
-    totals: Counter[str] = Counter()
-    for group in (group for each in spans.values() for group in _overlapping(each)):
-        first, *others = (rows[number] for number in sorted(span[2] for span in group))
+    ]
+    totals: Counter[Any] = Counter()
+    for members, low, high in overlapping(records):
+        first, *others = (rows[number] for number in members)
         for row in others:
             row["tied_to"] = first["name"]
-        reach = max(span[1] for span in group) - group[0][0]
-        totals[first["device"]] += min(reach, sum(row["bytes"] for row in (first, *others)))
+        totals[first["device"]] += min(high - low, sum(records[n].layout.nbytes for n in members))
     return rows, dict(sorted(totals.items()))
-
-
-def _overlapping(spans: list[tuple[int, int, int]]) -> list[list[tuple[int, int, int]]]:
-    groups: list[list[tuple[int, int, int]]] = []
-    end = 0
-    for span in sorted(spans):
-        if not groups or span[0] >= end or span[0] == span[1]:
-            groups.append([])
-        groups[-1].append(span)
-        end = max(end, span[1]) if len(groups[-1]) > 1 else span[1]
-    return groups
 
 
 def _verdict(report: dict[str, Any]) -> str:
@@ -162,7 +133,7 @@ def _loader(found: list[str]) -> str:
 
 
 def _is_here(device: str) -> bool:
-    """Ask the driver, since no framework may be imported for this."""
+    """Whether a device is present. This asks the driver, since no framework may be imported."""
     if kind_of(device) != "cuda":
         return kind_of(device) == "mps" and (sys.platform, platform.machine()) == (
             "darwin",

@@ -4,15 +4,12 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from gpupickle.errors import WeightsError
-from gpupickle.files.limits import Limits
 from gpupickle.files.open import StorageOptions, is_path, open_source
 from gpupickle.format.strides import Array
-from gpupickle.loading import detect
-from gpupickle.objects.find_arrays import Found, Survey
+from gpupickle.loading.contents import Contents
+from gpupickle.objects.find_arrays import ArrayFinder, Found
 from gpupickle.objects.unwrap import WRAPPER_NAMES
-from gpupickle.registry import FITTERS
-from gpupickle.unpickling.options import Policy
-from gpupickle.unpickling.session import Session
+from gpupickle.registry import rule_for
 
 
 def weights(
@@ -27,10 +24,9 @@ def weights(
     file) come all of its arrays, and nothing that it names is imported or called.
     """
     if not _is_file(source):
-        return {name: _get(found) for name, found in Survey(source).weights.items()}
+        return {name: _get(found) for name, found in ArrayFinder(source).weights.items()}
     with open_source(source, storage_options) as opened:
-        contents = detect.read_all(opened, Session(Policy(inert=True, limits=Limits.of(limits))))
-    return detect.plain_arrays(contents)
+        return Contents(opened, limits=limits).read_arrays()
 
 
 def set_weights(
@@ -49,13 +45,13 @@ def set_weights(
 
     :returns: the names that were skipped.
     """
-    survey = Survey(model)
-    targets = survey.weights
+    finder = ArrayFinder(model)
+    targets = finder.weights
     offered = weights(source, storage_options=storage_options, limits=limits)
-    if fit := FITTERS.for_class(type(model)):
+    if fit := rule_for(type(model)).fit:
         offered = fit(model, offered, source if isinstance(source, Mapping) else offered)
     offered = _align(offered, targets)
-    problems = dict(_mismatches(targets, offered, survey.asides))
+    problems = dict(_mismatches(targets, offered, finder.not_weights))
     if problems and strict:
         lines = "".join(f"\n  {name}: {problem}" for name, problem in problems.items())
         raise WeightsError(
@@ -112,7 +108,7 @@ def _align(offered: dict[str, Array], targets: Mapping[str, Found]) -> dict[str,
 
 
 def _mismatches(
-    targets: Mapping[str, Found], offered: Mapping[str, Array], asides: set[str]
+    targets: Mapping[str, Found], offered: Mapping[str, Array], not_weights: set[str]
 ) -> Iterator[tuple[str, str]]:
     first_names: dict[int, str] = {}
     for name, (_, array, accessor, _, replace) in targets.items():
@@ -134,6 +130,6 @@ def _mismatches(
     for name in offered:
         steps = name.split(".")
         # A file also has what is no weight, such as the state of an optimizer.
-        aside = any(".".join(steps[: count + 1]) in asides for count in range(len(steps)))
-        if name not in targets and not aside:
+        is_other = any(".".join(steps[: count + 1]) in not_weights for count in range(len(steps)))
+        if name not in targets and not is_other:
             yield name, "extra"

@@ -1,7 +1,7 @@
 """The exact names that a safe load may import, and the presets that add to them.
 
 A name belongs here only if, whatever arguments and state a file gives it, it runs no other
-code and touches nothing outside the objects of that load. `GUARDS` in the registry narrows
+code and touches nothing outside the objects of that load. A `NameRule.guard` narrows
 the calls of those that would otherwise not qualify.
 """
 
@@ -9,10 +9,10 @@ import importlib
 import itertools
 from collections.abc import Callable, Iterator
 
-Name = tuple[str, str]
+FullName = tuple[str, str]  # a module and a qualified name
 
 
-def _names(table: dict[str, str], prefix: str = "") -> frozenset[Name]:
+def _names(table: dict[str, str], prefix: str = "") -> frozenset[FullName]:
     return frozenset((prefix + key, name) for key, row in table.items() for name in row.split())
 
 
@@ -189,13 +189,13 @@ _SKORCH = {
 }
 
 
-def _sklearn() -> Iterator[Name]:
+def _sklearn() -> Iterator[FullName]:
     for _, cls in importlib.import_module("sklearn.utils").all_estimators():
         yield cls.__module__, cls.__qualname__
     yield from _names(_SKLEARN_PARTS, "sklearn.")
 
 
-PRESETS: dict[str, Callable[[], Iterator[Name]]] = {
+PRESETS: dict[str, Callable[[], Iterator[FullName]]] = {
     "sklearn": _sklearn,
     "skorch": lambda: itertools.chain(_sklearn(), _names(_SKORCH)),
 }

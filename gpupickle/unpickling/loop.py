@@ -5,27 +5,28 @@ was when it failed. This one can, at the cost of being Python.
 """
 
 import _compat_pickle
-import contextlib
 import copyreg
 import itertools
 import pickle
 import struct
-from collections.abc import Callable, Iterator
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
 from types import CodeType
 from typing import Any, ClassVar
 
 import numpy as np
 
-from gpupickle.arrays.devices import device_attributes
-from gpupickle.arrays.library import Held
+from gpupickle.arrays.library import KeyArray
 from gpupickle.errors import DamagedFileError, GPUPickleError, LoadError, TooLargeError, warn
 from gpupickle.files.source import Source
+from gpupickle.format.index import Index
+from gpupickle.imports import dotted_name, name_of_code
 from gpupickle.objects import stand_ins
-from gpupickle.objects.stand_ins import ENTRIES, ITEMS, Missing, StandIn, is_stand_in, name_of
-from gpupickle.registry import CALLS, REPAIRS, Become
+from gpupickle.objects.markers import RuleFinder
+from gpupickle.objects.stand_ins import ENTRIES, ITEMS, Missing, StandIn, is_stand_in
+from gpupickle.registry import NAME_RULES, Placeholder, ReplaceWith, TypeRule
 from gpupickle.unpickling import bytecode_version
 from gpupickle.unpickling.session import Session
-from gpupickle.unpickling.trust import name_of_code
 
 _PythonUnpickler: Any = pickle._Unpickler
 _OVERRIDDEN = (
@@ -33,10 +34,9 @@ _OVERRIDDEN = (
     *("bytearray8", "frame", "pop"),
 )
 _LONGEST_PLACE = 8
-_DECODED = "Python 2 strings"
 
 
-class Machine(_PythonUnpickler):  # type: ignore[misc]
+class OpcodeLoop(_PythonUnpickler):  # type: ignore[misc]
     """Runs one pickle from a source. Everything it does to an object is a method to override."""
 
     dispatch: ClassVar[dict[int, Callable[[Any], None]]] = dict(_PythonUnpickler.dispatch)
@@ -46,18 +46,17 @@ class Machine(_PythonUnpickler):  # type: ignore[misc]
         source: Source,
         session: Session,
         persistent_load: Callable[[Any], Any] | None = None,
-        *,
-        repairs: bool = True,
-        placed: bool = False,
+        index: Index | None = None,
     ) -> None:
-        """With `placed`, the pickle is a graph of ours, in which what names a device is marked."""
+        """With an `index`, the pickle is a graph of ours, whose device fields are marked."""
         super().__init__(source)
         self.source = source
         self.session = session
-        self.repairs = repairs
-        self.placed = placed
-        self._persistent_load = persistent_load or session.policy.persistent_load
-        self._repairs: dict[type, list[Callable[[Any, Any], Any]]] = {}
+        self._is_ours = index is not None
+        self._repairs = index is None or index.has_stand_ins
+        self._persistent_load = persistent_load or session.options.persistent_load
+        self._rule_of = session.local(RuleFinder)
+        self._follower = session.follower
         self.read, self.readline = source.read, source.readline
         self.metastack: list[list[Any]] = []
         self.stack: list[Any] = []
@@ -67,8 +66,8 @@ class Machine(_PythonUnpickler):  # type: ignore[misc]
     def load(self) -> Any:
         read, dispatch = self.read, self.dispatch
         try:
-            with self.running():
-                for _ in self.session.turns:
+            with self.session.running(self):
+                for _ in self.session.opcode_budget:
                     if (opcode := read(1)) == pickle.STOP:
                         return self.stack.pop()
                     dispatch.get(opcode[0], _unknown_opcode)(self)
@@ -76,20 +75,10 @@ class Machine(_PythonUnpickler):  # type: ignore[misc]
                 "it runs more pickle opcodes than the limit; "
                 "if that is expected, pass limits={'opcodes': ...}"
             )
-        except (GPUPickleError, OSError):
+        except (GPUPickleError, OSError, MemoryError):
             raise
         except Exception as error:
             raise DamagedFileError(f"the pickle is damaged {self.place()}: {error!r}") from error
-
-    @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
-        """Be the machine through which replacements call and build."""
-        outer, self.session.machine = self.session.machine, self
-        try:
-            with self.session.nested():
-                yield
-        finally:
-            self.session.machine = outer
 
     def place(self) -> str:
         """The keys and attributes that were being filled, as far as the stacks tell."""
@@ -111,7 +100,7 @@ class Machine(_PythonUnpickler):  # type: ignore[misc]
         if self.proto < 3:
             modern = _compat_pickle.IMPORT_MAPPING.get(module, module), qualname
             module, qualname = _compat_pickle.NAME_MAPPING.get((module, qualname), modern)
-        return self.session.find_class(module, qualname)
+        return self.session.names.find_class(module, qualname)
 
     def persistent_load(self, pid: Any) -> Any:
         if self._persistent_load is None:
@@ -123,55 +112,77 @@ class Machine(_PythonUnpickler):  # type: ignore[misc]
 
     def call(self, function: Any, args: tuple[Any, ...]) -> Any:
         if isinstance(function, type):
-            function = CALLS.named(name_of(function)) or function
+            function = NAME_RULES.named(dotted_name(function)).call or function
         if is_stand_in(function):
             return stand_ins.construct(function, args, None, "call")
         if function is CodeType and (writer := bytecode_version.foreign_writer(args)):
-            return self._lack_bytecode(writer, args)
+            return self._refuse_bytecode(writer, args)
         try:
-            return self._attempt(f"calling {describe(function)}", function, *args)
+            made = self._attempt(f"calling {describe(function)}", function, *args)
         except LoadError as error:
             like = next(filter(is_stand_in, args), None)
             if like is None or type(error) is not LoadError:
                 like = self._instead_of(function, error)
             return stand_ins.construct(function, args, None, "call", like=like)
+        if type(made) is function:
+            self._note(made, args)
+        elif isinstance(made, tuple) and args and type(made) is args[0]:  # as protocol 0 makes one
+            self._note(made, made)
+        return made
+
+    def _note(self, obj: Any, values: Iterable[Any]) -> None:
+        if not self._is_ours:
+            self._follower.note(obj, values)
 
     def _instead_of(self, code: Any, error: LoadError) -> StandIn:
-        """With missing="stub", what today's version of a library rejects is as good as missing."""
+        """With missing="stub", stand in for code that has failed. Otherwise raise its error."""
         name = name_of_code(code)
-        if self.session.policy.missing != "stub" or type(error) is not LoadError:
+        if self.session.options.missing != "stub" or type(error) is not LoadError:
             raise error
         if name is None or name[0].startswith("gpupickle.") or code is np.ndarray:
             raise error  # these fail only over damage
         warn(f"a stand-in takes the place of an object, because {error}")
         return stand_ins.stand_in(*name)
 
-    def _lack_bytecode(self, writer: str, args: tuple[Any, ...]) -> Any:
+    def _refuse_bytecode(self, writer: str, args: tuple[Any, ...]) -> Any:
         name = next((arg for arg in reversed(args[8:13]) if type(arg) is str), "a function")
         reason = f"stored as bytecode of {writer}, which {bytecode_version.HERE} cannot run"
-        self.session.lack_code("<code>", name, reason)
+        self.session.names.note_missing(f"<code>.{name}", reason)
         return stand_ins.stand_in("types", "CodeType")(*args)
 
     def new(self, cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if is_stand_in(cls):
             return stand_ins.construct(cls, args, kwargs, "new")
-        return self._attempt(f"making {describe(cls)}", lambda: cls.__new__(cls, *args, **kwargs))
+        made = self._attempt(f"making {describe(cls)}", lambda: cls.__new__(cls, *args, **kwargs))
+        if args or kwargs:
+            self._note(made, (*args, *kwargs.values()))
+        return made
 
     def build(self, obj: Any, state: Any) -> Any:
         """Give `obj` its state. Returns the object, or another that takes its place."""
         what = f"restoring {describe(type(obj))}"
-        for repair in self._repairs_for(obj, state) if self.repairs else ():
-            state = self._attempt(what, repair, obj, state)
-            if type(state) is Become:
+        if isinstance(obj, Placeholder):
+            return self._attempt(what, obj.finish, state)
+        rule = self._rule_of(obj, state)
+        for mend in self.mends(obj, rule):
+            state = self._attempt(what, mend, obj, state)
+            if type(state) is ReplaceWith:
                 return state.value
-        if not (self.placed or self.session.policy.inert):
-            self._follow_texts(obj, state)
+        if not self._is_ours:
+            self._attempt(what, self._follower.before_state, obj, state, rule.device_fields)
         try:
             self._attempt(what, self.set_state, obj, state)
         except LoadError as error:
             obj = stand_ins.construct(self._instead_of(type(obj), error), (), None, "new")
             stand_ins.set_state(obj, state)
         return obj
+
+    def mends(self, obj: Any, rule: TypeRule) -> tuple[Callable[[Any, Any], Any], ...]:
+        """The functions that a state passes through. What we saved live needs no repair."""
+        return rule.repair if self._repairs or isinstance(obj, Missing) else ()
+
+    def check_change(self, obj: Any, state: Any = None) -> None:
+        """Raise if the file may not modify `obj`, or may not give it these attributes."""
 
     def set_state(self, obj: Any, state: Any) -> None:
         if isinstance(obj, Missing):
@@ -182,12 +193,6 @@ class Machine(_PythonUnpickler):  # type: ignore[misc]
                 _PythonUnpickler.load_build(self)
             finally:
                 self.stack.pop()
-
-    def check_own(self, obj: Any) -> None:
-        """Refuse to modify `obj`, if the policy forbids it. For replacements that do that."""
-
-    def check_state(self, obj: Any, state: Any) -> None:
-        """The same for these attributes of it."""
 
     def extend(self, obj: Any, items: list[Any]) -> None:
         if isinstance(obj, Missing):
@@ -202,47 +207,29 @@ class Machine(_PythonUnpickler):  # type: ignore[misc]
         """Set the items of a mapping from a list in which keys and values alternate."""
         if isinstance(obj, Missing):
             obj = obj.__dict__.setdefault(ENTRIES, {})
+        elif type(obj) not in (dict, OrderedDict):
+            self._note(obj, items[1::2])
         for key, value in zip(items[::2], items[1::2], strict=True):
-            obj[key.view(Held) if type(key) is np.ndarray else key] = value  # once a tensor
+            obj[key.view(KeyArray) if type(key) is np.ndarray else key] = value  # once a tensor
 
     def _attempt(self, what: str, function: Callable[..., Any], /, *args: Any) -> Any:
+        """Call a function for the file, and say where in the object it failed."""
         try:
             return function(*args)
         except (GPUPickleError, MemoryError):
             raise
         except Exception as error:
-            if self.session.doomed:  # most likely over a stand-in; the list of those matters more
+            if (
+                self.session.names.will_fail
+            ):  # most likely over a stand-in; the list of those matters more
                 return stand_ins.stand_in("failed", "call")()
             raise LoadError(f"{what} failed {self.place()}: {error!r}") from error
-
-    def _repairs_for(self, obj: Any, state: Any) -> list[Callable[[Any, Any], Any]]:
-        cls = type(obj)
-        if cls not in self._repairs:
-            self._repairs[cls] = REPAIRS.all_for(cls)
-        return REPAIRS.marked(state) + self._repairs[cls]
-
-    def _follow_texts(self, obj: Any, state: Any) -> None:
-        """Point device strings where the arrays went, at once if that is known by now."""
-        placement = self.session.placement
-
-        def follow_later(key: str, text: str) -> None:
-            target = placement.of_text(text) or text
-            if target != text and getattr(obj, key, None) == text:
-                object.__setattr__(obj, key, target)
-
-        for part in state if type(state) is tuple else (state,):
-            for key in device_attributes(part) if isinstance(part, dict) else ():
-                text, target = part[key], placement.of_text(part[key])
-                if target is None:
-                    self.session.later(lambda key=key, text=text: follow_later(key, text))  # type: ignore[misc]
-                else:
-                    part[key] = target
 
     # Opcodes
 
     def _decode_string(self, data: bytes) -> str | bytes:
-        """A Python 2 `str` may be text or binary. Latin-1 keeps what does not read as text."""
-        encoding = self.session.policy.encoding
+        """Decode a Python 2 `str`, which may be text or binary. Latin-1 keeps what is not text."""
+        encoding = self.session.options.encoding
         if encoding == "bytes":
             return data
         try:
@@ -253,7 +240,7 @@ class Machine(_PythonUnpickler):  # type: ignore[misc]
             return text
         if not encoding and not "".join(text.split()).isprintable():
             return data.decode("latin-1")
-        self.session.notes.setdefault(_DECODED, {})[id(text)] = text, data
+        self.session.local(_Python2Strings)[id(text)] = text, data
         return text
 
     def _instantiate(self, cls: Any, args: list[Any]) -> None:
@@ -283,7 +270,8 @@ class Machine(_PythonUnpickler):  # type: ignore[misc]
         if built is not obj:
             self.stack[-1] = built
             slot = next((slot for slot in reversed(self.memo) if self.memo[slot] is obj), None)
-            self.memo.update({} if slot is None else {slot: built})
+            if slot is not None:
+                self.memo[slot] = built
 
     def load_append(self) -> None:
         item = self.stack.pop()
@@ -306,7 +294,7 @@ class Machine(_PythonUnpickler):  # type: ignore[misc]
         self.append(bytearray(self.read(nbytes)))  # read first: the size is the file's word
 
     def load_frame(self) -> None:
-        """Frames only let a reader fetch ahead, which the source sees to."""
+        """Check a frame's size. Frames only let a reader fetch ahead, which the source sees to."""
         self.source.need(int.from_bytes(self.read(8), "little"))
 
     def load_pop(self) -> None:
@@ -317,19 +305,23 @@ class Machine(_PythonUnpickler):  # type: ignore[misc]
         dispatch[getattr(pickle, _name.upper())[0]] = locals()[f"load_{_name}"]
 
 
+class _Python2Strings(dict[int, tuple[str, bytes]]):
+    """The strings that were decoded as text, by id, each with its bytes."""
+
+
 def raw_bytes(session: Session, value: Any) -> Any:
     """The bytes that a Python 2 string was, for those who know it to be binary."""
     if type(value) is not str:
         return value
-    decoded = session.notes.get(_DECODED, {}).get(id(value))
+    decoded = session.local(_Python2Strings).get(id(value))
     return decoded[1] if decoded else value.encode("latin-1")
 
 
-def _unknown_opcode(machine: Machine) -> None:
-    raise DamagedFileError(f"the pickle has an unknown opcode {machine.place()}")
+def _unknown_opcode(loop: OpcodeLoop) -> None:
+    raise DamagedFileError(f"the pickle has an unknown opcode {loop.place()}")
 
 
 def describe(value: Any) -> str:
     if isinstance(value, type):
-        return name_of(value)
+        return dotted_name(value)
     return str(getattr(value, "__qualname__", f"a {type(value).__name__}"))

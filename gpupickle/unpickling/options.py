@@ -1,5 +1,7 @@
 """The caller's choices for a load, checked once."""
 
+import dataclasses
+import enum
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,25 +11,38 @@ from gpupickle.files.limits import Limits
 from gpupickle.unpickling.placement import AUTO
 
 
-@dataclass(frozen=True)
-class Policy:
-    """Steers a load, and every load nested in it. Most fields are `load`'s arguments."""
+class Imports(enum.Enum):
+    """Which of the names in a file a load may import and call."""
+
+    ANY = enum.auto()
+    ALLOWED = enum.auto()  # safe mode: those on the allow-list, and those that are trusted
+    NONE = enum.auto()  # an inert load: objects are stand-ins, and arrays are left in the file
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadOptions:
+    """What steers a load. Most fields are `load`'s arguments."""
 
     device: Any = AUTO
     mmap: bool = False
     missing: str = "error"
     rename: Mapping[str, Any] = field(default_factory=dict)
-    safe: bool = False
+    imports: Imports = Imports.ANY
     trusted: Collection[Any] = ()
     encoding: str | None = None
     progress: bool = False
     limits: Limits = field(default_factory=Limits)
-    inert: bool = False  # import and call nothing: objects are stand-ins, and arrays `Held`
-    values: bool = True  # False lets an inert load leave arrays unread, and full of zeros
-    verifies: bool = False  # test every checksum, and note the arrays that fail
-    memo: dict[int, Any] = field(default_factory=dict)  # as the last pickle of the file left it
     find_class: Callable[[str, str], Any] | None = None  # these two are an `Unpickler`'s
     persistent_load: Callable[[Any], Any] | None = None
+    uses_backends: bool = True  # False takes the backends' replacements for names away
+
+    @classmethod
+    def of(
+        cls, *, safe: bool = False, rename: Any = None, limits: Any = None, **rest: Any
+    ) -> "LoadOptions":
+        """The options for the arguments of a public function."""
+        rest.setdefault("imports", Imports.ALLOWED if safe else Imports.ANY)
+        return cls(rename=rename or {}, limits=Limits.of(limits), **rest)
 
     def __post_init__(self) -> None:
         if self.missing not in ("error", "stub"):
@@ -37,10 +52,26 @@ class Policy:
                 "rename must map dotted names to names or objects, "
                 f"as {{'__main__.Net': Net, 'old.pkg': 'new.pkg'}} does, not {self.rename!r}"
             )
-        if self.trusted and not self.safe:
+        if self.trusted and self.imports is not Imports.ALLOWED:
             raise OptionError("trusted has no effect without safe=True")
         if self.encoding not in (None, "bytes"):
             try:
                 "".encode(str(self.encoding))
             except LookupError:
                 raise OptionError(f"unknown encoding {self.encoding!r}") from None
+
+    def for_nested_load(self, own: "LoadOptions") -> "LoadOptions":
+        """The options of a load that a `__setstate__` makes within this one.
+
+        It keeps those that it chose, inherits the others, and cannot leave safe mode.
+        """
+        if not self.uses_backends:  # a module that stored code imports is no part of the file
+            return own
+        defaults = LoadOptions()
+        names = ("missing", "encoding", "limits", "find_class")
+        inherited = {n: getattr(self, n) for n in names if getattr(own, n) == getattr(defaults, n)}
+        if own.device is AUTO:
+            inherited["device"] = self.device
+        if self.imports is Imports.ALLOWED:
+            inherited |= {"imports": self.imports, "trusted": self.trusted}
+        return dataclasses.replace(own, rename={**self.rename, **own.rename}, **inherited)

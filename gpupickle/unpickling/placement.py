@@ -8,18 +8,18 @@ from typing import Any
 from gpupickle.arrays.devices import ACCELERATORS, DEVICE_NAME, is_host, kind_of, normalize
 from gpupickle.arrays.library import Library
 from gpupickle.errors import DeviceError, warn
-from gpupickle.registry import LIBRARIES, present_devices
+from gpupickle.registry import BACKENDS, present_devices
 
 ENVIRONMENT_VARIABLE = "GPUPICKLE_DEVICE"
 
 
 class _Default(str):
-    """Tells the default "auto", which the environment may replace, from one that was asked for."""
+    """The default "auto", which a block or the environment may replace."""
 
 
 AUTO = _Default("auto")
 # The device of the `portable()` block that this thread is in.
-AMBIENT: contextvars.ContextVar[Any] = contextvars.ContextVar("device", default=AUTO)
+BLOCK_DEVICE: contextvars.ContextVar[Any] = contextvars.ContextVar("device", default=AUTO)
 
 
 class Placement:
@@ -27,7 +27,7 @@ class Placement:
 
     def __init__(self, device: Any = AUTO) -> None:
         if device is AUTO:
-            device = AMBIENT.get()
+            device = BLOCK_DEVICE.get()
         if device is AUTO:
             device = os.environ.get(ENVIRONMENT_VARIABLE, "").strip() or "auto"
         self._mapping: dict[str, str] = {}
@@ -49,7 +49,7 @@ class Placement:
         return self._target(device, library)
 
     def of_value(self, device: str, library: Library) -> str:
-        """Where something that merely names `device` is to point, spelled alike if unchanged.
+        """Where something that merely names `device` is to point, written alike if unchanged.
 
         A bare "cuda" stands for the first such device that held an array.
         """
@@ -62,6 +62,11 @@ class Placement:
         """The same for a string. None if no array has been on that kind of device so far."""
         first = self._first_of_kind(kind_of(text))
         return self.of_value(text, self._held[first]) if first else None
+
+    @property
+    def is_cpu_only(self) -> bool:
+        """Whether everything on a GPU was asked to go to the CPU."""
+        return "cpu" in (self._rule, self._mapping.get("cuda"))
 
     @property
     def has_moved(self) -> bool:
@@ -115,7 +120,7 @@ def _parse(device: Any, *, bare: bool = False) -> str:
     text = str(device)
     if type(device).__module__.startswith("cupy"):
         text = f"cuda:{device.id}"
-    known = kind_of(text) in ("cpu", *ACCELERATORS) or bool(LIBRARIES.user)
+    known = kind_of(text) in ("cpu", *ACCELERATORS) or bool(BACKENDS.user)
     if not (known and DEVICE_NAME.fullmatch(text)):
         raise DeviceError(
             f"unknown device {device!r}. {_listing(present_devices())}; "

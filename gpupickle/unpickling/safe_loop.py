@@ -13,9 +13,10 @@ from typing import Any, ClassVar
 
 from gpupickle.errors import UnsafeError
 from gpupickle.files.source import Source
+from gpupickle.format.index import Index
 from gpupickle.objects.stand_ins import is_stand_in
-from gpupickle.registry import GUARDS
-from gpupickle.unpickling.loop import Machine, describe
+from gpupickle.registry import NAME_RULES, TypeRule
+from gpupickle.unpickling.loop import OpcodeLoop, describe
 from gpupickle.unpickling.session import Session
 
 _SHARED = (type, FunctionType, BuiltinFunctionType, MethodType, ModuleType, enum.Enum)
@@ -23,8 +24,8 @@ _NEW: Any = copyreg.__newobj__, copyreg.__newobj_ex__  # type: ignore[attr-defin
 _LARGEST_KEY = 10_000  # hashing a tuple recurses in C, with no limit of its own
 
 
-class Guard(Machine):
-    dispatch: ClassVar[dict[int, Callable[[Any], None]]] = dict(Machine.dispatch)
+class SafeLoop(OpcodeLoop):
+    dispatch: ClassVar[dict[int, Callable[[Any], None]]] = dict(OpcodeLoop.dispatch)
 
     def call(self, function: Any, args: tuple[Any, ...]) -> Any:
         if function is _NEW[0]:
@@ -39,11 +40,11 @@ class Guard(Machine):
         return super().new(self._checked(cls, (*args, *kwargs.items())), args, kwargs)
 
     def build(self, obj: Any, state: Any) -> Any:
-        self.check_own(obj)
+        self.check_change(obj)
         return super().build(obj, state)
 
     def set_state(self, obj: Any, state: Any) -> None:
-        self.check_state(obj, state)
+        self.check_change(obj, state)
         super().set_state(obj, state)
 
     def extend(self, obj: Any, items: list[Any]) -> None:
@@ -55,34 +56,37 @@ class Guard(Machine):
         self._check_keys(items[::2])
         super().update(obj, items)
 
-    def check_own(self, obj: Any) -> None:
-        """A file may change only what it has made."""
-        if not is_stand_in(obj) and (isinstance(obj, _SHARED) or id(obj) in self.session.vouched):
-            raise self._refusal(f"tries to modify {describe(obj)}")
+    def mends(self, obj: Any, rule: TypeRule) -> tuple[Callable[[Any, Any], Any], ...]:
+        return super().mends(obj, rule) + rule.screen
 
-    def check_state(self, obj: Any, state: Any) -> None:
-        """An attribute that hid a method would be called in its place."""
-        for part in () if is_stand_in(obj) else state if type(state) is tuple else (state,):
+    def check_change(self, obj: Any, state: Any = None) -> None:
+        """Let a file change only what it has made, and hide no method behind an attribute."""
+        if is_stand_in(obj):
+            return
+        if isinstance(obj, _SHARED) or id(obj) in self.session.names.callable:
+            raise self._refusal(f"tries to modify {describe(obj)}")
+        for part in state if type(state) is tuple else (state,):
             for name, value in part.items() if isinstance(part, dict) else ():
                 hides = callable(value) and callable(getattr(type(obj), str(name), None))
                 if hides or name in ("__class__", "__dict__", "__setstate__"):
                     raise self._refusal(f"tries to replace {describe(type(obj))}.{name}")
 
     def _checked(self, function: Any, args: tuple[Any, ...]) -> Any:
-        """`function`, if it may be given these arguments."""
+        """Return `function` if the file may call it with these arguments."""
         if is_stand_in(function):
             return function
-        if id(function) not in self.session.vouched:
+        if id(function) not in self.session.names.callable:
             raise self._refusal(f"calls {describe(function)}, which is not an allowed name")
-        guard = GUARDS.named(name := self.session.vouched[id(function)][0])
+        name, _ = self.session.names.callable[id(function)]
+        guard = NAME_RULES.named(name).guard
         if guard is None or guard(*args):
             return function
-        if self.session.policy.inert or any(map(is_stand_in, args)):
-            return self.session.stand_in_for(name)
+        if self.session.is_inert or any(map(is_stand_in, args)):
+            return self.session.names.stand_in_for(name)
         raise self._refusal(f"calls {name} as no pickler does")
 
     def _check_container(self, obj: Any, kinds: Any) -> None:
-        self.check_own(obj)
+        self.check_change(obj)
         if not (is_stand_in(obj) or isinstance(obj, kinds)):
             raise self._refusal(f"adds items to {describe(type(obj))}")
 
@@ -117,11 +121,11 @@ class Guard(Machine):
     dispatch[pickle.ADDITEMS[0]] = load_additems
 
 
-def machine_for(
+def loop_for(
     source: Source,
     session: Session,
     persistent_load: Callable[[Any], Any] | None = None,
-    **options: bool,
-) -> Machine:
-    """The opcode loop that this load's policy calls for. Every pickle, however nested, gets one."""
-    return (Machine if session.runs_code else Guard)(source, session, persistent_load, **options)
+    index: Index | None = None,
+) -> OpcodeLoop:
+    """Make the opcode loop that a load's options call for. Every nested pickle gets one too."""
+    return (OpcodeLoop if session.runs_code else SafeLoop)(source, session, persistent_load, index)

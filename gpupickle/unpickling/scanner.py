@@ -4,25 +4,27 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from gpupickle.files.source import Source
-from gpupickle.unpickling.loop import Machine
-from gpupickle.unpickling.options import Policy
+from gpupickle.unpickling.loop import OpcodeLoop
+from gpupickle.unpickling.options import Imports, LoadOptions
 from gpupickle.unpickling.session import Session
 
 
-class Scanner(Machine):
+class Scanner(OpcodeLoop):
     """Follows a pickle's opcodes, and makes and calls nothing. A name is just its last part."""
 
     def __init__(
         self,
         source: Source,
-        turns: Iterator[None] | None = None,
+        opcode_budget: Iterator[None] | None = None,
         on_persistent_id: Callable[[Any], Any] = id,
     ) -> None:
-        """`turns` are those of the load that this is a part of."""
-        super().__init__(source, Session(Policy(inert=True)), on_persistent_id)
-        self.session.turns = turns or self.session.turns
+        """`opcode_budget` is that of the load which this is a part of."""
+        super().__init__(source, Session(LoadOptions(imports=Imports.NONE)), on_persistent_id)
+        self.session.opcode_budget = opcode_budget or self.session.opcode_budget
+        self.names: dict[tuple[str, str], None] = {}  # those met so far
 
     def find_class(self, module: str, qualname: str) -> Any:
+        self.names[module, qualname] = None
         return qualname
 
     def _ignore(self, *args: Any) -> Any:

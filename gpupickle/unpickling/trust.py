@@ -4,14 +4,19 @@ from collections.abc import Collection
 from typing import Any
 
 from gpupickle.errors import OptionError, UnsafeError, require
-from gpupickle.unpickling.allowed import ALLOWED, PRESETS, Name
+from gpupickle.imports import name_of_code
+from gpupickle.unpickling.allowed import ALLOWED, PRESETS, FullName
 
 
 class Trust:
+    """The names that one load accepts, and those that it has refused."""
+
     def __init__(self, trusted: Collection[Any]) -> None:
-        self.objects: dict[Name, Any] = {}  # the classes and functions that were given themselves
+        self._objects: dict[
+            FullName, Any
+        ] = {}  # the classes and functions that were given themselves
         self.refused: dict[str, str] = {}  # each name that was not allowed, and a remark
-        self._names: set[Name] = set()
+        self._names: set[FullName] = set()
         self._dotted: set[str] = set()
         if isinstance(trusted, str) or not isinstance(trusted, Collection):
             raise _bad(trusted)
@@ -22,7 +27,7 @@ class Trust:
         if not isinstance(entry, str):
             if name_of_code(entry) is None:
                 raise _bad(entry)
-            self.objects[entry.__module__, entry.__qualname__] = entry
+            self._objects[entry.__module__, entry.__qualname__] = entry
         elif entry in PRESETS:
             require(entry, f"the {entry!r} preset", {"sklearn": "scikit-learn"}.get(entry))
             self._names.update(PRESETS[entry]())
@@ -33,10 +38,15 @@ class Trust:
 
     def allows(self, module: str, qualname: str) -> bool:
         name = module, qualname
-        listed = name in ALLOWED or name in self._names or name in self.objects
-        return listed or f"{module}.{qualname}" in self._dotted
+        is_listed = name in ALLOWED or name in self._names or ".".join(name) in self._dotted
+        return is_listed or self.given(module, qualname) is not None
 
-    def complaint(self) -> UnsafeError:
+    def given(self, module: str, qualname: str) -> Any:
+        """The class or function of this name that the caller gave, or None."""
+        ours = ("gpupickle", qualname) if module.startswith("gpupickle.") else None  # as 0.1.0 did
+        return self._objects.get((module, qualname), ours and self._objects.get(ours))
+
+    def error(self) -> UnsafeError:
         names = sorted(self.refused)
         lines = [
             f"    {name!a}," + (f"  # {self.refused[name]}" if self.refused[name] else "")
@@ -48,12 +58,6 @@ class Trust:
             "those that you know and trust:\ntrusted=[\n" + "\n".join(lines) + "\n]"
             + "".join(f"\nThe preset {p!r} in that list allows stock {p} classes." for p in presets)
         )  # fmt: skip
-
-
-def name_of_code(obj: Any) -> Name | None:
-    """The name under which a class or function is pickled."""
-    module, qualname = getattr(obj, "__module__", None), getattr(obj, "__qualname__", None)
-    return (module, qualname) if isinstance(module, str) and isinstance(qualname, str) else None
 
 
 def _bad(entry: Any) -> OptionError:

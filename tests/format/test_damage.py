@@ -114,7 +114,7 @@ def test_an_index_that_lies_is_refused_though_its_checksums_hold(
 ):
     index = Index([Payload(8, "numpy", "cpu")], [View(0, offset, Layout(dtype, shape, strides))])
     with open(tmp_path / "file", "wb") as file, monkeypatch.context() as patch:
-        patch.setattr("gpupickle.format.table.spell", lambda _: b"")
+        patch.setattr("gpupickle.format.table.encode", lambda _: b"")
         Writer(index, pickle.NONE, [lambda *_: None]).write(file)
     with pytest.raises(gpupickle.DamagedFileError, match="index is not valid"):
         gpupickle.load(tmp_path / "file", mmap=mmap)
@@ -122,7 +122,7 @@ def test_an_index_that_lies_is_refused_though_its_checksums_hold(
 
 def test_a_table_that_differs_from_the_index_is_reported(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("gpupickle.format.table.spell", lambda _: b"cos\ngetcwd\n)R0")
+        patch.setattr("gpupickle.format.table.encode", lambda _: b"cos\ngetcwd\n)R0")
         data = gpupickle.dumps(1)
     for check in gpupickle.inspect, gpupickle.verify:
         with pytest.raises(gpupickle.DamagedFileError, match=r"pickle.load would run"):

@@ -15,17 +15,8 @@ from gpupickle.errors import SaveError
 from gpupickle.format.framing import PIECE
 from gpupickle.format.strides import Array, Layout, numpy_dtype
 from gpupickle.imports import is_importable
-from gpupickle.objects.recipes import Bound
-from gpupickle.registry import (
-    ACCESSORS,
-    BINDINGS,
-    LIBRARIES,
-    REDUCERS,
-    REPAIRS,
-    REPLACEMENTS,
-    Accessor,
-    Become,
-)
+from gpupickle.objects.recipes import DeviceValue
+from gpupickle.registry import BACKENDS, NAME_RULES, TYPE_RULES, Accessor, Placeholder
 from gpupickle.unpickling.session import current_session
 
 ARRAY_FUNCTIONS = (
@@ -110,20 +101,20 @@ class CuPy(Library):
                 _cupy().get_default_memory_pool().free_all_blocks()
 
 
-LIBRARIES.builtin["cupy"] = CuPy()
+BACKENDS.add("library", "cupy")(CuPy())
 
 # Arrays
 
 
-@REDUCERS.add(*_ARRAY_CLASSES)
+@TYPE_RULES.add("reduce", *_ARRAY_CLASSES)
 def record_of(array: Any) -> Record:
     device = f"cuda:{max(array.device.id, 0)}"
     return Record(Layout.of(array), "cupy", device, _DeviceMemory(device), array.data.ptr, array)
 
 
-@REPLACEMENTS.add(*ARRAY_FUNCTIONS)
+@NAME_RULES.add("use", *ARRAY_FUNCTIONS)
 def rebuild_array(host: Any) -> Any:
-    return current_session().array(host, "cupy")
+    return current_session().placer.array(host, "cupy")
 
 
 def _assign(array: Any, values: Array) -> None:
@@ -134,7 +125,9 @@ def _assign(array: Any, values: Array) -> None:
             array[...] = _cupy().asarray(values.astype(array.dtype))
 
 
-ACCESSORS.add(*_ARRAY_CLASSES)(Accessor(lambda array: record_of(array).to_numpy(), _assign))
+TYPE_RULES.add("accessor", *_ARRAY_CLASSES)(
+    Accessor(lambda array: record_of(array).to_numpy(), _assign)
+)
 
 # Devices
 
@@ -160,37 +153,34 @@ class HostDevice(str):
         return str, ("cpu",)
 
 
-@REDUCERS.add("cupy.cuda.device.Device")
-def reduce_device(device: Any) -> Bound:
-    return Bound("cpu", "cupy.device", f"cuda:{device.id}")
+@TYPE_RULES.add("reduce", "cupy.cuda.device.Device")
+@TYPE_RULES.add("as_device_value", "cupy.cuda.device.Device")
+def reduce_device(device: Any) -> DeviceValue:
+    return DeviceValue("cpu", "cupy.device", f"cuda:{device.id}")
 
 
-@REDUCERS.add("cupy.cuda.stream._BaseStream", "cupy.cuda.stream.Event")
+@TYPE_RULES.add("reduce", "cupy.cuda.stream._BaseStream", "cupy.cuda.stream.Event")
 def refuse_handle(handle: Any) -> Any:
-    """CuPy would pickle the bare address, for another process to use and to free."""
+    """Refuse a stream or an event. CuPy would pickle its address, for another process to free."""
     raise SaveError(
         "it is a CUDA handle, which means nothing in another process. "
         "Leave it out with __getstate__ or portable_exclude"
     )
 
 
-@BINDINGS.add("cupy.device")
+@NAME_RULES.add("bind", "cupy.device")
 def bind_device(on_host: str, device: str, extra: None) -> Any:
-    target = current_session().follow(device, "cupy")
+    target = current_session().placer.follow(device, "cupy")
     return HostDevice(on_host) if is_host(target) else on_device(target)
 
 
-@REPLACEMENTS.add("cupy.cuda.device.Device")
-class _PickledDevice:
-    """A device in a plain pickle, until its state arrives."""
+@NAME_RULES.add("use", "cupy.cuda.device.Device")
+class _PickledDevice(Placeholder):
+    def finish(self, state: Any) -> Any:
+        index = next(field for field in state if type(field) is int)
+        return current_session().placer.bind(DeviceValue("cpu", "cupy.device", f"cuda:{index}"))
 
 
-@REPLACEMENTS.add("cupy.cuda.device.__pyx_unpickle_Device")
+@NAME_RULES.add("use", "cupy.cuda.device.__pyx_unpickle_Device")
 def rebuild_device(cls: Any, checksum: int, state: Any) -> Any:
-    return _PickledDevice() if state is None else repair_device(None, state).value
-
-
-@REPAIRS.add(f"{__name__}._PickledDevice")
-def repair_device(device: Any, state: Any) -> Become:
-    index = next(field for field in state if type(field) is int)
-    return Become(current_session().bind(Bound("cpu", "cupy.device", f"cuda:{index}")))
+    return _PickledDevice() if state is None else _PickledDevice().finish(state)

@@ -5,9 +5,9 @@ from typing import Any
 
 from gpupickle.arrays.devices import is_host
 from gpupickle.backends.cupy.arrays import on_device
-from gpupickle.objects.recipes import Bound, Name
+from gpupickle.objects.recipes import DeviceValue, Name
 from gpupickle.objects.stand_ins import construct, is_stand_in
-from gpupickle.registry import BINDINGS, REDUCERS, REPAIRS, REPLACEMENTS, Become
+from gpupickle.registry import NAME_RULES, TYPE_RULES, Placeholder
 from gpupickle.unpickling.session import current_session
 
 _PARTS = {
@@ -26,18 +26,18 @@ def _arguments(name: str, state: dict[str, Any]) -> tuple[Any, Any]:
     return (data, tuple(rest)) if name[:3] == "coo" else (data, *rest), tuple(state["_shape"])
 
 
-@REDUCERS.add(*(f"{_MODULES[0].format(name[:3])}.{name}" for name in _CLASSES))
+@TYPE_RULES.add("reduce", *(f"{_MODULES[0].format(name[:3])}.{name}" for name in _CLASSES))
 def reduce_sparse(matrix: Any) -> Any:
     name = next(cls.__name__ for cls in type(matrix).__mro__ if cls.__name__ in _CLASSES)
     device = f"cuda:{matrix.data.device.id}"
-    constructor = Bound(Name("scipy.sparse", name), "cupy.sparse", device, name)
+    constructor = DeviceValue(Name("scipy.sparse", name), "cupy.sparse", device, name)
     return constructor, _arguments(name, vars(matrix))
 
 
-@BINDINGS.add("cupy.sparse")
+@NAME_RULES.add("bind", "cupy.sparse")
 def bind_sparse(on_host: Any, device: str, name: str) -> Any:
-    """The constructor for wherever the matrix's arrays went."""
-    target = current_session().follow(device, "cupy")
+    """Return the constructor for wherever the matrix's arrays went."""
+    target = current_session().placer.follow(device, "cupy")
     if is_host(target) or name not in _CLASSES:
         return on_host
     cls = getattr(importlib.import_module("cupyx.scipy.sparse"), name)
@@ -48,23 +48,21 @@ def bind_sparse(on_host: Any, device: str, name: str) -> Any:
                 return cls._from_parts(*parts, shape)
             return cls(parts, shape)
 
-    return current_session().vouch(make)
+    return current_session().names.allow_call(make)
 
 
-class _Pickled:
-    """A sparse matrix in a plain pickle, until its state arrives. Subclasses bear its name."""
+class _Pickled(Placeholder):
+    """A sparse matrix in a plain pickle. A subclass for each format bears its name."""
+
+    def finish(self, state: Any) -> Any:
+        session, name = current_session(), type(self).__name__
+        on_host = session.names.find("scipy.sparse", name)
+        make = session.placer.bind(DeviceValue(on_host, "cupy.sparse", "cuda:0", name))
+        args = _arguments(name, state)
+        return construct(make, args, None, "call") if is_stand_in(make) else make(*args)
 
 
-@REPAIRS.add(f"{__name__}._Pickled")
-def repair_sparse(matrix: _Pickled, state: Any) -> Become:
-    session, name = current_session(), type(matrix).__name__
-    on_host = session.find("scipy.sparse", name)
-    make = session.bind(Bound(on_host, "cupy.sparse", "cuda:0", name))
-    args = _arguments(name, state)
-    return Become(construct(make, args, None, "call") if is_stand_in(make) else make(*args))
-
-
-@REPLACEMENTS.add("cupy.cusparse.MatDescriptor", "cupyx.cusparse.MatDescriptor")
+@NAME_RULES.add("use", "cupy.cusparse.MatDescriptor", "cupyx.cusparse.MatDescriptor")
 class _MatDescriptor:
     """A handle of cuSPARSE, which a matrix's constructor makes anew."""
 
@@ -74,6 +72,6 @@ class _MatDescriptor:
 
 
 for _name in _CLASSES:
-    REPLACEMENTS.add(*(f"{module.format(_name[:3])}.{_name}" for module in _MODULES))(
-        type(_name, (_Pickled,), {})
+    NAME_RULES.add("use", *(f"{module.format(_name[:3])}.{_name}" for module in _MODULES))(
+        type(_name, (_Pickled,), {"__module__": __name__})
     )

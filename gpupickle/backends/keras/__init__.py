@@ -7,10 +7,10 @@ from gpupickle import stored
 from gpupickle.backends.keras import snapshot
 from gpupickle.keras import live, transfer
 from gpupickle.keras.names import named_arrays
-from gpupickle.objects.find_arrays import attributes_of
+from gpupickle.objects.attributes import attributes_of
 from gpupickle.objects.stand_ins import ARGS, is_stand_in, stand_in
-from gpupickle.registry import ACCESSORS, FITTERS, NAMERS, REDUCERS, Accessor, Part
-from gpupickle.unpickling.session import active_session
+from gpupickle.registry import TYPE_RULES, Accessor, Part
+from gpupickle.unpickling.session import Session, active_session
 
 _SECOND = ("tf_keras.src.engine", "keras.src.engine")
 _MODELS = ("keras.src.models.model.Model", *(f"{engine}.training.Model" for engine in _SECOND))
@@ -20,14 +20,20 @@ _VARIABLES = (
     "keras.src.backend.common.variables.KerasVariable",
     "tensorflow.python.ops.variables.Variable",
 )
-_ASIDES = ("config", "objects", "states", "compile", "optimizer")  # a stored model's other arrays
+_NOT_WEIGHTS = (
+    "config",
+    "objects",
+    "states",
+    "compile",
+    "optimizer",
+)  # a stored model's other arrays
 
-ACCESSORS.add(*_VARIABLES)(Accessor(live.values_of, live.assign))
+TYPE_RULES.add("accessor", *_VARIABLES)(Accessor(live.values_of, live.assign))
 
 
-@REDUCERS.add(*_MODELS)
+@TYPE_RULES.add("reduce", *_MODELS)
 def reduce_model(model: Any) -> Any:
-    """A subclass that says how it is to be pickled is left to do so."""
+    """Save a model as its parts, unless its class says how it is to be pickled."""
     methods = ("__reduce__", "__reduce_ex__")
     own = (x for x in type(model).__mro__[:-1] if not live.is_stock(x))
     if any(name in vars(cls) for cls in own for name in methods):
@@ -36,26 +42,25 @@ def reduce_model(model: Any) -> Any:
 
 
 def revive(parts: dict[str, Any]) -> Any:
-    session = active_session()
-    if session is None:
-        return snapshot.rebuild(parts)
-    if not session.has(parts["library"]):
-        session.lacking.setdefault(parts["library"], "")
+    """Make a model of its stored parts, or a stand-in if its library or its code is missing."""
+    running = active_session()
+    if running and not running.names.can_import(parts["library"]):
+        running.names.note_missing(parts["library"])
     elif not any(map(is_stand_in, parts["objects"].values())):
-        return snapshot.rebuild(parts, on_cpu=str(session.policy.device) == "cpu")
+        return snapshot.rebuild(parts, on_cpu=(running or Session()).placer.placement.is_cpu_only)
     return stand_in(stored.__name__, stored.keras_model.__name__)(parts)
 
 
-@NAMERS.add(*_LAYERS)
+@TYPE_RULES.add("parts", *_LAYERS)
 def name_layer(layer: Any) -> Iterator[Part]:
     yield from (Part(*pair) for pair in named_arrays(live.describe(layer)).items())
-    yield from (Part(key, None, aside=True) for key in _ASIDES)
+    yield from (Part(key, None, not_a_weight=True) for key in _NOT_WEIGHTS)
 
 
-@FITTERS.add(*_LAYERS)
+@TYPE_RULES.add("fit", *_LAYERS)
 def fit_weights(layer: Any, offered: Mapping[str, Any], origin: object) -> dict[str, Any]:
     own = {name.partition(".")[0] for name in named_arrays(live.describe(layer))}
-    unwanted = set(_ASIDES) - own
+    unwanted = set(_NOT_WEIGHTS) - own
     wanted = {name: x for name, x in offered.items() if name.partition(".")[0] not in unwanted}
     return transfer.fit(layer, wanted, origin)
 
@@ -63,4 +68,4 @@ def fit_weights(layer: Any, offered: Mapping[str, Any], origin: object) -> dict[
 def name_stored_model(stand_in: Any) -> Iterator[Part]:
     (parts,) = attributes_of(stand_in)[ARGS]
     yield Part("", parts["weights"])
-    yield from (Part(key, parts.get(key), aside=True) for key in _ASIDES)
+    yield from (Part(key, parts.get(key), not_a_weight=True) for key in _NOT_WEIGHTS)

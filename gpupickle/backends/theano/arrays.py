@@ -11,8 +11,9 @@ import numpy as np
 from gpupickle.arrays.library import Library
 from gpupickle.arrays.record import Record
 from gpupickle.format.strides import Array
-from gpupickle.objects.find_arrays import attributes_of, parts_of
-from gpupickle.registry import ACCESSORS, LIBRARIES, NAMERS, REDUCERS, REPLACEMENTS, Accessor, Part
+from gpupickle.objects.attributes import attributes_of
+from gpupickle.objects.find_arrays import parts_of
+from gpupickle.registry import BACKENDS, NAME_RULES, TYPE_RULES, Accessor, Part
 from gpupickle.unpickling.session import current_session
 
 GPU_PACKAGES = ("theano.sandbox.cuda", "theano.sandbox.gpuarray", "theano.gpuarray")
@@ -24,18 +25,19 @@ class Theano(Library):
     numpy_on_cpu = True
 
 
-LIBRARIES.builtin["theano"] = Theano()
+BACKENDS.add("library", "theano")(Theano())
 
 
-@REPLACEMENTS.add(
+@NAME_RULES.add(
+    "use",
     "theano.sandbox.cuda.type.CudaNdarray_unpickler",
     *(f"{package}.type.GpuArray_unpickler" for package in GPU_PACKAGES[1:]),
 )
 def rebuild_array(host: Any, context: str | None = None) -> Any:
-    return current_session().array(host, "theano", DEVICE)
+    return current_session().placer.array(host, "theano", DEVICE)
 
 
-@REDUCERS.add("pygpu.gpuarray.GpuArray")
+@TYPE_RULES.add("reduce", "pygpu.gpuarray.GpuArray")
 def record_of(array: Any) -> Record:
     return Record.of(np.asarray(array), "theano", DEVICE, array)
 
@@ -44,10 +46,11 @@ def _assign(array: Any, values: Array) -> None:
     array.write(np.asarray(values, array.dtype, "C" if array.flags.c_contiguous else "F"))
 
 
-ACCESSORS.builtin["pygpu.gpuarray.GpuArray"] = Accessor(np.array, _assign)
+TYPE_RULES.add("accessor", "pygpu.gpuarray.GpuArray")(Accessor(np.array, _assign))
 
 
-@NAMERS.add(
+@TYPE_RULES.add(
+    "parts",
     "theano.compile.sharedvalue.SharedVariable",
     "theano.tensor.sharedvar.TensorSharedVariable",  # a stand-in has no bases, so each is listed
     "theano.tensor.sharedvar.ScalarSharedVariable",
@@ -60,4 +63,4 @@ def name_shared(variable: Any) -> Iterator[Part]:
     yield from (
         part._replace(name="") for part in parts_of(attributes_of(container).get("storage"))
     )
-    yield from (part._replace(aside=True) for part in parts_of(variable))
+    yield from (part._replace(not_a_weight=True) for part in parts_of(variable))

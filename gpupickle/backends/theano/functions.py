@@ -7,40 +7,44 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from gpupickle.backends.theano.graphs import is_usable, upgrade_nodes
-from gpupickle.imports import import_name
+from gpupickle.imports import dotted_name, import_name
 from gpupickle.objects.find_arrays import parts_of
 from gpupickle.objects.recipes import Name
-from gpupickle.objects.stand_ins import Missing, construct, is_stand_in, name_of, stand_in
-from gpupickle.registry import NAMERS, REDUCERS, REPLACEMENTS, Part
+from gpupickle.objects.stand_ins import Missing, construct, is_stand_in, stand_in
+from gpupickle.registry import NAME_RULES, TYPE_RULES, Part
 from gpupickle.unpickling.session import current_session
 
 _MODULE = "theano.compile.function_module"
-_PENDING = "Theano functions"
 _STACK_BYTES = 512 << 20
 _DEEPEST = 200_000
 
 
+class _Pending(set[int]):
+    """The ids of the functions that this load is to compile."""
+
+
 def _arguments(maker: dict[str, Any]) -> tuple[Any, ...]:
-    """For `orig_function`. The mode is left out, since it names the writer's GPU and compiler."""
+    """The arguments for `orig_function`, without the mode, which names the writer's GPU."""
     outputs = None if maker.get("return_none") else maker["outputs"]
     outputs = maker["outputs"][0] if maker.get("unpack_single") else outputs
     inplace = maker.get("accept_inplace", False)
     return maker["inputs"], outputs, None, inplace, None, None, "ignore", maker.get("output_keys")
 
 
-@REDUCERS.add(f"{_MODULE}.Function")
+@TYPE_RULES.add("reduce", f"{_MODULE}.Function")
 def reduce_function(function: Any) -> Any:
     return Name(_MODULE, "orig_function"), _arguments(vars(function.maker))
 
 
-@NAMERS.add(
-    *(f"{_MODULE}.{name}" for name in ("Function", "_constructor_Function", "orig_function"))
+@TYPE_RULES.add(
+    "parts",
+    *(f"{_MODULE}.{name}" for name in ("Function", "_constructor_Function", "orig_function")),
 )
 def name_function(function: Any) -> Iterator[Part]:
-    return (part._replace(aside=True) for part in parts_of(function))
+    return (part._replace(not_a_weight=True) for part in parts_of(function))
 
 
-@REPLACEMENTS.add(f"{_MODULE}._constructor_FunctionMaker")
+@NAME_RULES.add("use", f"{_MODULE}._constructor_FunctionMaker")
 def rebuild_maker(arguments: dict[str, Any]) -> Any:
     session = current_session()
     if is_usable(session):
@@ -48,14 +52,14 @@ def rebuild_maker(arguments: dict[str, Any]) -> Any:
     return construct(_absent("_constructor_FunctionMaker"), (arguments,), None, "call")
 
 
-@REPLACEMENTS.add(f"{_MODULE}._constructor_Function")
+@NAME_RULES.add("use", f"{_MODULE}._constructor_Function")
 def rebuild_function(maker: Any, *rest: Any) -> Any:
-    """An empty function, which is compiled once every graph has been repaired."""
+    """Make an empty function, which is compiled once every graph has been repaired."""
     session = current_session()
     if not is_usable(session):
         return construct(_absent("_constructor_Function"), (maker, *rest), None, "call")
     function = object.__new__(import_name(_MODULE, "Function"))
-    pending = session.notes.setdefault(_PENDING, set())
+    pending = session.local(_Pending)
     pending.add(id(function))
 
     def compile_it() -> None:
@@ -69,11 +73,11 @@ def rebuild_function(maker: Any, *rest: Any) -> Any:
 
 def discard(function: Any) -> None:
     """Do not compile a function of this load: its owner will make another."""
-    current_session().notes.get(_PENDING, set()).discard(id(function))
+    current_session().local(_Pending).discard(id(function))
 
 
 def _absent(qualname: str) -> Any:
-    current_session().lack_code(_MODULE, qualname, "")
+    current_session().names.note_missing(f"{_MODULE}.{qualname}")
     return stand_in(_MODULE, qualname)
 
 
@@ -83,10 +87,9 @@ def _compile_into(function: Any, maker: dict[str, Any]) -> None:
     ends = [getattr(output, "variable", output) for output in outputs if output is not None]
     ends += [spec.update for spec in maker["inputs"] if getattr(spec, "update", None) is not None]
     owners = (variable.owner for variable in theano.gof.graph.ancestors(ends) if variable.owner)
-    lacking = {name_of(node.op) for node in owners if is_stand_in(node.op)}
+    lacking = {dotted_name(node.op) for node in owners if is_stand_in(node.op)}
     for name in lacking:
-        module, _, qualname = name.rpartition(".")
-        session.lack_code(module, qualname, "a compiled function uses it, and it has no CPU form")
+        session.names.note_missing(name, "a compiled function uses it, and it has no CPU form")
     if lacking:
         function.__class__ = _Uncompiled
         vars(function).update(maker)
@@ -103,7 +106,7 @@ class _Uncompiled:
 
 
 def deeply(compile_it: Callable[[], Any]) -> Any:
-    """Theano walks graphs by recursion. One that is too deep for that gets a stack of its own."""
+    """Compile a graph, on a stack of its own if it is too deep for Theano's recursion."""
     try:
         return compile_it()
     except RecursionError:

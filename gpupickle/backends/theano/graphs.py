@@ -10,9 +10,9 @@ import numpy as np
 from gpupickle.backends.old_defaults import stored_defaults
 from gpupickle.backends.theano.arrays import DEVICE, GPU_PACKAGES
 from gpupickle.imports import import_name
-from gpupickle.objects.recipes import Bound
+from gpupickle.objects.recipes import DeviceValue
 from gpupickle.objects.stand_ins import stand_in
-from gpupickle.registry import REDUCERS, REPAIRS, RESOLVERS
+from gpupickle.registry import BACKENDS, TYPE_RULES
 from gpupickle.unpickling.session import Session, current_session
 
 _IDENTITY = "theano.compile.ops", "ViewOp"
@@ -49,25 +49,28 @@ _DISCARDED = (
     *("theano.misc.ordered_set", "theano.tensor.opt.ShapeFeature"),
     "theano.compile.function_module.Supervisor",
 )
-_NODES = "Theano nodes"
+
+
+class _Nodes(list[Any]):
+    """The nodes that this load has yet to upgrade."""
 
 
 def is_usable(session: Session) -> bool:
-    return session.runs_code and session.has("theano")
+    return session.runs_code and session.names.can_import("theano")
 
 
-@RESOLVERS.add("theano")
+@BACKENDS.add("resolve", "theano")
 def resolve(module: str, qualname: str) -> Any:
-    """Nothing is imported from the GPU packages: that raises `SkipTest`, or starts a device."""
+    """Find the CPU's counterpart of a name. Importing a GPU package would start a device."""
     session, name = current_session(), f"{module}.{qualname}"
     if not is_usable(session):
         return NotImplemented
     if cpu := _MOVED.get(name) or (module.startswith(GPU_PACKAGES) and _ON_CPU.get(qualname)):
-        return session.find(*cpu)
+        return session.names.find(*cpu)
     return stand_in(module, qualname) if name.startswith(_DISCARDED) else NotImplemented
 
 
-@REPAIRS.add(".".join(_TYPE))
+@TYPE_RULES.add("repair", ".".join(_TYPE))
 def repair_type(kind: Any, state: dict[str, Any]) -> dict[str, Any]:
     if "numpy_dtype" in state:
         return {"sparse_grad": False, **state}
@@ -76,7 +79,7 @@ def repair_type(kind: Any, state: dict[str, Any]) -> dict[str, Any]:
     return {**kept, "dtype": dtype, "numpy_dtype": np.dtype(dtype), "sparse_grad": False}
 
 
-@REPAIRS.add("theano.gof.op.PureOp")
+@TYPE_RULES.add("repair", "theano.gof.op.PureOp")
 def repair_op(op: Any, state: Any) -> Any:
     if type(state) is not dict:
         return state
@@ -86,30 +89,32 @@ def repair_op(op: Any, state: Any) -> Any:
     return {**added, **state}
 
 
-@REPAIRS.add("theano.sandbox.rng_mrg.MRG_RandomStreams")
+@TYPE_RULES.add("repair", "theano.sandbox.rng_mrg.MRG_RandomStreams")
 def repair_streams(streams: Any, state: dict[str, Any]) -> dict[str, Any]:
     return {"default_instance_seed": 12345, **state, "use_cuda": False}
 
 
-@REPAIRS.add("theano.gof.graph.Apply")
+@TYPE_RULES.add("repair", "theano.gof.graph.Apply")
 def repair_node(node: Any, state: Any) -> Any:
-    """Its op and variables may have no state yet, so it is upgraded when the load is over."""
+    """Note a node, to be upgraded when its op and its variables have their states too."""
     session = current_session()
     if is_usable(session):
-        if _NODES not in session.notes:
+        if not session.local(_Nodes):
             session.later(upgrade_nodes)
-        session.notes.setdefault(_NODES, []).append(node)
+        session.local(_Nodes).append(node)
     return state
 
 
 def upgrade_nodes() -> None:
-    for node in current_session().notes.pop(_NODES, ()):
+    pending = current_session().local(_Nodes)
+    nodes, pending[:] = list(pending), []
+    for node in nodes:
         if upgrade := _UPGRADES.get(type(node.op).__name__):
             upgrade(node, importlib.import_module("theano.tensor"))
 
 
 def _upgrade_sampler(node: Any, tensor: Any) -> None:
-    """The old GPU backend keeps the generator's integers as the bits of a float32 vector."""
+    """Turn the generator's state, which the old GPU backend keeps as float32, into integers."""
     state, update = node.inputs[0], node.outputs[0]
     update.type = tensor.TensorType("int32", (False, False))
     if state.type.dtype == "float32" and hasattr(state, "container"):
@@ -119,7 +124,7 @@ def _upgrade_sampler(node: Any, tensor: Any) -> None:
 
 
 def _upgrade_maximum(node: Any, tensor: Any) -> None:
-    """The axis was an input."""
+    """Move the axis from the inputs into the op."""
     if len(node.inputs) == 2:
         axes = node.inputs.pop().data
         axes = range(node.inputs[0].ndim) if axes is None else np.atleast_1d(axes).tolist()
@@ -127,7 +132,7 @@ def _upgrade_maximum(node: Any, tensor: Any) -> None:
 
 
 def _upgrade_pool(node: Any, tensor: Any) -> None:
-    """The window was part of the op."""
+    """Move the window from the op into the inputs."""
     old = vars(node.op)
     if "ds" in old:
         window = old["ds"], old.get("st") or old["ds"], old.get("padding", (0, 0))
@@ -145,21 +150,21 @@ _UPGRADES: dict[str, Callable[[Any, Any], None]] = {
 # Saving. Only the gpuarray backend runs on a Python that gpupickle does.
 
 
-def _on_cpu(value: Any) -> Bound:
-    return Bound(value, "theano.cpu", DEVICE)
+def _on_cpu(value: Any) -> DeviceValue:
+    return DeviceValue(value, "theano.cpu", DEVICE)
 
 
-@REDUCERS.add("theano.gpuarray.type.GpuArrayType")
-def reduce_type(kind: Any) -> Bound:
+@TYPE_RULES.add("reduce", "theano.gpuarray.type.GpuArrayType")
+def reduce_type(kind: Any) -> DeviceValue:
     return _on_cpu(import_name(*_TYPE)(kind.dtype, kind.broadcastable, kind.name))
 
 
-@REDUCERS.add(*(f"theano.gpuarray.basic_ops.{name}" for name in _TRANSFERS))
-def reduce_transfer(op: Any) -> Bound:
+@TYPE_RULES.add("reduce", *(f"theano.gpuarray.basic_ops.{name}" for name in _TRANSFERS))
+def reduce_transfer(op: Any) -> DeviceValue:
     return _on_cpu(import_name(*_IDENTITY)())
 
 
-@REDUCERS.add(*(f"theano.gpuarray.type.GpuArray{kind}" for kind in _VARIABLES))
+@TYPE_RULES.add("reduce", *(f"theano.gpuarray.type.GpuArray{kind}" for kind in _VARIABLES))
 def reduce_variable(variable: Any) -> Any:
     name = next(cls.__name__ for cls in type(variable).__mro__ if cls.__name__ in _ON_CPU)
     make = copyreg._reconstructor  # type: ignore[attr-defined]

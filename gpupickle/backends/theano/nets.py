@@ -7,9 +7,11 @@ from gpupickle.backends.old_defaults import stored_defaults
 from gpupickle.backends.theano.functions import deeply, discard
 from gpupickle.backends.theano.graphs import is_usable, upgrade_nodes
 from gpupickle.errors import warn
-from gpupickle.objects.find_arrays import attributes_of, parts_of
-from gpupickle.objects.stand_ins import ARGS, ENTRIES, Missing
-from gpupickle.registry import NAMERS, REPAIRS, STATE_HOOKS, Part, StateHooks
+from gpupickle.objects.attributes import attributes_of
+from gpupickle.objects.find_arrays import parts_of
+from gpupickle.objects.markers import is_packed
+from gpupickle.objects.stand_ins import ARGS, ENTRIES, Missing, is_stand_in
+from gpupickle.registry import TYPE_RULES, Part, StateHooks
 from gpupickle.unpickling.session import current_session
 
 _NET = "nolearn.lasagne.base.NeuralNet"
@@ -32,7 +34,7 @@ def get_state(net: Any, getstate: Callable[[Any], Any]) -> Any:
 
 
 def set_state(net: Any, state: Any, setstate: Callable[[Any, Any], None]) -> None:
-    """nolearn's own `__setstate__` would draw weights for a net that has none yet."""
+    """Restore a net and compile it. nolearn's own `__setstate__` would draw new weights."""
     setstate(net, {**state, "_initialized": True})
     values = vars(net).pop(_BUFFERS, None)
     net._initialized = False
@@ -47,7 +49,7 @@ def set_state(net: Any, state: Any, setstate: Callable[[Any, Any], None]) -> Non
         variable.set_value(value)
 
 
-STATE_HOOKS.builtin[_NET] = StateHooks(get_state, set_state)
+TYPE_RULES.add("state_hooks", _NET)(StateHooks(get_state, set_state))
 
 
 def _compile(net: Any) -> None:
@@ -57,10 +59,10 @@ def _compile(net: Any) -> None:
     deeply(net.initialize)
 
 
-@REPAIRS.add(_NET)
+@TYPE_RULES.add("repair", _NET)
 def repair_net(net: Any, state: dict[str, Any]) -> dict[str, Any]:
     session = current_session()
-    if "portable_net" in state or _BUFFERS in state or not is_usable(session):
+    if is_stand_in(net) or is_packed(state) or _BUFFERS in state or not is_usable(session):
         return state
     state = {**stored_defaults(type(net), "nolearn"), **state}
     for name in "scores_train", "scores_valid", "on_batch_finished", "on_training_started":
@@ -81,7 +83,8 @@ def repair_net(net: Any, state: dict[str, Any]) -> dict[str, Any]:
     return {**state, "_initialized": True}
 
 
-@REPAIRS.add(
+@TYPE_RULES.add(
+    "repair",
     "nolearn.lasagne.base.TrainSplit",
     "nolearn.lasagne.base.BatchIterator",
     "lasagne.layers.base.Layer",
@@ -101,7 +104,7 @@ def _parameters(layers: Iterable[tuple[str, Any]]) -> Iterator[Part]:
         for number, variable in enumerate(state.get("params") or ()):
             own = str(attributes_of(variable).get("name") or number).rpartition(".")[2]
             yield Part(f"{label}.{attributes.get(id(variable), own)}", variable)
-        yield Part(f"layers.{label}", layer, aside=True, named=True)
+        yield Part(f"layers.{label}", layer, not_a_weight=True, named=True)
 
 
 def _inputs_first(last: Any) -> list[Any]:
@@ -119,7 +122,7 @@ def _inputs_first(last: Any) -> list[Any]:
     return order
 
 
-@NAMERS.add("lasagne.input_layer", "lasagne.input_layers")
+@TYPE_RULES.add("parts", "lasagne.layers.base.Layer")
 def name_layer(last: Any) -> Iterator[Part]:
     """The parameters of a layer and of those before it, by layer name or else by position."""
     is_layer = isinstance(attributes_of(last).get("params"), dict)
@@ -128,15 +131,16 @@ def name_layer(last: Any) -> Iterator[Part]:
         yield from _parameters(
             (attributes_of(each).get("name") or str(n), each) for n, each in layers
         )
-    yield from (part._replace(aside=is_layer) for part in parts_of(last))
+    yield from (part._replace(not_a_weight=is_layer) for part in parts_of(last))
 
 
-@NAMERS.add(_NET, "nolearn.train_history_")
+@TYPE_RULES.add("parts", _NET)
 def name_net(net: Any) -> Iterator[Part]:
     layers = attributes_of(net).get("layers_") or {}
     if isinstance(layers, Missing):
         layers = vars(layers).get(ENTRIES) or dict(*vars(layers).get(ARGS, ()))
-    is_net = isinstance(layers, dict) and "batch_iterator_train" in attributes_of(net)
-    yield from _parameters(dict.items(layers)) if is_net else ()
-    yield Part(_BUFFERS, None, aside=True)  # which only its stored state has
-    yield from (part._replace(aside=is_net) for part in parts_of(net))
+    is_net = isinstance(layers, dict)
+    if is_net:
+        yield from _parameters(dict.items(layers))
+    yield Part(_BUFFERS, None, not_a_weight=True)  # which only its stored state has
+    yield from (part._replace(not_a_weight=is_net) for part in parts_of(net))

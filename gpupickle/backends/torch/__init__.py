@@ -1,6 +1,7 @@
 """PyTorch."""
 
 from gpupickle.backends.torch import (
+    files,
     modules,
     patches,
     rebuilding,
@@ -12,6 +13,7 @@ from gpupickle.backends.torch import (
 )
 
 __all__ = [
+    "files",
     "modules",
     "patches",
     "rebuilding",

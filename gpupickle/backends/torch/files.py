@@ -5,20 +5,18 @@ import struct
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
+from gpupickle.backends.torch import rebuilding
 from gpupickle.errors import DamagedFileError, LoadError
 from gpupickle.files.source import Source
-from gpupickle.format.strides import Array
+from gpupickle.loading.archives import torch_folder
 from gpupickle.loading.array_files import read_bytes
 from gpupickle.loading.members import Members, Zip
-from gpupickle.unpickling.safe_loop import machine_for
+from gpupickle.registry import BACKENDS
+from gpupickle.unpickling.safe_loop import loop_for
 from gpupickle.unpickling.scanner import Scanner
 from gpupickle.unpickling.session import Session
-
-
-def _storages() -> Any:
-    from gpupickle.backends.torch import rebuilding
-
-    return rebuilding
 
 
 def _unpickle(source: Source, session: Session, storage: Callable[..., Any]) -> Any:
@@ -29,14 +27,15 @@ def _unpickle(source: Source, session: Session, storage: Callable[..., Any]) -> 
         kind = kind.decode() if isinstance(kind, bytes) else kind
         return {"storage": storage, "module": lambda cls, *_: cls}[kind](*fields)
 
-    return machine_for(source, session, persistent_load).load()
+    return loop_for(source, session, persistent_load).load()
 
 
 def _text(value: Any) -> str:
     return value.decode() if isinstance(value, bytes) else str(value)
 
 
-def read_zip(archive: Zip, folder: str, session: Session) -> Any:
+def read_zip(archive: Zip, session: Session) -> Any:
+    folder = torch_folder(archive.names)
     if f"{folder}constants.pkl" in archive.names:
         raise LoadError(
             "it is a TorchScript archive, not a pickle: "
@@ -48,11 +47,11 @@ def read_zip(archive: Zip, folder: str, session: Session) -> Any:
 
     def storage(kind: Any, key: Any, location: Any, count: int) -> Any:
         if key not in made:
-            dtype = _storages().dtype_of(kind)
+            dtype = rebuilding.dtype_of(kind)
             data = archive.read(f"{folder}data/{_text(key)}", count * dtype.itemsize)
             if swapped:
-                data.view(f"u{dtype.word}").byteswap(inplace=True)
-            made[key] = _storages().place(data, dtype, _text(location))
+                data = np.asarray(data).view(f"u{dtype.word}").byteswap().view(np.uint8)
+            made[key] = rebuilding.place(data, dtype, _text(location))
         return made[key]
 
     return _unpickle(archive.open(f"{folder}data.pkl"), session, storage)
@@ -75,18 +74,18 @@ class _Recorder:
 
 
 def read_legacy(source: Source, session: Session) -> Any:
-    """The data follows the object, but is read first, since a `__setstate__` may need it."""
+    """Read the legacy stream. Its data follows the object, but a `__setstate__` may need it."""
     for _ in ("magic number", "version", "system"):
-        Scanner(source, session.turns).load()
+        Scanner(source, session.opcode_budget).load()
     kinds: dict[Any, Any] = {}
 
     def note(pid: Any) -> None:
         if _text(pid[0]) == "storage":
-            kinds.setdefault(_text(pid[2]), _storages().dtype_of(pid[1]))
+            kinds.setdefault(_text(pid[2]), rebuilding.dtype_of(pid[1]))
 
     recorder = _Recorder(source)
-    Scanner(Source(recorder), session.turns, note).load()
-    data: dict[str, Array] = {}
+    Scanner(Source(recorder), session.opcode_budget, note).load()
+    data: dict[str, Any] = {}
     for key in map(_text, _plain(source, session, list)):
         if key not in kinds:
             raise DamagedFileError(f"it lists a storage {key!r} that its object does not use")
@@ -95,8 +94,8 @@ def read_legacy(source: Source, session: Session) -> Any:
 
     def storage(kind: Any, key: Any, location: Any, count: int, part: Any = None) -> Any:
         if (key := _text(key)) not in made:
-            made[key] = _storages().place(data.pop(key), kinds[key], _text(location))
-        return _storages().slice_of(made[key], *part[1:]) if part else made[key]
+            made[key] = rebuilding.place(data.pop(key), kinds[key], _text(location))
+        return rebuilding.slice_of(made[key], *part[1:]) if part else made[key]
 
     return _unpickle(Source.of(recorder.kept.getvalue()), session, storage)
 
@@ -107,19 +106,19 @@ def read_tar(archive: Members, session: Session) -> Any:
         source = archive.open("storages")
         for _ in range(_plain(source, session, int)):
             key, location, kind = _plain(source, session, tuple)
-            dtype = _storages().dtype_of(kind)
+            dtype = rebuilding.dtype_of(kind)
             data = read_bytes(source, session, _count(source) * dtype.itemsize)
-            objects[key] = _storages().place(data, dtype, _text(location))
+            objects[key] = rebuilding.place(data, dtype, _text(location))
         for key, root, offset, count in _plain(source, session, list):
-            objects[key] = _storages().slice_of(objects[root], offset, count)
+            objects[key] = rebuilding.slice_of(objects[root], offset, count)
 
         source = archive.open("tensors")
         for _ in range(_plain(source, session, int)):
-            key, storage, _ = Scanner(source, session.turns).load()
+            key, storage, _ = Scanner(source, session.opcode_budget).load()
             (rank,) = struct.unpack("<I4x", source.read(8))
             *numbers, offset = struct.unpack(f"<{2 * rank + 1}q", source.read(16 * rank + 8))
             shape, strides = (numbers[:rank], numbers[rank:]) if rank else ((0,), (1,))
-            objects[key] = _storages().rebuild_tensor(objects[storage], offset, shape, strides)
+            objects[key] = rebuilding.rebuild_tensor(objects[storage], offset, shape, strides)
     except (ValueError, TypeError, KeyError) as error:
         raise DamagedFileError(
             f"its tables of storages and tensors are damaged: {error!r}"
@@ -128,11 +127,11 @@ def read_tar(archive: Members, session: Session) -> Any:
     def persistent_load(pid: Any) -> Any:
         return pid[0] if isinstance(pid, tuple) else objects[int(pid)]
 
-    return machine_for(archive.open("pickle"), session, persistent_load).load()
+    return loop_for(archive.open("pickle"), session, persistent_load).load()
 
 
 def _plain(source: Source, session: Session, kind: type) -> Any:
-    value = machine_for(source, session).load()
+    value = loop_for(source, session).load()
     if type(value) is not kind:
         raise DamagedFileError(
             f"it has a {type(value).__name__} where torch wrote a {kind.__name__}"
@@ -142,3 +141,8 @@ def _plain(source: Source, session: Session, kind: type) -> Any:
 
 def _count(source: Source) -> int:
     return int.from_bytes(source.read(8), "little")
+
+
+BACKENDS.add("readers", "torch")(
+    {"torch zip": read_zip, "torch legacy": read_legacy, "torch tar": read_tar}
+)

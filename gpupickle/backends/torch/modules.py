@@ -2,31 +2,33 @@
 
 from typing import Any
 
-from gpupickle.arrays.devices import is_host, kind_of, normalize
+from gpupickle.arrays.devices import ACCELERATORS, is_host, kind_of
 from gpupickle.backends.torch.storage import import_torch, record_of
-from gpupickle.objects.recipes import Bound, first
+from gpupickle.objects.markers import is_optimizer_state
+from gpupickle.objects.recipes import DeviceValue, first
 from gpupickle.objects.stand_ins import ARGS
-from gpupickle.registry import BINDINGS, REDUCERS, REPAIRS, STATE_EDITS, WRAPPERS, Become
+from gpupickle.registry import NAME_RULES, TYPE_RULES, Path, ReplaceWith, State
 from gpupickle.unpickling.session import current_session
 
-DATA_PARALLEL = "torch.nn.parallel.data_parallel.DataParallel"
+_DATA_PARALLEL = "torch.nn.parallel.data_parallel.DataParallel"
 _DISTRIBUTED = "torch.nn.parallel.distributed.DistributedDataParallel"
 _COMPILED = "torch._dynamo.eval_frame.OptimizedModule"
 
 
-@WRAPPERS.add(DATA_PARALLEL, _DISTRIBUTED)
+@TYPE_RULES.add("inner", _DATA_PARALLEL, _DISTRIBUTED)
 def parallel_module(wrapper: Any) -> Any:
     return vars(wrapper)["_modules"]["module"]
 
 
-@WRAPPERS.add(_COMPILED)
+@TYPE_RULES.add("inner", _COMPILED)
 def compiled_module(wrapper: Any) -> Any:
     attributes = vars(wrapper)  # a stand-in may have only the arguments of its constructor
     return attributes["_modules"]["_orig_mod"] if "_modules" in attributes else attributes[ARGS][0]
 
 
-def parallel_devices(state: dict[str, Any]) -> dict[str, Bound]:
-    """What a DataParallel's device attributes are to be. With no ids it calls its module."""
+@TYPE_RULES.add("device_fields", _DATA_PARALLEL)
+def parallel_devices(state: State) -> dict[Path, DeviceValue]:
+    """Find a DataParallel's device attributes. With no ids, it just calls its module."""
     ids = state.get("device_ids")
     if (
         not ids
@@ -39,31 +41,18 @@ def parallel_devices(state: dict[str, Any]) -> dict[str, Bound]:
     source = f"{kind}:{ids[0]}"
     output = state.get("output_device")
     return {
-        "device_ids": Bound([], "torch.device_ids", source, list(ids)),
-        "output_device": Bound(None, "torch.output_device", source, output),
-        "src_device_obj": Bound(None, "torch.device", source),
+        ("device_ids",): DeviceValue([], "torch.device_ids", source, list(ids)),
+        ("output_device",): DeviceValue(None, "torch.output_device", source, output),
+        ("src_device_obj",): DeviceValue(None, "torch.device", source),
     }
 
 
-@STATE_EDITS.add(DATA_PARALLEL)
-def edit_data_parallel(wrapper: Any, state: dict[str, Any]) -> dict[str, Any]:
-    return {**state, **parallel_devices(state)}
-
-
-@REPAIRS.add(DATA_PARALLEL)
-def repair_data_parallel(wrapper: Any, state: Any) -> Any:
-    session = current_session()
-    if session.machine.placed or not (session.policy.inert or session.has("torch")):
-        return state
-    return {**state, **{key: session.bind(b) for key, b in parallel_devices(state).items()}}
-
-
 def _index(kind: str, index: int) -> int | None:
-    target = current_session().follow(f"{kind}:{index}", "torch")
+    target = current_session().placer.follow(f"{kind}:{index}", "torch")
     return None if is_host(target) else int(target.partition(":")[2])
 
 
-@BINDINGS.add("torch.device_ids")
+@NAME_RULES.add("bind", "torch.device_ids")
 def bind_device_ids(on_host: list[int], source: str, ids: list[int]) -> list[int]:
     if _index(kind_of(source), ids[0]) is None:
         return on_host
@@ -71,7 +60,7 @@ def bind_device_ids(on_host: list[int], source: str, ids: list[int]) -> list[int
     return [index for index in mapped if index is not None]
 
 
-@BINDINGS.add("torch.output_device")
+@NAME_RULES.add("bind", "torch.output_device")
 def bind_output_device(on_host: None, source: str, index: int | None) -> int | None:
     kind, _, first_id = source.partition(":")
     if index is None or index < 0:  # -1 gathers on the CPU
@@ -80,41 +69,43 @@ def bind_output_device(on_host: None, source: str, index: int | None) -> int | N
     return _index(kind, int(first_id)) if target is None else target
 
 
-@REDUCERS.add(_DISTRIBUTED)
+@TYPE_RULES.add("reduce", _DISTRIBUTED)
 def reduce_distributed(wrapper: Any) -> Any:
-    """A DDP wrapper means nothing outside its process group, so its module is saved alone."""
+    """Save a DDP wrapper's module alone. The wrapper means nothing outside its process group."""
     return first(wrapper.module)
 
 
-@REPAIRS.add(_DISTRIBUTED)
-def repair_distributed(wrapper: Any, state: Any) -> Become:
-    return Become(state["_modules"]["module"])
+@TYPE_RULES.add("repair", _DISTRIBUTED)
+def repair_distributed(wrapper: Any, state: Any) -> ReplaceWith:
+    return ReplaceWith(state["_modules"]["module"])
 
 
-@STATE_EDITS.add("torch.optim.optimizer.Optimizer")
-def edit_optimizer(optimizer: Any, state: dict[str, Any]) -> dict[str, Any]:
-    """`capturable=True` makes `step` fail on the CPU."""
-    groups = state.get("param_groups", ())
-    if not any(group.get("capturable") and group["params"] for group in groups):
-        return state
-
-    def edited(options: dict[str, Any], params: list[Any]) -> dict[str, Any]:
-        if not (options.get("capturable") and params):
-            return options
-        device = normalize(str(params[0].device))
-        return {**options, "capturable": Bound(False, "torch.capturable", device)}
-
-    state["param_groups"] = [edited(group, group["params"]) for group in groups]
-    state["defaults"] = edited(state.get("defaults", {}), groups[0]["params"])
-    return state
+@TYPE_RULES.add("device_fields", "torch.optim.optimizer.Optimizer")
+def capturable_fields(state: State) -> dict[Path, DeviceValue]:
+    """Find each ``capturable=True``, which makes `step` fail on the CPU."""
+    groups = state["param_groups"] if is_optimizer_state(state) else []
+    places: dict[Path, Any] = {("param_groups", n): group for n, group in enumerate(groups)}
+    if groups and type(state.get("defaults")) is dict:
+        places["defaults",] = {**state["defaults"], "params": groups[0]["params"]}
+    return {
+        (*path, "capturable"): DeviceValue(False, "torch.capturable", _device_of(group["params"]))
+        for path, group in places.items()
+        if group.get("capturable") is True
+    }
 
 
-@BINDINGS.add("torch.capturable")
+def _device_of(params: list[Any]) -> str:
+    """The GPU of some parameters. Once they have been moved or stood in for, it is the first."""
+    device = str(getattr(params[0], "device", "")) if params else ""
+    return device if kind_of(device) in ACCELERATORS else "cuda"
+
+
+@NAME_RULES.add("bind", "torch.capturable")
 def bind_capturable(on_host: bool, device: str, extra: None) -> bool:
-    return not is_host(current_session().follow(device, "torch"))
+    return not is_host(current_session().placer.follow(device, "torch"))
 
 
-@STATE_EDITS.add("torch.nn.modules.rnn.RNNBase")
+@TYPE_RULES.add("edit_state", "torch.nn.modules.rnn.RNNBase")
 def edit_rnn(rnn: Any, state: dict[str, Any]) -> dict[str, Any]:
     """Keep cuDNN's flat weights in one buffer, or it would copy them there at every call.
 

@@ -10,7 +10,7 @@ from gpupickle.backends.torch.storage import host_bytes, import_torch
 from gpupickle.errors import SaveError
 from gpupickle.format.strides import Layout
 from gpupickle.objects.recipes import Name
-from gpupickle.registry import REDUCERS, STATE_EDITS
+from gpupickle.registry import TYPE_RULES
 from gpupickle.saving.sharded import ACTIVE, Gathering
 
 _PRIVATE = ("__composable_api_", "_is_fsdp_managed_module", "_fsdp_use_orig_params")
@@ -27,7 +27,9 @@ def _gathering() -> Gathering:
     return gathering
 
 
-@REDUCERS.add("torch.distributed.tensor.DTensor", "torch.distributed.tensor._api.DTensor")
+@TYPE_RULES.add(
+    "reduce", "torch.distributed.tensor.DTensor", "torch.distributed.tensor._api.DTensor"
+)
 def reduce_sharded(tensor: Any) -> Any:
     layout = Layout.dense(str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape))
     whole = _gathering().add(str(layout), lambda: tensor.detach().full_tensor())
@@ -38,12 +40,13 @@ def reduce_sharded(tensor: Any) -> Any:
     return Name("torch", "Tensor.requires_grad_"), (record, tensor.requires_grad)
 
 
-@REDUCERS.add(
+@TYPE_RULES.add(
+    "reduce",
     "torch.distributed.fsdp.FSDPModule",
     "torch.distributed.fsdp._fully_shard._fully_shard.FSDPModule",
 )
 def reduce_sharded_module(module: Any) -> Any:
-    """`fully_shard` makes a class that has the module's own as its last base."""
+    """Save a module as its own class, which `fully_shard` made the last base of a new one."""
     _gathering()
     module.reshard()  # as `state_dict` does: the sharded parameters are the optimizer's
     make = copyreg._reconstructor  # type: ignore[attr-defined]
@@ -51,7 +54,7 @@ def reduce_sharded_module(module: Any) -> Any:
     return make, (type(module).__bases__[-1], object, None), state
 
 
-@STATE_EDITS.add("torch.nn.modules.module.Module")
+@TYPE_RULES.add("edit_state", "torch.nn.modules.module.Module")
 def edit_module(module: Any, state: dict[str, Any]) -> dict[str, Any]:
     """Leave out the hooks and the state with which torch.distributed shards a module."""
     if ACTIVE.get() is None:
@@ -71,7 +74,8 @@ def _is_distributed(hook: Any) -> bool:
     )
 
 
-@REDUCERS.add(
+@TYPE_RULES.add(
+    "reduce",
     "torch.distributed._shard.sharded_tensor.api.ShardedTensor",
     "torch.distributed.fsdp.fully_sharded_data_parallel.FullyShardedDataParallel",
 )

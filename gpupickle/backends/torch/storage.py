@@ -15,7 +15,7 @@ from gpupickle.arrays.memory import HOST, Deferred, Memory, bytes_at
 from gpupickle.arrays.record import Record
 from gpupickle.format.framing import PIECE
 from gpupickle.format.strides import Array, Layout, extent
-from gpupickle.registry import LIBRARIES
+from gpupickle.registry import BACKENDS
 
 _ADDRESSABLE = ("cuda", "mps", "xpu")  # the kinds of device whose storages can be sliced
 _SPARE_STAGES: defaultdict[Any, list[Any]] = defaultdict(list)  # by device
@@ -184,4 +184,4 @@ def _geometry(layout: Layout, device: str) -> tuple[Any, int, tuple[int, ...], t
     return empty, dtype.itemsize, layout.shape, strides
 
 
-LIBRARIES.builtin["torch"] = Torch()
+TORCH = BACKENDS.add("library", "torch")(Torch())

@@ -5,10 +5,11 @@ from typing import Any
 import numpy as np
 
 from gpupickle.arrays.devices import ACCELERATORS, kind_of
+from gpupickle.arrays.lazy import LazyArray
 from gpupickle.backends.torch.storage import import_torch, record_of
-from gpupickle.objects.recipes import IGNORE, Bound, Call, Name
+from gpupickle.objects.recipes import IGNORE, Call, DeviceValue, Name
 from gpupickle.objects.stand_ins import is_stand_in
-from gpupickle.registry import BINDINGS, CALLS, REDUCERS, REPAIRS, Become
+from gpupickle.registry import NAME_RULES, TYPE_RULES, ReplaceWith
 from gpupickle.unpickling.session import current_session
 
 _PARAMETER = Name("torch.nn", "Parameter")
@@ -26,9 +27,9 @@ _FROM_NUMPY = Name("torch", "from_numpy")
 _INTEGERS = {"torch.qint8": "int8", "torch.quint8": "uint8", "torch.qint32": "int32"}
 
 
-@REDUCERS.add("torch.Tensor")
+@TYPE_RULES.add("reduce", "torch.Tensor")
 def reduce_tensor(tensor: Any) -> Any:
-    """Hooks and `.grad` are dropped, as torch drops them."""
+    """Save a tensor. Its hooks and `.grad` are dropped, as torch drops them."""
     torch, cls = import_torch(), type(tensor)
     if cls is torch.Tensor:
         values = _values(tensor)
@@ -46,7 +47,7 @@ def reduce_tensor(tensor: Any) -> Any:
 
 
 def _pickles_itself(cls: Any) -> bool:
-    """A subclass with a reduction of its own, or one that only wraps other tensors."""
+    """Whether a subclass has a reduction of its own, or only wraps other tensors."""
     torch = import_torch()
     standard = (torch.Tensor.__reduce_ex__, torch.nn.Parameter.__reduce_ex__)
     wraps = cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
@@ -86,7 +87,7 @@ def _quantized(tensor: Any) -> Call:
     return _PER_CHANNEL(integers, scales, zeros, tensor.q_per_channel_axis())
 
 
-@REDUCERS.add("torch.storage.UntypedStorage", "torch.storage.TypedStorage")
+@TYPE_RULES.add("reduce", "torch.storage.UntypedStorage", "torch.storage.TypedStorage")
 def reduce_storage(storage: Any) -> Any:
     torch = import_torch()
     typed = isinstance(storage, torch.TypedStorage)
@@ -98,57 +99,67 @@ def reduce_storage(storage: Any) -> Any:
     return Name("torch", "Tensor.storage" if typed else "Tensor.untyped_storage"), (tensor,)
 
 
-@REDUCERS.add("torch.device")
+@TYPE_RULES.add("reduce", "torch.device")
+@TYPE_RULES.add("as_device_value", "torch.device")
 def reduce_device(device: Any) -> Any:
     if device.type != "cpu" and device.type not in ACCELERATORS:
         return NotImplemented
-    return Bound(_DEVICE("cpu"), "torch.device", str(device))
+    return DeviceValue(_DEVICE("cpu"), "torch.device", str(device))
 
 
-@CALLS.add("torch.device")
+@NAME_RULES.add("call", "torch.device")
 def rebuild_device(kind: str, index: int | None = None) -> Any:
     session = current_session()
-    make = session.original("torch", "device")
+    make = session.names.original("torch", "device")
     if kind not in ACCELERATORS and (kind != "cpu" or is_stand_in(make)):
         return make(kind) if index is None else make(kind, index)
-    return session.bind(
-        Bound(make("cpu"), "torch.device", kind if index is None else f"{kind}:{index}")
+    return session.placer.bind(
+        DeviceValue(make("cpu"), "torch.device", kind if index is None else f"{kind}:{index}")
     )
 
 
-@BINDINGS.add("torch.device")
+@NAME_RULES.add("bind", "torch.device")
 def bind_device(on_host: Any, device: str, extra: None) -> Any:
-    return import_torch().device(current_session().follow(device, "torch"))
+    return import_torch().device(current_session().placer.follow(device, "torch"))
 
 
-@REDUCERS.add("torch._C.Generator")
+@TYPE_RULES.add("reduce", "torch._C.Generator")
 def reduce_generator(generator: Any) -> Any:
-    """The state is not a tensor here, so that no mapping of "cpu" can move it."""
+    """Save a generator. Its state goes as a NumPy array, which no mapping of "cpu" can move."""
     state = np.array(generator.get_state().tolist(), np.uint8)
     if generator.device.type == "cpu":
         return _SET_STATE(_GENERATOR(), _FROM_NUMPY(state))
     reseeded = _MANUAL_SEED(_GENERATOR(), generator.initial_seed())
-    return Bound(reseeded, "torch.generator", str(generator.device), state.tobytes())
+    return DeviceValue(reseeded, "torch.generator", str(generator.device), state.tobytes())
 
 
-@REPAIRS.add("torch._C.Generator")
+@TYPE_RULES.add("repair", "torch._C.Generator")
 def repair_generator(generator: Any, state: tuple[int, int | None, Any]) -> Any:
-    """Only a GPU's generator has an offset."""
+    """Fit a generator's state to the device that it is on now. Only a GPU's has an offset."""
     session, (seed, offset, data) = current_session(), state
     if not is_stand_in(generator) and (generator.device.type == "cpu") == (offset is None):
         return seed, offset, data.cpu()
     if offset is None:
         return state
-    fresh = session.original("torch", "Generator")()
-    reseeded = session.original("torch", "Generator.manual_seed")(fresh, seed)
-    return Become(session.bind(Bound(reseeded, "torch.generator", "cuda", bytes(data.tolist()))))
+    fresh = session.names.original("torch", "Generator")()
+    reseeded = session.names.original("torch", "Generator.manual_seed")(fresh, seed)
+    return ReplaceWith(
+        session.placer.bind(
+            DeviceValue(
+                reseeded,
+                "torch.generator",
+                "cuda",
+                bytes((np.asarray(data) if isinstance(data, LazyArray) else data).tolist()),
+            )
+        )
+    )
 
 
-@BINDINGS.add("torch.generator")
+@NAME_RULES.add("bind", "torch.generator")
 def bind_generator(on_host: Any, device: str, state: bytes) -> Any:
-    """Each kind of device has an algorithm of its own, so only the seed carries to another."""
+    """Make a generator. Between kinds of device, whose algorithms differ, only the seed carries."""
     torch = import_torch()
-    target = current_session().follow(device, "torch")
+    target = current_session().placer.follow(device, "torch")
     generator = torch.Generator(target)
     if kind_of(target) != kind_of(device):
         return generator.manual_seed(on_host.initial_seed())

@@ -6,11 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from gpupickle.arrays.lazy import LazyArray
 from gpupickle.backends.torch.storage import import_torch, record_of
 from gpupickle.format.strides import Array, dtype_name
-from gpupickle.objects.find_arrays import attributes_of, parts_of
-from gpupickle.objects.stand_ins import ARGS, Missing, is_stand_in, name_of
-from gpupickle.registry import ACCESSORS, NAMERS, Accessor, Part
+from gpupickle.imports import dotted_name
+from gpupickle.objects.attributes import attributes_of
+from gpupickle.objects.find_arrays import parts_of
+from gpupickle.objects.stand_ins import ARGS, Missing, is_stand_in
+from gpupickle.registry import TYPE_RULES, Accessor, Part
 
 _PERSISTENT = "torch_utils.persistence._reconstruct_persistent_obj"
 _MOST_MODULES = 500_000
@@ -24,7 +27,7 @@ class _Computed:
         self.shape = tensor.shape
 
 
-@NAMERS.add("torch.nn.modules.module.Module")
+@TYPE_RULES.add("parts", "torch.nn.modules.module.Module")
 def name_module(module: Any) -> Iterator[Part]:
     if _holds_stand_ins(module):
         yield from name_stored_module(module)
@@ -39,11 +42,11 @@ def name_module(module: Any) -> Iterator[Part]:
             for index, item in enumerate(value):
                 yield from entries(f"{name}.{index}", item)
         else:
-            yield Part(name, value, aside=True)
+            yield Part(name, value, not_a_weight=True)
 
     for name, value in module.state_dict(keep_vars=True).items():
         yield from entries(name, value)
-    yield from (part for part in name_stored_module(module) if part.aside)
+    yield from (part for part in name_stored_module(module) if part.not_a_weight)
 
 
 def _holds_stand_ins(root: Any) -> bool:
@@ -55,12 +58,12 @@ def _holds_stand_ins(root: Any) -> bool:
 
 
 def _state_of(module: Any) -> dict[str, Any]:
-    """StyleGAN's pickles make each module by a call, which is given its source and its state."""
+    """A module's attributes. StyleGAN's pickles pass them to a call, beside the source code."""
     state = attributes_of(module)
-    return dict(state[ARGS][0]["state"]) if name_of(module) == _PERSISTENT else state
+    return dict(state[ARGS][0]["state"]) if dotted_name(module) == _PERSISTENT else state
 
 
-@NAMERS.add("torch._parameters", _PERSISTENT)
+@TYPE_RULES.add("parts", _PERSISTENT)
 def name_stored_module(root: Any) -> Iterator[Part]:
     """What `state_dict` would give, from the attributes alone; and the rest, set aside."""
     pending: list[tuple[str, Any, tuple[int, ...]]] = [("", root, ())]
@@ -79,8 +82,10 @@ def name_stored_module(root: Any) -> Iterator[Part]:
         transient = state.pop("_non_persistent_buffers_set", ())
         transient = next(iter(getattr(transient, "__args__", [transient])))  # a stand-in for set
         for name, value in (*parameters.items(), *buffers.items()):
-            yield Part(f"{prefix}{name}", value, aside=name in transient)
-        yield from (Part(f"{prefix}{name}", value, aside=True) for name, value in state.items())
+            yield Part(f"{prefix}{name}", value, not_a_weight=name in transient)
+        yield from (
+            Part(f"{prefix}{name}", value, not_a_weight=True) for name, value in state.items()
+        )
         ancestors += (id(module),)
         pending += [
             (f"{prefix}{name}.", child, ancestors)
@@ -89,37 +94,44 @@ def name_stored_module(root: Any) -> Iterator[Part]:
         ]
 
 
-@NAMERS.add("torch.optim.optimizer.Optimizer", "torch.param_groups")
+@TYPE_RULES.add("parts", "torch.optim.optimizer.Optimizer")
 def name_optimizer(optimizer: Any) -> Iterator[Part]:
-    return (part._replace(aside=True) for part in parts_of(optimizer))
+    return (part._replace(not_a_weight=True) for part in parts_of(optimizer))
 
 
 def _namer(parts: Callable[..., Iterator[Part]]) -> Callable[[Missing], Iterator[Part]]:
     return lambda stub: parts(*vars(stub).get(ARGS, ()))
 
 
-@NAMERS.add("torch._make_per_tensor_quantized_tensor", "torch._make_per_channel_quantized_tensor")
+@TYPE_RULES.add(
+    "parts", "torch._make_per_tensor_quantized_tensor", "torch._make_per_channel_quantized_tensor"
+)
 @_namer
-def name_quantized(integers: Array, scale: Any, zero: Any, axis: int = 0) -> Iterator[Part]:
+def name_quantized(integers: Any, scale: Any, zero: Any, axis: int = 0) -> Iterator[Part]:
     """Its values, as `weights` gives those of a live one."""
-    shape = [-1 if number == axis else 1 for number in range(integers.ndim)]
-    scale, zero = (np.reshape(np.asarray(x, np.float32), shape) for x in (scale, zero))
-    yield Part("", (integers.astype(np.float32) - zero) * scale)
+    shape = [-1 if number == axis else 1 for number in range(len(integers.shape))]
+
+    def values(stored: Array) -> Any:
+        factor, offset = (np.reshape(np.asarray(x, np.float32), shape) for x in (scale, zero))
+        return (stored.astype(np.float32) - offset) * factor
+
+    is_lazy = isinstance(integers, LazyArray)
+    yield Part("", integers.mapped(values, "float32") if is_lazy else values(integers))
 
 
-@NAMERS.add("torch._utils._rebuild_sparse_tensor")
+@TYPE_RULES.add("parts", "torch._utils._rebuild_sparse_tensor")
 @_namer
 def name_sparse(layout: Any, data: tuple[Any, ...]) -> Iterator[Part]:
-    arrays = [part for part in data if isinstance(part, np.ndarray)]
+    arrays = [part for part in data if isinstance(part, np.ndarray | LazyArray)]
     names = ("compressed_indices", "indices", "values")[-len(arrays) :]
     return (Part(name, array) for name, array in zip(names, arrays, strict=False))
 
 
-@NAMERS.add("torch._tensor._rebuild_from_type_v2")
+@TYPE_RULES.add("parts", "torch._tensor._rebuild_from_type_v2")
 @_namer
 def name_subclass(function: Any, cls: Any, args: Any, state: Any) -> Iterator[Part]:
     yield Part("", args[0][0])
-    yield Part("", state, aside=True)
+    yield Part("", state, not_a_weight=True)
 
 
 def _get(tensor: Any) -> Array:
@@ -156,8 +168,10 @@ def _refusal(tensor: Any) -> str | None:
     return "is quantized" if tensor.is_quantized else None
 
 
-ACCESSORS.builtin["torch.Tensor"] = Accessor(_get, _assign, refusal=_refusal)
-ACCESSORS.builtin[f"{__name__}._Computed"] = Accessor(
-    get=lambda entry: _get(entry.tensor),
-    refusal=lambda _: "is computed by a hook, so only load_state_dict can set it",
+TYPE_RULES.add("accessor", "torch.Tensor")(Accessor(_get, _assign, refusal=_refusal))
+TYPE_RULES.add("accessor", f"{__name__}._Computed")(
+    Accessor(
+        get=lambda entry: _get(entry.tensor),
+        refusal=lambda _: "is computed by a hook, so only load_state_dict can set it",
+    )
 )

@@ -14,7 +14,7 @@ from gpupickle.format.writer import Fetch
 _WIDEST_ALIGNMENT = 16  # of any dtype's elements
 
 
-class _Range(NamedTuple):
+class Overlap(NamedTuple):
     """Some records, by number, and the bytes of one memory that they cover."""
 
     members: list[int]
@@ -32,8 +32,8 @@ class Packing:
         self._records = records
         # One memory of each kind on a device speaks for all the others.
         self._memories = {(type(r.memory), r.device): r.memory for r in records}.values()
-        self.ordered = any(memory.ordered for memory in self._memories)
-        for members, low, high in sorted(_overlapping(records)):
+        self.ordered = any(record.memory.ordered for record in records)
+        for members, low, high in sorted(overlapping(records)):
             self._add(members, low, high)
 
     def synchronize(self) -> None:
@@ -66,12 +66,13 @@ class Packing:
         self.fetches.append(_fetch(memory, low, high, before, nbytes))
 
 
-def _overlapping(records: Sequence[Record]) -> Iterator[_Range]:
+def overlapping(records: Sequence[Record]) -> Iterator[Overlap]:
+    """Group the records whose bytes overlap."""
     spaces = defaultdict(list)
     for number, (layout, library, device, memory, start, _, _) in enumerate(records):
         low, high, _, _ = extent(layout)
         if low == high:
-            yield _Range([number], start, start)
+            yield Overlap([number], start, start)
         else:
             spaces[library, device, memory].append((start + low, start + high, number))
     for spans in spaces.values():
@@ -80,11 +81,11 @@ def _overlapping(records: Sequence[Record]) -> Iterator[_Range]:
         begin = end = spans[0][0]
         for low, high, number in spans:
             if members and low >= end:
-                yield _Range(sorted(members), begin, end)
+                yield Overlap(sorted(members), begin, end)
                 members, begin = [], low
             members.append(number)
             end = max(end, high)
-        yield _Range(sorted(members), begin, end)
+        yield Overlap(sorted(members), begin, end)
 
 
 def _fetch(memory: Memory, low: int, high: int, before: int, total: int) -> Fetch:

@@ -1,0 +1,127 @@
+"""Point the device fields of loaded objects where the arrays went.
+
+A file of ours has them marked. In any other they are found here, by the same rule.
+"""
+
+import functools
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+from gpupickle.imports import imported
+from gpupickle.objects.attributes import OPAQUE, vars_of
+from gpupickle.objects.device_fields import (
+    FieldRules,
+    device_fields,
+    has_attribute_items,
+    is_device_text,
+    named_values,
+)
+from gpupickle.objects.find_arrays import parts_of
+from gpupickle.objects.markers import RuleFinder
+from gpupickle.objects.recipes import DeviceValue
+from gpupickle.objects.replace import replace_within
+from gpupickle.objects.walk import holders
+from gpupickle.registry import Part, Path
+from gpupickle.unpickling.placer import ArrayPlacer
+
+
+class DeviceFollower:
+    """Sees the values that another tool's pickle gives to its objects, in one load."""
+
+    def __init__(self, placer: ArrayPlacer, is_inert: bool) -> None:
+        self._placer = placer
+        self._is_inert = is_inert
+        self._given: dict[int, tuple[Any, list[str]]] = {}  # by id: an object, and its strings
+
+    def before_state(self, obj: Any, state: Any, rules: FieldRules) -> None:
+        """Rewrite a state in place, so that a `__setstate__` already sees the right devices."""
+        for path, field in device_fields(state, rules).items():
+            if isinstance(field, DeviceValue):
+                _set(state, path, self._placer.bind(field))
+            elif not self._is_inert and (target := self._placer.placement.of_text(str(field))):
+                _set(state, path, target)
+            else:  # no array has been on that kind of device so far
+                self.note(obj, [functools.reduce(operator.getitem, path, state)])
+        if type(state) in (tuple, list):
+            self.note(obj, state)
+
+    def note(self, obj: Any, values: Iterable[Any]) -> None:
+        """Remember the strings among `values`, which may end up in a device attribute of `obj`."""
+        texts = [value for value in values if type(value) is str and is_device_text(value)]
+        if texts and not (self._is_inert or isinstance(obj, OPAQUE)):
+            self._given.setdefault(id(obj), (obj, []))[1].extend(texts)
+
+    def finish(self, root: Any) -> Any:
+        """Rewrite the attributes that still hold a noted string, and return the root."""
+        given, self._given = self._given, {}
+        if not self._placer.placement.has_moved:
+            return root
+        others = {key: _follow(obj, self._placer, (), texts) for key, (obj, texts) in given.items()}
+        return _replaced(root, {key: new for key, new in others.items() if new})
+
+
+def follow_devices(root: Any, placer: ArrayPlacer) -> Any:
+    """Rewrite every device field of what an unpickler other than ours has built."""
+    rule_of, others = RuleFinder(), {}
+    seen, _ = holders([root], lambda obj: _parts(obj) if _is_open(obj) else (), lambda *_: False)
+    for key, obj in seen.items():
+        rule = rule_of(obj)
+        if rule.as_device_value and isinstance(value := rule.as_device_value(obj), DeviceValue):
+            others[key] = placer.bind(value)
+        elif _is_open(obj) and (new := _follow(obj, placer, rule.device_fields)):
+            others[key] = new
+    return _replaced(root, others)
+
+
+def _follow(obj: Any, placer: ArrayPlacer, rules: FieldRules, only: list[str] | None = None) -> Any:
+    """Rewrite the device fields of a live object. For a named tuple, return a new one."""
+    attributes = named_values(obj)
+    tables = [attributes]
+    if has_attribute_items(obj) or isinstance(obj, functools.partial):
+        tables.append(obj if isinstance(obj, dict) else obj.keywords)
+    changes = []
+    for table in tables:
+        for path, field in device_fields(dict(dict.items(table)), rules).items():
+            if isinstance(field, DeviceValue):
+                changes.append((table, path, placer.bind(field)))
+                continue
+            text: Any = functools.reduce(dict.__getitem__, path, table)
+            if only is None or any(text is given for given in only):
+                changes.append((table, path, placer.placement.of_text(str(field)) or text))
+    for table, path, value in changes:
+        _set(table, path, value)
+        if table is attributes and len(path) == 1 and not isinstance(obj, tuple):
+            _set_attribute(obj, path[0], value)
+    if changes and isinstance(obj, tuple) and hasattr(obj, "_fields"):
+        return tuple.__new__(type(obj), attributes.values())
+    return None
+
+
+def _set(state: Any, path: Path, value: Any) -> None:
+    dict.__setitem__(functools.reduce(operator.getitem, path[:-1], state), path[-1], value)
+
+
+def _set_attribute(obj: Any, name: str, value: Any) -> None:
+    if name in vars_of(obj):
+        dict.__setitem__(vars_of(obj), name, value)
+    else:
+        object.__setattr__(obj, name, value)
+
+
+def _is_open(obj: Any) -> bool:
+    """Whether an object is ours to look into. A `PortableNet` has placed itself."""
+    return not isinstance(obj, (*OPAQUE, imported("gpupickle.mixin", "PortableNet") or ()))
+
+
+def _parts(obj: Any) -> Iterable[Part]:
+    return () if isinstance(obj, OPAQUE) else parts_of(obj)
+
+
+def _replaced(root: Any, others: dict[int, Any]) -> Any:
+    """Put other objects, which are given by the ids of the old ones, wherever those are held."""
+    if not others:
+        return root
+    _, holding = holders(root, _parts, lambda obj, _: id(obj) in others)
+    holding |= {id(new): new for new in others.values() if isinstance(new, tuple)}
+    return replace_within(root, holding, lambda obj: others.get(id(obj), obj))

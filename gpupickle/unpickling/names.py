@@ -1,0 +1,163 @@
+"""What the names in a file stand for, in one load."""
+
+import sys
+import weakref
+from typing import Any
+
+from gpupickle.errors import MissingCodeError
+from gpupickle.imports import import_name, imported, is_importable, is_present, name_of_code
+from gpupickle.objects.recipes import Name
+from gpupickle.objects.stand_ins import stand_in
+from gpupickle.registry import BACKENDS, NAME_RULES
+from gpupickle.unpickling.options import Imports, LoadOptions
+from gpupickle.unpickling.trust import Trust
+
+# The name that each of the backends' classes and functions has taken the place of.
+REPLACED_NAMES: "weakref.WeakKeyDictionary[Any, Name]" = weakref.WeakKeyDictionary()
+
+
+class Names:
+    """Looks up every name, and notes those that are missing or refused."""
+
+    def __init__(self, options: LoadOptions) -> None:
+        self._options = options
+        self._is_inert = options.imports is Imports.NONE
+        self.trust = Trust(options.trusted) if options.imports is Imports.ALLOWED else None
+        self.resolved: dict[tuple[str, str], Any] = {}
+        self.needed: set[tuple[str, str]] = set()  # those for which we have no replacement
+        self.missing: dict[str, str] = {}  # each dotted name that was not to be had, and why
+        self.callable: dict[int, tuple[str, Any]] = {}  # by id: what may be called, and its name
+
+    @property
+    def will_fail(self) -> bool:
+        """Whether the load goes on only to list everything that is missing or refused."""
+        if self.trust and self.trust.refused:
+            return True
+        return bool(self.missing) and self._options.missing == "error" and not self._is_inert
+
+    def find_class(self, module: str, qualname: str) -> Any:
+        """Look up a name from the file, by way of an `Unpickler`'s own method if there is one."""
+        found = (self._options.find_class or self.find)(module, qualname)
+        return self.allow_call(found, f"{module}.{qualname}")
+
+    def allow_call(self, function: Any, name: str = "") -> Any:
+        """Let even a file that is not trusted call `function`."""
+        self.callable.setdefault(id(function), (name, function))
+        return function
+
+    def find(self, module: str, qualname: str) -> Any:
+        """What a name stands for: renamed, replaced, imported, or else a stand-in."""
+        if (module, qualname) not in self.resolved:
+            renamed = self._renamed(module, qualname)
+            if type(renamed) is tuple:
+                found = self.allow_call(self._resolve(*renamed), ".".join(renamed))
+            else:
+                found = self._admitted(renamed, module, qualname)
+            self.resolved[module, qualname] = found
+        return self.resolved[module, qualname]
+
+    def original(self, module: str, qualname: str) -> Any:
+        """The very thing that a name stands for, if this load may import it and it is there."""
+        name = f"{module}.{qualname}"
+        self.needed.add((module, qualname))
+        if self.trust and (given := self.trust.given(module, qualname)) is not None:
+            return given
+        if self.trust and not self.trust.allows(module, qualname):
+            if self._options.missing == "error" or is_present(module, qualname):
+                self.trust.refused.setdefault(name, "")
+        elif not self._is_inert:
+            try:
+                return import_name(module, qualname)
+            except (ImportError, AttributeError) as error:
+                is_absent = isinstance(error, ModuleNotFoundError | AttributeError)
+                self.note_missing(name, "" if is_absent else repr(error))
+            except Exception as error:
+                self.note_missing(name, f"importing it raised {error!r}")
+        found = _noted(NAME_RULES.named(name).fallback, module, qualname)
+        return stand_in(module, qualname) if found is NotImplemented else found
+
+    def substitute(self, module: str, qualname: str, *, alive: bool) -> Any:
+        """What is to be used in place of code that was stored by value, or None.
+
+        That is whatever the caller named, or with `alive`, this program's own of that name.
+        """
+        is_chosen = (
+            f"{module}.{qualname}" in NAME_RULES.user
+            or self._renamed(module, qualname) != (module, qualname)
+            or (self.trust and self.trust.given(module, qualname) is not None)
+            or (alive and callable(imported(module, qualname)))
+        )
+        return self.find(module, qualname) if is_chosen and not self._is_inert else None
+
+    def note_missing(self, name: str, reason: str = "") -> None:
+        self.missing.setdefault(name, reason)
+
+    def stand_in_for(self, name: str) -> Any:
+        """A stand-in for a dotted name that this load has looked up."""
+        return stand_in(*next((key for key in self.resolved if ".".join(key) == name), ("", name)))
+
+    def can_import(self, package: str) -> bool:
+        """Whether this load may use a library, and it is installed."""
+        return not self._is_inert and is_importable(package)
+
+    def error(self) -> Exception:
+        """The error of a load that `will_fail`."""
+        if self.trust and self.trust.refused:
+            return self.trust.error()
+        lines = [f"  {name}  ({why})" if why else f"  {name}" for name, why in self.missing.items()]
+        return MissingCodeError(
+            "it needs code that this program does not have:\n" + "\n".join(sorted(lines)) + "\n"
+            f"Make that code importable, or say where it is now with "
+            f'rename={{"{min(self.missing)}": ...}}, or pass missing="stub" to get '
+            "inert stand-ins that still hold the arrays."
+        )
+
+    def _renamed(self, module: str, qualname: str) -> Any:
+        """A name's (module, qualname) after `rename=`, or the object that it was mapped to."""
+        name, rename = f"{module}.{qualname}", self._options.rename
+        matches = [old for old in rename if name == old or name.startswith(f"{old}.")]
+        if not matches:
+            return module, qualname
+        old = max(matches, key=len)
+        new, rest = rename[old], name[len(old) :]
+        if isinstance(new, type(sys)):
+            new = new.__name__
+        if not isinstance(new, str):
+            for attribute in rest.split(".")[1:]:
+                new = getattr(new, attribute)
+            return new
+        if len(old) <= len(module):
+            return new + module[len(old) :], qualname
+        new_module, _, new_name = new.rpartition(".")
+        return new_module or module, new_name + rest
+
+    def _resolve(self, module: str, qualname: str) -> Any:
+        name = f"{module}.{qualname}"
+        if name in NAME_RULES.user and not self._is_inert:
+            return self._admitted(NAME_RULES.user[name].use, module, qualname)
+        if not self._options.uses_backends:
+            return self.original(module, qualname)
+        found, resolve = (
+            NAME_RULES.named(name).use,
+            BACKENDS.named(module.partition(".")[0]).resolve,
+        )
+        if found is NotImplemented and resolve:
+            found = resolve(module, qualname)
+        if found is NotImplemented:
+            return self.original(module, qualname)
+        return _noted(found, module, qualname)
+
+    def _admitted(self, chosen: Any, module: str, qualname: str) -> Any:
+        """Accept what the caller put in place of a name. Safe mode judges it by its own name."""
+        name = name_of_code(chosen) or (module, qualname)
+        if self.trust and not self.trust.allows(*name):
+            self.trust.refused.setdefault(".".join(name), "")
+            return stand_in(*name)
+        return self.allow_call(chosen, ".".join(name))
+
+
+def _noted(found: Any, module: str, qualname: str) -> Any:
+    """Note which name a backend's code stands for, so that no file ever names the backend."""
+    if str(getattr(found, "__module__", "")).startswith("gpupickle.backends."):
+        REPLACED_NAMES.setdefault(found, Name(module, qualname))
+    return found
