@@ -8,7 +8,7 @@ import re
 import reprlib
 import sys
 from collections import OrderedDict, deque
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from gpupickle.arrays.devices import ACCELERATORS, DEVICE_NAME, kind_of
@@ -40,16 +40,14 @@ class Place(NamedTuple):
 
     @property
     def path(self) -> str:
+        """The way from the root, with a torch module's children written as its attributes."""
         steps, place = [], self
-        while place.holder is not None:
-            if not (place.is_attribute and place.key in ("_modules", *PARTS)):
-                is_named = (
-                    place.is_attribute
-                    or isinstance(place.holder.key, str)
-                    and place.holder.key == "_modules"
-                )
-                steps.append(f".{place.key}" if is_named else f"[{reprlib.repr(place.key)}]")
-            place = place.holder
+        while holder := place.holder:
+            if not (place.is_attribute or (holder.is_attribute and holder.key == "_modules")):
+                steps.append(f"[{reprlib.repr(place.key)}]")
+            elif place.key not in ("_modules", *PARTS):
+                steps.append(f".{place.key}")
+            place = holder
         return "obj" + "".join(reversed(steps))
 
 
@@ -59,7 +57,7 @@ def places(root: Any) -> Iterator[Place]:
     This runs after every load, so it passes over large containers, and runs no code of theirs.
     """
     queue, seen = deque([Place(root, None, False, None, False)]), {id(root)}
-    is_model = functools.cache(_is_model)
+    is_model: Callable[[Any], bool] = functools.cache(_is_model)
     while queue:
         yield (place := queue.popleft())
         obj = place.value
