@@ -3,7 +3,7 @@
 import functools
 import importlib
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -20,7 +20,8 @@ F = TypeVar("F")
 
 # The module in `gpupickle.backends` for each top-level package.
 _BACKEND_OF = {
-    **{name: name for name in ("chainer", "cuml", "dill", "gnumpy", "joblib", "sklearn", "skorch")},
+    **{name: name for name in ("accelerate", "chainer", "cloudpickle", "cuml", "dill", "gnumpy")},
+    **{name: name for name in ("implicit", "joblib", "sklearn", "skorch", "thinc")},
     **dict.fromkeys(("numpy", "ml_dtypes"), "numpy"),
     **dict.fromkeys(("torch", "torch_utils"), "torch"),
     **dict.fromkeys(("cupy", "cupyx"), "cupy"),
@@ -92,12 +93,14 @@ class TypeRule(NamedTuple):
     state_hooks: StateHooks | None = None
     # attributes -> a `DeviceValue` for each path that depends on a device. Serves every route.
     device_fields: tuple[Callable[[State], Mapping[Path, Any]], ...] = ()
-    # For a class of devices, in what another unpickler has built: obj -> a `DeviceValue`.
+    # The same, for an object that depends on a device as a whole: obj -> a `DeviceValue`.
     as_device_value: Callable[[Any], Any] | None = None
     # (obj or its stand-in, a state from another tool's file) -> a state, or a `ReplaceWith`.
     repair: tuple[Callable[[Any, Any], Any], ...] = ()
     # The same, for any file that is not trusted. It makes a state harmless, or raises.
     screen: tuple[Callable[[Any, Any], Any], ...] = ()
+    # obj -> None. Called when a whole load is done, to fit a live object to this machine.
+    after_load: tuple[Callable[[Any], None], ...] = ()
     # obj or its stand-in -> its parts, named as its users know them.
     parts: Callable[[Any], Iterable[Part]] | None = None
     accessor: Accessor | None = None
@@ -200,9 +203,11 @@ def library_named(name: str) -> Library | None:
     return (BACKENDS.user.get(name) or BACKENDS.named(name)).library
 
 
-def present_devices() -> list[str]:
-    """The devices, apart from the CPU, that any installed library sees."""
-    libraries = filter(None, map(library_named, filter(is_importable, DEVICE_LIBRARIES)))
+def present_devices(packages: Collection[str] = ()) -> list[str]:
+    """The devices, apart from the CPU, that these libraries see, or any that is installed."""
+    libraries = filter(
+        None, map(library_named, filter(is_importable, packages or DEVICE_LIBRARIES))
+    )
     return list(dict.fromkeys(device for library in libraries for device in library.devices()))
 
 

@@ -40,6 +40,10 @@ class Library:
     def has(self, device: str) -> bool:
         return device in self.devices()
 
+    def supports(self, device: str, dtype: str) -> bool:
+        """Whether a device can hold arrays of a dtype."""
+        return True
+
     def streams_to(self, device: str) -> bool:
         """Whether blocks there are filled by `write` alone, and never made by `adopt`."""
         return False

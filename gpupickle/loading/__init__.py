@@ -15,6 +15,7 @@ from gpupickle.files.open import File, StorageOptions, is_path, open_source, res
 from gpupickle.files.source import Source
 from gpupickle.loading import detect
 from gpupickle.objects.unwrap import unwrap as without_wrappers
+from gpupickle.unpickling.adapt import adapt
 from gpupickle.unpickling.options import LoadOptions
 from gpupickle.unpickling.placement import AUTO
 from gpupickle.unpickling.session import Session, active_session
@@ -148,7 +149,7 @@ def load_source(
                     f"{source.name} holds more after its first object; to get each in turn, "
                     "open it and call load on the file object until EOFError"
                 )
-            return session.follower.finish(obj)
+            return adapt(obj, session, warns=outer is None)
     except OutOfMemoryError as error:
         cause: BaseException | None = error
         while cause is not None:  # the frames that were building the object still hold it

@@ -66,7 +66,7 @@ class Zip(Members):
                 break
             self.end = self._start + first
         self._members = {member.filename: member for member in members}
-        self.names = list(self._members)
+        self.names, self.whole = list(self._members), self._whole
         self._mapped = source.map() if session.options.mmap else None
         limit = session.options.limits.decompressed(self.end - self._start)
         if sum(member.file_size for member in members) > max(limit, self.end - self._start):

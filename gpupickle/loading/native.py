@@ -43,7 +43,7 @@ def load_native(source: Source, session: Session) -> Any:
     session.found("checksums", "xxh3")
     if session.is_inert:
         return _leave_arrays(reader, session)
-    places = [session.placer.locate(library, device) for _, library, device in index.payloads]
+    places = session.placer.locate_all(index)
     blocks = _read_blocks(reader, places, session.options)
     graph = reader.finish()
     if damaged := reader.damaged():

@@ -54,6 +54,11 @@ def first(value: Any, *others: Any) -> Call:
     return GETITEM((value, *others), 0)
 
 
+def prepared(value: Any, *calls: Call) -> Call:
+    """Loads as `value`, after some calls have worked on it. `convert` keeps those calls."""
+    return Name("builtins", "dict.get")({0: value, 1: calls}, 0)
+
+
 class DeviceText(str):
     """A string in a device attribute. It follows the arrays if its kind of device held one."""
 

@@ -16,7 +16,8 @@ import cloudpickle
 
 from gpupickle import stored
 from gpupickle.imports import package_of
-from gpupickle.objects.recipes import Call, Name
+from gpupickle.objects.code_devices import with_devices
+from gpupickle.objects.recipes import Call, DeviceText, Name
 from gpupickle.saving.reducer import PROTOCOL
 
 _CONTAINERS = (list, dict, set)
@@ -83,7 +84,7 @@ class Definitions:
         if self._cloud is None:
             self._cloud = cloudpickle.Pickler(io.BytesIO(), PROTOCOL)
             self._cloud.globals_ref = self.namespaces
-        return _without_our_submodules(obj, self._cloud.reducer_override(obj))
+        return _made_portable(obj, self._cloud.reducer_override(obj))
 
 
 class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -104,7 +105,7 @@ class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         return self._buffer.getvalue(), self._outside
 
     def reducer_override(self, obj: Any) -> Any:
-        return _without_our_submodules(obj, super().reducer_override(obj))
+        return _made_portable(obj, super().reducer_override(obj))
 
     def persistent_id(self, obj: Any) -> int | None:
         if obj is self._subject:
@@ -137,12 +138,17 @@ class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             self._captured.update(id(_contents(cell)) for cell in obj.__closure__ or ())
 
 
-def _without_our_submodules(obj: Any, reduced: Any) -> Any:
-    """Drop the imports that cloudpickle adds, as of ``gpupickle.files`` for ``self.files``."""
-    if type(obj) is FunctionType and reduced is not NotImplemented:
-        modules = reduced[2][1]["_cloudpickle_submodules"]
+def _made_portable(obj: Any, reduced: Any) -> Any:
+    """Mark the device fields in cloudpickle's reduction of code, and drop its imports of ours.
+
+    It adds an import of ``gpupickle.files``, for one, to any function that says ``self.files``.
+    """
+    if reduced is NotImplemented or len(reduced) < 6:
+        return reduced
+    state = with_devices(obj, reduced[2], DeviceText)
+    if modules := state[1].get("_cloudpickle_submodules"):
         modules[:] = [module for module in modules if not module.__name__.startswith("gpupickle.")]
-    return reduced
+    return *reduced[:2], state, *reduced[3:]
 
 
 def _contents(cell: Any) -> Any:

@@ -62,9 +62,10 @@ class Reducer:
     def rule(self, cls: type) -> TypeRule:
         if cls not in self.rules:
             rule = rule_for(cls)
-            own = (self._dispatch_table[cls],) if cls in self._dispatch_table else ()
-            is_stand_in = issubclass(cls, Missing)  # which only bears a class's name
-            self.rules[cls] = rule._replace(reduce=own + (() if is_stand_in else rule.reduce))
+            own: Any = (self._dispatch_table[cls],) if cls in self._dispatch_table else ()
+            if not issubclass(cls, Missing):  # which only bears a class's name
+                own += (*rule.reduce, *filter(None, [rule.as_device_value]))
+            self.rules[cls] = rule._replace(reduce=own)
         return self.rules[cls]
 
     def _reduce(self, obj: Any) -> Any:

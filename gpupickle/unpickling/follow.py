@@ -38,9 +38,9 @@ class DeviceFollower:
         """Rewrite a state in place, so that a `__setstate__` already sees the right devices."""
         for path, field in device_fields(state, rules).items():
             if isinstance(field, DeviceValue):
-                _set(state, path, self._placer.bind(field))
+                set_field(state, path, self._placer.bind(field))
             elif not self._is_inert and (target := self._placer.placement.of_text(str(field))):
-                _set(state, path, target)
+                set_field(state, path, target)
             else:  # no array has been on that kind of device so far
                 self.note(obj, [functools.reduce(operator.getitem, path, state)])
         if type(state) in (tuple, list):
@@ -90,7 +90,7 @@ def _follow(obj: Any, placer: ArrayPlacer, rules: FieldRules, only: list[str] | 
             if only is None or any(text is given for given in only):
                 changes.append((table, path, placer.placement.of_text(str(field)) or text))
     for table, path, value in changes:
-        _set(table, path, value)
+        set_field(table, path, value)
         if table is attributes and len(path) == 1 and not isinstance(obj, tuple):
             _set_attribute(obj, path[0], value)
     if changes and isinstance(obj, tuple) and hasattr(obj, "_fields"):
@@ -98,7 +98,8 @@ def _follow(obj: Any, placer: ArrayPlacer, rules: FieldRules, only: list[str] | 
     return None
 
 
-def _set(state: Any, path: Path, value: Any) -> None:
+def set_field(state: Any, path: Path, value: Any) -> None:
+    """Set the item that a path leads to."""
     dict.__setitem__(functools.reduce(operator.getitem, path[:-1], state), path[-1], value)
 
 

@@ -34,6 +34,7 @@ class LoadOptions:
     limits: Limits = field(default_factory=Limits)
     find_class: Callable[[str, str], Any] | None = None  # these two are an `Unpickler`'s
     persistent_load: Callable[[Any], Any] | None = None
+    saved_on: Callable[[str], str] = str  # see `Placement`; this is torch's ``map_location``
     uses_backends: bool = True  # False takes the backends' replacements for names away
 
     @classmethod

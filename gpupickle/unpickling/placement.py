@@ -2,7 +2,7 @@
 
 import contextvars
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from gpupickle.arrays.devices import ACCELERATORS, DEVICE_NAME, is_host, kind_of, normalize
@@ -25,10 +25,12 @@ BLOCK_DEVICE: contextvars.ContextVar[Any] = contextvars.ContextVar("device", def
 class Placement:
     """The `device=` of one load, and what it has decided so far."""
 
-    def __init__(self, device: Any = AUTO) -> None:
-        if device is AUTO:
+    def __init__(self, device: Any = AUTO, saved_on: Callable[[str], str] = str) -> None:
+        """`saved_on` says which device to take in place of each saved one, before any rule."""
+        self._saved_on = saved_on
+        if device is AUTO or device is None:
             device = BLOCK_DEVICE.get()
-        if device is AUTO:
+        if device is AUTO or device is None:
             device = os.environ.get(ENVIRONMENT_VARIABLE, "").strip() or "auto"
         self._mapping: dict[str, str] = {}
         self._rule = "auto"
@@ -41,12 +43,29 @@ class Placement:
         self._held: dict[str, Library] = {}  # each device that held an array, and whose it was
         self.saw_numpy = False  # which stays NumPy, whatever the rule
         self._moves: dict[str, str] = {}  # those that nobody asked for
+        self._unfit: dict[str, str] = {}  # each GPU that lacks a dtype of the file, and that dtype
         self._targets: dict[tuple[str, Library], str] = {}
 
     def of_array(self, device: str, library: Library) -> str:
         """Where an array that was on `device` goes."""
         self._held.setdefault(device, library)
         return self._target(device, library)
+
+    def holds(self, device: str, library: Library, dtype: str) -> bool:
+        """Whether the target of `device` takes a dtype. If not, the caller is to use the CPU.
+
+        That is only for a GPU that nobody asked for, as when MPS is all there is for a double.
+        """
+        target = self._target(device, library)
+        if library.supports(target, dtype) or target not in self._moves.values():
+            return True
+        self._unfit[target] = dtype
+        return False
+
+    def avoid_unfit(self) -> None:
+        """Decide anew, without the GPUs that lack a dtype. Nothing may have been placed yet."""
+        self._targets.clear()
+        self._moves.clear()
 
     def of_value(self, device: str, library: Library) -> str:
         """Where something that merely names `device` is to point, written alike if unchanged.
@@ -77,7 +96,7 @@ class Placement:
 
     def _target(self, device: str, library: Library) -> str:
         if (device, library) not in self._targets:
-            self._targets[device, library] = self._decide(device, library)
+            self._targets[device, library] = self._decide(self._saved_on(device), library)
         return self._targets[device, library]
 
     def _decide(self, device: str, library: Library) -> str:
@@ -96,7 +115,8 @@ class Placement:
             return wanted
         if device == "cpu" or library.has(device):
             return device
-        gpus = [] if is_host(device) else [d for d in library.devices() if not is_host(d)]
+        others = [] if is_host(device) else library.devices()
+        gpus = [other for other in others if not is_host(other) and other not in self._unfit]
         if not gpus:
             return "cpu"
         self._moves[device] = min(gpus, key=lambda gpu: kind_of(gpu) != kind_of(device))
@@ -104,9 +124,13 @@ class Placement:
 
     def conclude(self) -> None:
         """Issue the one warning that a load may deserve."""
-        if self._moves:
-            moves = ", ".join(f"{old} to {new}" for old, new in self._moves.items())
-            warn(f"some saved devices are absent here, so what was on them has moved: {moves}")
+        moves = ", ".join(f"{old} to {new}" for old, new in self._moves.items())
+        notes = [f"what was on them has moved: {moves}"] if moves else []
+        for gpu, dtype in self._unfit.items():
+            rest = '; pass device="cpu" to have the rest there too' if moves else ""
+            notes.append(f"what needs {dtype}, which {gpu} lacks, is on the CPU{rest}")
+        if notes:
+            warn(f"some saved devices are absent here, so {', and '.join(notes)}")
         asked = self._rule not in ("auto", "same") and not is_host(self._rule)
         if asked and (self._held or self.saw_numpy) and all(map(is_host, self._held)):
             warn(
@@ -118,7 +142,9 @@ class Placement:
 def _parse(device: Any, *, bare: bool = False) -> str:
     """Check a device from the caller. With `bare`, a kind alone stays so, and means any index."""
     text = str(device)
-    if type(device).__module__.startswith("cupy"):
+    if type(device) is int:  # as torch takes it
+        text = f"cuda:{device}"
+    elif type(device).__module__.startswith("cupy"):
         text = f"cuda:{device.id}"
     known = kind_of(text) in ("cpu", *ACCELERATORS) or bool(BACKENDS.user)
     if not (known and DEVICE_NAME.fullmatch(text)):

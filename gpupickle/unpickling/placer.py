@@ -4,12 +4,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpupickle.arrays.devices import normalize
+from gpupickle.arrays.devices import is_host, normalize
 from gpupickle.arrays.lazy import LazyArray, LazyLibrary
 from gpupickle.arrays.library import NUMPY, Library
 from gpupickle.arrays.memory import address_of
 from gpupickle.errors import LoadError
-from gpupickle.format.strides import Array, Layout, check_bounds
+from gpupickle.format.index import Index, View
+from gpupickle.format.strides import Array, Layout, check_bounds, dtype_name
 from gpupickle.imports import is_importable
 from gpupickle.objects.recipes import DeviceValue, pick
 from gpupickle.objects.stand_ins import construct, is_stand_in, stand_in
@@ -41,7 +42,9 @@ class ArrayPlacer:
         self._imports = options.imports
         self._names = names
         self._locations: dict[tuple[str, str], tuple[Library, str]] = {}
-        self.placement = Placement("auto" if options.imports is Imports.NONE else options.device)
+        self.placement = Placement(
+            "auto" if options.imports is Imports.NONE else options.device, options.saved_on
+        )
 
     def locate(self, name: str, device: str) -> tuple[Library, str]:
         """The library and the device for an array that library `name` had on `device`."""
@@ -49,9 +52,40 @@ class ArrayPlacer:
             self._locations[name, device] = self._locate(name, normalize(device))
         return self._locations[name, device]
 
-    def block(self, data: Array | LazyArray, library: str, device: str) -> Block:
+    def locate_all(self, index: Index) -> list[tuple[Library, str]]:
+        """Locate each payload of a file of ours.
+
+        If a GPU cannot hold one of the arrays, all go to the CPU, so that the model still runs.
+        A mere scalar goes there alone, since it mixes with the arrays of any device.
+        """
+        is_first = not self._locations
+        places = [self.locate(library, device) for _, library, device in index.payloads]
+        if all(is_host(target) for _, target in set(places)):
+            return places
+        for view in (entry for entry in index.entries if isinstance(entry, View)):
+            library, device = places[view.payload][0], index.payloads[view.payload].device
+            if self._holds(library, device, view.layout.dtype):
+                continue
+            if view.layout.shape and is_first:
+                self._locations.clear()
+                self.placement.avoid_unfit()
+                return self.locate_all(index)
+            places[view.payload] = library, "cpu"
+        return places
+
+    def _holds(self, library: Library, device: str, dtype: str) -> bool:
+        is_placed = library is not NUMPY and self._imports is not Imports.NONE
+        return not is_placed or self.placement.holds(normalize(device), library, dtype)
+
+    def block(
+        self, data: Array | LazyArray, library: str, device: str, dtype: str = "uint8"
+    ) -> Block:
         """Place some bytes, a one-dimensional uint8 array, which the block may keep."""
         found, target = self.locate(library, device)
+        return self.fill(data, found, target if self._holds(found, device, dtype) else "cpu")
+
+    def fill(self, data: Array | LazyArray, found: Library, target: str) -> Block:
+        """Make a block of some bytes, on a device that has been chosen."""
         if isinstance(data, LazyArray):
             return Block(found, data, target, data.nbytes)
         if found.streams_to(target):
@@ -72,7 +106,7 @@ class ArrayPlacer:
         order: Any = "F" if host.flags.fnc else "C"
         host = np.asarray(host, host.dtype.newbyteorder("="), order)
         data = host.reshape(-1, order=order).view(np.uint8)
-        return self.block(data, library, device).view(Layout.of(host))
+        return self.block(data, library, device, dtype_name(host.dtype)).view(Layout.of(host))
 
     def bind(self, value: DeviceValue) -> Any:
         """What a `DeviceValue` is in this load. An inert load keeps a stand-in for it."""

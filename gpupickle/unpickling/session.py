@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import itertools
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
@@ -35,6 +36,17 @@ def current_session() -> "Session":
     if session is None:
         raise LoadError("this function works only while gpupickle is loading a file")
     return session
+
+
+@contextlib.contextmanager
+def as_failure_to_adapt() -> Iterator[None]:
+    """Turn an error in the steps that follow unpickling into a `LoadError`."""
+    try:
+        yield
+    except (GPUPickleError, MemoryError):
+        raise
+    except Exception as error:
+        raise LoadError(f"it was read, but making it work here failed: {error!r}") from error
 
 
 @dataclass
@@ -73,7 +85,7 @@ class Session:
         self.memo: dict[int, Any] = {}  # as the last pickle of the file left it
         self._loops: list[_Loop] = []  # those that are running, outermost first
         self._locals: dict[type, Any] = {}
-        self._later: list[Callable[[], object]] = []
+        self._later: deque[Callable[[], object]] = deque()
         self._depth = 0
 
     def __enter__(self) -> "Session":
@@ -83,7 +95,7 @@ class Session:
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         try:
             if error is None and not self.names.will_fail:
-                self._catch_up()
+                self.catch_up()
             if self.names.will_fail and (error is None or isinstance(error, Exception)):
                 raise self.names.error() from None
             if error is None:
@@ -93,14 +105,11 @@ class Session:
             for held in self._later, self._locals, self.names.callable:
                 held.clear()
 
-    def _catch_up(self) -> None:
-        try:
-            for action in self._later:  # which may put off more
-                action()
-        except (GPUPickleError, MemoryError):
-            raise
-        except Exception as error:
-            raise LoadError(f"it was read, but making it work here failed: {error!r}") from error
+    def catch_up(self) -> None:
+        """Do what has been put off so far."""
+        with as_failure_to_adapt():
+            while self._later:
+                self._later.popleft()()
 
     @property
     def runs_code(self) -> bool:

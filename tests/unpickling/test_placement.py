@@ -37,6 +37,8 @@ def reopen(data, warning=None, **options):
         ("two_gpus", {}, "cuda:0", "cuda:1"),
         ("two_gpus", {"device": "same"}, "cuda:0", "cuda:1"),
         ("two_gpus", {"device": "cpu"}, "cpu", "cpu"),
+        ("two_gpus", {"device": None}, "cuda:0", "cuda:1"),
+        ("two_gpus", {"device": 1}, "cuda:1", "cuda:1"),
         ("two_gpus", {"device": "cuda:1"}, "cuda:1", "cuda:1"),
         ("two_gpus", {"device": torch.device("cuda")}, "cuda:0", "cuda:0"),
         ("two_gpus", {"device": {"cuda:1": "cpu"}}, "cuda:0", "cpu"),
@@ -100,7 +102,7 @@ def test_the_environment_replaces_only_the_default(two_gpus, checkpoint):
     assert two_gpus(load) == ("cpu", "cuda:1")
 
 
-@pytest.mark.parametrize("device", ["gpu", "cuda:x", 0, {"cuda:0": "banana"}])
+@pytest.mark.parametrize("device", ["gpu", "cuda:x", -1, {"cuda:0": "banana"}])
 def test_an_unknown_device_lists_those_present(two_gpus, device):
     def load():
         with pytest.raises(gpupickle.DeviceError, match="present are: cpu, cuda:0, cuda:1"):

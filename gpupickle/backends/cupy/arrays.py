@@ -153,7 +153,6 @@ class HostDevice(str):
         return str, ("cpu",)
 
 
-@TYPE_RULES.add("reduce", "cupy.cuda.device.Device")
 @TYPE_RULES.add("as_device_value", "cupy.cuda.device.Device")
 def reduce_device(device: Any) -> DeviceValue:
     return DeviceValue("cpu", "cupy.device", f"cuda:{device.id}")

@@ -1,11 +1,14 @@
 """PyTorch."""
 
+from gpupickle.backends import accelerate  # which has rules for every module
 from gpupickle.backends.torch import (
     files,
     modules,
     patches,
     rebuilding,
+    script,
     sharding,
+    special_modules,
     storage,
     tensors,
     upgrades,
@@ -13,11 +16,14 @@ from gpupickle.backends.torch import (
 )
 
 __all__ = [
+    "accelerate",
     "files",
     "modules",
     "patches",
     "rebuilding",
+    "script",
     "sharding",
+    "special_modules",
     "storage",
     "tensors",
     "upgrades",

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from gpupickle.backends.torch import rebuilding
-from gpupickle.errors import DamagedFileError, LoadError
+from gpupickle.backends.torch.script import load_script
+from gpupickle.errors import DamagedFileError
 from gpupickle.files.source import Source
 from gpupickle.loading.archives import torch_folder
 from gpupickle.loading.array_files import read_bytes
@@ -35,12 +36,9 @@ def _text(value: Any) -> str:
 
 
 def read_zip(archive: Zip, session: Session) -> Any:
-    folder = torch_folder(archive.names)
+    folder = torch_folder(archive.names) or ""
     if f"{folder}constants.pkl" in archive.names:
-        raise LoadError(
-            "it is a TorchScript archive, not a pickle: "
-            'open it with torch.jit.load(path, map_location="cpu")'
-        )
+        return load_script(archive, folder, session)
     order = f"{folder}byteorder"
     swapped = order in archive.names and archive.open(order).head() == b"big"
     made: dict[Any, Any] = {}

@@ -2,16 +2,19 @@
 
 from typing import Any
 
-from gpupickle.arrays.devices import ACCELERATORS, is_host, kind_of
+from gpupickle.arrays.devices import ACCELERATORS, kind_of
 from gpupickle.backends.torch.storage import import_torch, record_of
+from gpupickle.errors import SaveError
 from gpupickle.objects.markers import is_optimizer_state
 from gpupickle.objects.recipes import DeviceValue, first
 from gpupickle.objects.stand_ins import ARGS
 from gpupickle.registry import NAME_RULES, TYPE_RULES, Path, ReplaceWith, State
+from gpupickle.unpickling.follow import set_field
 from gpupickle.unpickling.session import current_session
 
 _DATA_PARALLEL = "torch.nn.parallel.data_parallel.DataParallel"
 _DISTRIBUTED = "torch.nn.parallel.distributed.DistributedDataParallel"
+_FULL_GPUS = ("cuda", "xpu")  # MPS has neither device ids nor graphs to capture
 _COMPILED = "torch._dynamo.eval_frame.OptimizedModule"
 
 
@@ -47,16 +50,16 @@ def parallel_devices(state: State) -> dict[Path, DeviceValue]:
     }
 
 
-def _index(kind: str, index: int) -> int | None:
+def _gpu_index(kind: str, index: int) -> int | None:
     target = current_session().placer.follow(f"{kind}:{index}", "torch")
-    return None if is_host(target) else int(target.partition(":")[2])
+    return int(target.partition(":")[2]) if kind_of(target) in _FULL_GPUS else None
 
 
 @NAME_RULES.add("bind", "torch.device_ids")
 def bind_device_ids(on_host: list[int], source: str, ids: list[int]) -> list[int]:
-    if _index(kind_of(source), ids[0]) is None:
+    if _gpu_index(kind_of(source), ids[0]) is None:
         return on_host
-    mapped = dict.fromkeys(_index(kind_of(source), index) for index in ids)
+    mapped = dict.fromkeys(_gpu_index(kind_of(source), index) for index in ids)
     return [index for index in mapped if index is not None]
 
 
@@ -65,8 +68,8 @@ def bind_output_device(on_host: None, source: str, index: int | None) -> int | N
     kind, _, first_id = source.partition(":")
     if index is None or index < 0:  # -1 gathers on the CPU
         return index
-    target = _index(kind, index)
-    return _index(kind, int(first_id)) if target is None else target
+    target = _gpu_index(kind, index)
+    return _gpu_index(kind, int(first_id)) if target is None else target
 
 
 @TYPE_RULES.add("reduce", _DISTRIBUTED)
@@ -102,7 +105,16 @@ def _device_of(params: list[Any]) -> str:
 
 @NAME_RULES.add("bind", "torch.capturable")
 def bind_capturable(on_host: bool, device: str, extra: None) -> bool:
-    return not is_host(current_session().placer.follow(device, "torch"))
+    return kind_of(current_session().placer.follow(device, "torch")) in _FULL_GPUS
+
+
+@TYPE_RULES.add("after_load", "builtins.dict")
+def follow_capturable(state: State) -> None:
+    """Give an optimizer's ``state_dict()`` the rule of the optimizer itself."""
+    placer = current_session().placer
+    if type(state) is dict and "param_groups" in state and placer.placement.has_moved:
+        for path, value in capturable_fields(state).items():
+            set_field(state, path, placer.bind(value))
 
 
 @TYPE_RULES.add("edit_state", "torch.nn.modules.rnn.RNNBase")
@@ -121,3 +133,17 @@ def edit_rnn(rnn: Any, state: dict[str, Any]) -> dict[str, Any]:
         whole = record_of(weights[0].detach().new_empty(0).set_(storage))._replace(array=None)
         state["_flat_weights_names"] = first(state["_flat_weights_names"], whole)
     return state
+
+
+@TYPE_RULES.add("edit_state", "torch.nn.modules.batchnorm.SyncBatchNorm")
+def drop_process_group(norm: Any, state: State) -> State:
+    """Save a layer for the default group. A group of its own means nothing to another process."""
+    return {**state, "process_group": None}
+
+
+@TYPE_RULES.add("reduce", "torch.export.exported_program.ExportedProgram")
+def refuse_exported(program: Any) -> Any:
+    raise SaveError(
+        "an ExportedProgram does not survive pickling. Save it with torch.export.save, "
+        "or dump the model that it was exported from"
+    )

@@ -77,7 +77,9 @@ def dtype_of(kind: Any) -> StorageType:
 
 def place(data: Array | LazyArray, kind: StorageType, location: str) -> Any:
     """A storage of these bytes, on the device that the placement rules give for `location`."""
-    return _storage(current_session().placer.block(data, "torch", location), kind, 0, data.nbytes)
+    return _storage(
+        current_session().placer.block(data, "torch", location, kind.dtype), kind, 0, data.nbytes
+    )
 
 
 def _from_list(name: str, values: Any = ()) -> Any:

@@ -121,6 +121,9 @@ class Torch(Library):
             for index in range(module.device_count())  # type: ignore[union-attr]
         ]
 
+    def supports(self, device: str, dtype: str) -> bool:
+        return kind_of(device) != "mps" or dtype not in ("float64", "complex128")
+
     def streams_to(self, device: str) -> bool:
         return device != "cpu"
 

@@ -99,7 +99,6 @@ def reduce_storage(storage: Any) -> Any:
     return Name("torch", "Tensor.storage" if typed else "Tensor.untyped_storage"), (tensor,)
 
 
-@TYPE_RULES.add("reduce", "torch.device")
 @TYPE_RULES.add("as_device_value", "torch.device")
 def reduce_device(device: Any) -> Any:
     if device.type != "cpu" and device.type not in ACCELERATORS:

@@ -1,0 +1,49 @@
+"""The last step of a load: fit what it made to this machine, and warn of what cannot be fitted."""
+
+import sys
+from typing import Any
+
+from gpupickle.arrays.devices import kind_of
+from gpupickle.errors import warn
+from gpupickle.objects.attributes import ATOMS
+from gpupickle.objects.markers import RuleFinder
+from gpupickle.objects.settings import Place, gpu_named_by, places
+from gpupickle.objects.stand_ins import is_stand_in
+from gpupickle.registry import DEVICE_LIBRARIES, present_devices
+from gpupickle.unpickling.session import Session, as_failure_to_adapt
+
+_MOST_SHOWN = 3
+
+
+def adapt(root: Any, session: Session, *, warns: bool = False) -> Any:
+    """Settle the last device fields, run the backends' `after_load` rules, and return the root."""
+    if session.names.will_fail:
+        return root
+    session.catch_up()
+    root = session.follower.finish(root)
+    rule_of, settings = session.local(RuleFinder), []
+    with as_failure_to_adapt():
+        for place in places(root):
+            if type(place.value) in ATOMS:
+                if gpu_named_by(place):
+                    settings.append(place)
+            elif not is_stand_in(place.value):
+                for step in rule_of(place.value).after_load:
+                    step(place.value)
+    if warns and settings:
+        _warn_of_absent_gpus(settings)
+    return root
+
+
+def _warn_of_absent_gpus(settings: list[Place]) -> None:
+    """Issue one warning if a model's own code is likely to ask for a GPU that is not here."""
+    present = present_devices([name for name in DEVICE_LIBRARIES if name in sys.modules])
+    present += map(kind_of, list(present))
+    absent = [f"{p.path} = {p.value!a}" for p in settings if gpu_named_by(p) not in present]
+    if absent:
+        more = f", and {len(absent) - _MOST_SHOWN} more" if absent[_MOST_SHOWN:] else ""
+        warn(
+            f"the model keeps a setting that names a GPU which is not here: "
+            f"{', '.join(absent[:_MOST_SHOWN])}{more}. If it then fails, load it with "
+            "redirect=True, or call it inside gpupickle.redirect()"
+        )
