@@ -25,6 +25,7 @@ _BACKEND_OF = {
     **dict.fromkeys(("numpy", "ml_dtypes"), "numpy"),
     **dict.fromkeys(("torch", "torch_utils"), "torch"),
     **dict.fromkeys(("cupy", "cupyx"), "cupy"),
+    **dict.fromkeys(("lightning", "pytorch_lightning", "lightning_fabric"), "lightning"),
     **dict.fromkeys(("jax", "jaxlib"), "jax"),
     **dict.fromkeys(("keras", "tf_keras", "tensorflow"), "keras"),
     **dict.fromkeys(("theano", "lasagne", "nolearn", "pygpu"), "theano"),
@@ -129,6 +130,7 @@ class Backend(NamedTuple):
     resolve: Callable[[str, str], Any] | None = None  # (module, qualname) -> it, or NotImplemented
     readers: Mapping[str, Callable[..., Any]] = {}  # of its own kinds of file, by their names
     patch: Callable[[Any], None] | None = None  # (patcher) -> None, for `portable()`
+    patch_load: Callable[[Any], None] = lambda _: None  # the same, for calls within a load
     redirect: Callable[[Any], None] | None = None  # the same, for `redirect()`
 
 

@@ -105,6 +105,8 @@ def use(definition: Definition) -> Any:
     if type(definition) is not Definition:
         raise LoadError(f"expected stored code, not {type(definition).__name__}")
     session = definition._session
+    if session is active_session():
+        session.watch_for_torch(definition._value)
     if not definition._problem or session is not active_session():
         return definition._get()
     module, qualname = definition._args[:2]

@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import functools
+import io
 import types
 import typing
 
@@ -10,6 +11,8 @@ import pydantic
 import torch
 
 import gpupickle
+from tests import models
+from tests.support.savers import torch_saved
 
 
 class Pydantic(pydantic.BaseModel, frozen=True):
@@ -98,3 +101,30 @@ class Holder:
 
 class PortableHolder(gpupickle.PortableNet, Holder):
     pass
+
+
+class Blobbed(torch.nn.Module):
+    """Keeps its weights in the bytes of ``torch.save``, as many a wrapper does."""
+
+    def __init__(self, device):
+        super().__init__()
+        self.device, self.line = device, models.MLP().to(device)
+
+    def forward(self, x):
+        return self.line(x.to(self.device))
+
+    def __getstate__(self):
+        return {"device": self.device, "blob": torch_saved(self.line)}
+
+    def __setstate__(self, state):
+        super().__init__()
+        self.device = state["device"]
+        self.line = torch.load(io.BytesIO(state["blob"]), weights_only=False)
+
+
+class Model:
+    def __init__(self, **attributes):
+        vars(self).update(attributes)
+
+    def predict(self, x):
+        return x

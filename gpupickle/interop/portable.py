@@ -1,67 +1,77 @@
 """`portable()`: the placement rules, for save and load calls in other people's code.
 
-There are two layers. The functions of pickle, joblib and torch are wrapped, which gives them a
-view of the whole object. Beneath them, hooks in torch and CuPy catch the arrays of picklers
-that no wrapper can reach, such as a `pickle.load` that was imported by name before the block.
+There are two layers. The functions of pickle, cloudpickle, joblib and torch are wrapped, and do
+their work by `load` and `dump`. Beneath them, hooks in torch and CuPy catch the arrays of picklers
+that no wrapper can reach, such as a `pickle.dumps` that was imported by name before the block.
 """
 
 import contextlib
 import copyreg
+import functools
 import importlib
 import io
-import os
 import pickle
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
+
+import cloudpickle
 
 from gpupickle.arrays.devices import is_host
 from gpupickle.errors import SaveError
-from gpupickle.files.compression import CODECS, codec_of, decompressed
-from gpupickle.files.limits import Limits
-from gpupickle.files.open import is_path, open_source
-from gpupickle.files.source import Source
+from gpupickle.files.compression import CODECS
+from gpupickle.files.open import is_path
 from gpupickle.format.framing import begins_ours
 from gpupickle.imports import is_importable
-from gpupickle.loading import load
+from gpupickle.loading.detect import is_torch_legacy
+from gpupickle.loading.takeover import first_bytes, load_and_follow, load_instead
 from gpupickle.patching import Patcher
 from gpupickle.registry import BACKENDS, DEVICE_LIBRARIES, rule_for, user_classes
 from gpupickle.saving import write_graph
 from gpupickle.saving.pickler import Graph, Hooks, pickle_graph, preview_graph
-from gpupickle.unpickling.follow import follow_devices
 from gpupickle.unpickling.placement import AUTO, BLOCK_DEVICE, Placement
-from gpupickle.unpickling.session import Session, active_session
+from gpupickle.unpickling.session import TORCH_LOAD
 
 _EXTENSIONS = {"z": "zlib", "gz": "gzip", "bz2": "bz2", "xz": "xz", "lzma": "lzma", "lz4": "lz4"}
+# The callers whose results are to keep their devices. `load` opens what ``torch.save`` writes.
+_KEEP_DEVICES = ("copy", "multiprocessing.reduction", "torch.serialization")
 
 
 @contextlib.contextmanager
 def portable(device: Any = AUTO) -> Iterator[None]:
-    """Within this block, and on this thread, plain saves are device-free and plain loads placed.
+    """Within this block, and on this thread, plain loads work as `load` does, and saves as `dump`.
 
-    That covers ``pickle``, ``joblib`` and ``torch.load``. The file's libraries must be
-    installed, and torch's ``weights_only`` is never relaxed.
+    That covers ``pickle``, ``cloudpickle``, ``joblib``, ``torch.load`` and ``torch.jit.load``. The
+    file's libraries must be installed, and torch's ``weights_only`` is never relaxed.
 
     :param device: as for `load`. By default, that of the enclosing block.
     """
     Placement(device)  # to refuse a bad one now
-    with _PATCHER.block():
-        ambient = BLOCK_DEVICE.set(BLOCK_DEVICE.get() if device is AUTO else device)
+    with (
+        _PATCHER.block(),
+        TORCH_LOAD.block() if is_importable("torch") else contextlib.nullcontext(),
+    ):
+        token = BLOCK_DEVICE.set(BLOCK_DEVICE.get() if device is AUTO else device)
         try:
             yield
         finally:
-            BLOCK_DEVICE.reset(ambient)
+            BLOCK_DEVICE.reset(token)
 
 
 class _PicklingPatcher(Patcher):
-    def reduce(self, cls: type, reducer: Callable[[Any], Any]) -> None:
-        """Inside a block, have every pickler use `reducer` for `cls` and its subclasses."""
+    def reduce(
+        self, cls: type, reducer: Callable[[Any], Any], but_for: Container[str] = _KEEP_DEVICES
+    ) -> None:
+        """Inside a block, have picklers use `reducer` for `cls` and its subclasses.
+
+        `but_for` names the modules whose picklers are to do as ever.
+        """
         table = copyreg.dispatch_table
         earlier = table.get(cls)
 
         def reduce(obj: Any) -> Any:
-            copying = sys._getframe(1).f_globals.get("__name__") == "copy"  # which keeps devices
-            reduced = reducer(obj) if self.is_active() and not copying else None
+            caller = sys._getframe(1).f_globals.get("__name__", "")
+            reduced = reducer(obj) if self.is_active() and caller not in but_for else None
             if type(reduced) is tuple:
                 return reduced
             return earlier(obj) if earlier else obj.__reduce_ex__(2)
@@ -70,18 +80,15 @@ class _PicklingPatcher(Patcher):
         self.undo.callback(lambda: table.update({cls: earlier}) if earlier else table.pop(cls, 0))
         subclasses: list[type] = type.__subclasses__(cls)
         for subclass in subclasses:
-            self.reduce(subclass, reducer)
-
-    def wrap_loader(self, owner: Any, name: str) -> None:
-        """Make what names a device follow the arrays that a library's own loader gives."""
-        self.wrap(owner, name, _load_and_follow)
+            self.reduce(subclass, reducer, but_for)
 
 
-def _install(patcher: Any) -> None:
-    patcher.wrap(pickle, "load", _load)
-    patcher.wrap(pickle, "loads", _loads)
-    patcher.wrap(pickle, "dump", _dump)
-    patcher.wrap(pickle, "dumps", _dumps)
+def _install(patcher: _PicklingPatcher) -> None:
+    for module in pickle, cloudpickle:
+        patcher.wrap(module, "load", _load)
+        patcher.wrap(module, "loads", _loads)
+        patcher.wrap(module, "dump", functools.partial(_dump, module is cloudpickle))
+        patcher.wrap(module, "dumps", functools.partial(_dumps, module is cloudpickle))
     if is_importable("joblib"):
         patcher.wrap(importlib.import_module("joblib"), "load", _joblib_load)
         patcher.wrap(importlib.import_module("joblib"), "dump", _joblib_dump)
@@ -89,7 +96,7 @@ def _install(patcher: Any) -> None:
         if (patch := BACKENDS.named(library).patch) and is_importable(library):
             patch(patcher)
     for cls, rule in user_classes().items():
-        patcher.reduce(cls, rule.reduce[0])
+        patcher.reduce(cls, rule.reduce[0], but_for=["copy"])
 
 
 _PATCHER = _PicklingPatcher(_install)
@@ -97,74 +104,49 @@ _PATCHER = _PicklingPatcher(_install)
 # Loading
 
 
-def _load_and_follow(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if active_session():  # a payload within a load that will see to the whole
-        return original(*args, **kwargs)
-    with Session() as session:
-        loaded = original(*args, **kwargs)
-        return (
-            follow_devices(loaded, session.placer) if session.placer.placement.has_moved else loaded
-        )
-
-
-def _is_ours(file: Any) -> bool:
-    """Whether `dump` wrote a file, as far as can be told without consuming any of it."""
-    if not is_path(file) and not getattr(file, "seekable", bool)():
-        return begins_ours(getattr(file, "peek", lambda _: b"")(64))
-    if is_path(file) and not os.path.isfile(file):  # a FIFO gives its bytes only once
-        return False
-    start = None if is_path(file) else file.tell()
-    try:
-        with open_source(file) as source:
-            if codec := codec_of(source.head()):
-                source = decompressed(codec, source, Limits().decompressed)
-            return begins_ours(source.head())
-    except Exception:  # the original loader will say what is wrong
-        return False
-    finally:
-        if start is not None:
-            file.seek(start)
-
-
 def _load(original: Callable[..., Any], file: Any, **options: Any) -> Any:
-    ours = not is_path(file) and _is_ours(file)
-    return load(file) if ours else _load_and_follow(original, file, **options)
+    # Whoever asks pickle for the start of torch's legacy stream is reading the rest by hand.
+    if not hasattr(file, "readline") or is_torch_legacy(first_bytes(file)):
+        return original(file, **options)
+    if options.keys() - {"encoding"}:
+        return load_and_follow(lambda _: original(file, **options))
+    return load_instead(file, **options)
 
 
 def _loads(original: Callable[..., Any], data: Any, /, **options: Any) -> Any:
-    if isinstance(data, bytes | bytearray | memoryview) and begins_ours(bytes(data[:64])):
-        return load(Source.of(data).file)
-    return _load_and_follow(original, data, **options)
+    if not isinstance(data, bytes | bytearray | memoryview):
+        return original(data, **options)
+    return _load(lambda _, **kept: original(data, **kept), io.BytesIO(data), **options)
 
 
 def _joblib_load(original: Any, filename: Any, mmap_mode: Any = None, **options: Any) -> Any:
-    if _is_ours(filename):
-        return load(filename, mmap=bool(mmap_mode))
-    return _load_and_follow(original, filename, mmap_mode, **options)
+    if mmap_mode and not begins_ours(first_bytes(filename)):  # only joblib can map its arrays
+        return load_and_follow(lambda _: original(filename, mmap_mode, **options))
+    return load_instead(filename, mmap=bool(mmap_mode))
 
 
 # Saving
 
 
-def _graph_if_bound(obj: Any) -> Graph | None:
+def _graph_if_bound(obj: Any, by_value: bool = False) -> Graph | None:
     """Pickle an object that is bound to a device. Any other is left to the original function."""
     with contextlib.suppress(SaveError):
         preview = preview_graph(obj)
         is_registered = any(rule_for(cls).is_users for cls in preview.classes)
         if is_registered or not all(map(is_host, preview.devices)):
-            return pickle_graph(obj, Hooks(by_value=False))
+            return pickle_graph(obj, Hooks(by_value=by_value))
     return None
 
 
-def _dump(original: Any, obj: Any, file: Any, *args: Any, **options: Any) -> None:
-    if graph := _graph_if_bound(obj):
+def _dump(by_value: bool, original: Any, obj: Any, file: Any, *args: Any, **options: Any) -> None:
+    if graph := _graph_if_bound(obj, by_value):
         write_graph(graph, file)
     else:
         original(obj, file, *args, **options)
 
 
-def _dumps(original: Any, obj: Any, *args: Any, **options: Any) -> Any:
-    if not (graph := _graph_if_bound(obj)):
+def _dumps(by_value: bool, original: Any, obj: Any, *args: Any, **options: Any) -> Any:
+    if not (graph := _graph_if_bound(obj, by_value)):
         return original(obj, *args, **options)
     write_graph(graph, buffer := io.BytesIO())
     return buffer.getvalue()

@@ -149,7 +149,7 @@ def load_source(
                     f"{source.name} holds more after its first object; to get each in turn, "
                     "open it and call load on the file object until EOFError"
                 )
-            return adapt(obj, session, warns=outer is None)
+            return adapt(obj, session, outer)
     except OutOfMemoryError as error:
         cause: BaseException | None = error
         while cause is not None:  # the frames that were building the object still hold it

@@ -43,7 +43,7 @@ def _archive(kind: str) -> Callable[[Source, Session], Any]:
     )
 
 
-def _is_torch_legacy(head: bytes) -> bool:
+def is_torch_legacy(head: bytes) -> bool:
     magic = 0x1950A86A20F9469CFC6C
     pickled = b"\x8a\x0a" + magic.to_bytes(10, "little") + b".", b"L%dL\n." % magic
     return any(each in head[:28] for each in pickled)
@@ -66,7 +66,7 @@ _KINDS = (
     FileKind("Keras pickle", hdf5.is_keras_pickle, hdf5.read_keras),
     FileKind(
         "torch legacy",
-        _is_torch_legacy,
+        is_torch_legacy,
         _read_torch_legacy,
     ),
     FileKind("pickle", pickles.is_pickle, pickles.read_pickle),

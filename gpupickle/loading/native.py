@@ -145,7 +145,11 @@ def run_graph(
             return array(entry)
         if isinstance(entry, Global):
             return names.find_class(*entry)
-        return DeviceText(entry) if session.is_inert else placer.placement.of_text(entry) or entry
+        if session.is_inert:
+            return DeviceText(entry)
+        if (target := placer.placement.of_text(entry)) is None:
+            session.follower.unsettled.append(entry)
+        return target or entry
 
     def pick(fields: tuple[Any, ...], _: int) -> Any:
         return placer.bind(DeviceValue(*fields))

@@ -1,5 +1,6 @@
 """Recipes: what a reducer may return in place of a value, to say how it is made on loading."""
 
+import operator
 from typing import Any, NamedTuple
 
 
@@ -63,3 +64,23 @@ class DeviceText(str):
     """A string in a device attribute. It follows the arrays if its kind of device held one."""
 
     __slots__ = ()
+
+
+_REMEMBERED = "gpupickle: saved from a device"
+
+
+def remembered(on_host: Any, kind: str, device: str) -> tuple[Any, ...]:
+    """A reduce tuple for any pickler, which loads as `on_host` everywhere but in `load`.
+
+    `kind` is that of a `DeviceValue`, or for an array, its library.
+    """
+    return operator.getitem, ((on_host, _REMEMBERED, kind, device), 0)
+
+
+def is_remembered(fields: Any) -> bool:
+    return (
+        type(fields) is tuple
+        and len(fields) == 4
+        and type(fields[1]) is str
+        and fields[1] == _REMEMBERED
+    )

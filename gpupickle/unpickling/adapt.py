@@ -15,8 +15,11 @@ from gpupickle.unpickling.session import Session, as_failure_to_adapt
 _MOST_SHOWN = 3
 
 
-def adapt(root: Any, session: Session, *, warns: bool = False) -> Any:
-    """Settle the last device fields, run the backends' `after_load` rules, and return the root."""
+def adapt(root: Any, session: Session, outer: Session | None = None) -> Any:
+    """Settle the last device fields, run the backends' `after_load` rules, and return the root.
+
+    `outer` is the load that this one is nested in, which has the last word on the whole.
+    """
     if session.names.will_fail:
         return root
     session.catch_up()
@@ -30,7 +33,9 @@ def adapt(root: Any, session: Session, *, warns: bool = False) -> Any:
             elif not is_stand_in(place.value):
                 for step in rule_of(place.value).after_load:
                     step(place.value)
-    if warns and settings:
+    if outer:
+        outer.placer.placement.learn_from(session.placer.placement)
+    elif settings:
         _warn_of_absent_gpus(settings)
     return root
 

@@ -32,6 +32,9 @@ class DeviceFollower:
     def __init__(self, placer: ArrayPlacer, is_inert: bool) -> None:
         self._placer = placer
         self._is_inert = is_inert
+        # The marked strings of a file of ours whose kind of device held no array in it. Arrays
+        # may yet turn up there, in a blob that a `__setstate__` loads.
+        self.unsettled: list[str] = []
         self._given: dict[int, tuple[Any, list[str]]] = {}  # by id: an object, and its strings
 
     def before_state(self, obj: Any, state: Any, rules: FieldRules) -> None:
@@ -55,8 +58,10 @@ class DeviceFollower:
     def finish(self, root: Any) -> Any:
         """Rewrite the attributes that still hold a noted string, and return the root."""
         given, self._given = self._given, {}
-        if not self._placer.placement.has_moved:
-            return root
+        if texts := [text for text in self.unsettled if self._placer.placement.of_text(text)]:
+            for obj in holders([root], _parts, lambda *_: False)[0].values():
+                self.note(obj, texts)
+            given, self._given, self.unsettled = {**self._given, **given}, {}, []
         others = {key: _follow(obj, self._placer, (), texts) for key, (obj, texts) in given.items()}
         return _replaced(root, {key: new for key, new in others.items() if new})
 

@@ -7,6 +7,7 @@ was when it failed. This one can, at the cost of being Python.
 import _compat_pickle
 import copyreg
 import itertools
+import operator
 import pickle
 import struct
 from collections import OrderedDict
@@ -16,6 +17,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from gpupickle.arrays.lazy import LazyArray
 from gpupickle.arrays.library import KeyArray
 from gpupickle.errors import DamagedFileError, GPUPickleError, LoadError, TooLargeError, warn
 from gpupickle.files.source import Source
@@ -23,6 +25,7 @@ from gpupickle.format.index import Index
 from gpupickle.imports import dotted_name, name_of_code
 from gpupickle.objects import stand_ins
 from gpupickle.objects.markers import RuleFinder
+from gpupickle.objects.recipes import DeviceValue, is_remembered
 from gpupickle.objects.stand_ins import ENTRIES, ITEMS, Missing, StandIn, is_stand_in
 from gpupickle.registry import NAME_RULES, Placeholder, ReplaceWith, TypeRule
 from gpupickle.unpickling import bytecode_version
@@ -111,6 +114,8 @@ class OpcodeLoop(_PythonUnpickler):  # type: ignore[misc]
         return self._attempt("fetching a stored object", self._persistent_load, pid)
 
     def call(self, function: Any, args: tuple[Any, ...]) -> Any:
+        if function is operator.getitem and args and is_remembered(args[0]):
+            return self._recall(*args[0])
         if isinstance(function, type):
             function = NAME_RULES.named(dotted_name(function)).call or function
         if is_stand_in(function):
@@ -129,6 +134,13 @@ class OpcodeLoop(_PythonUnpickler):  # type: ignore[misc]
         elif isinstance(made, tuple) and args and type(made) is args[0]:  # as protocol 0 makes one
             self._note(made, made)
         return made
+
+    def _recall(self, on_host: Any, _: str, kind: str, device: str) -> Any:
+        """Place a value that `portable()` saved for the CPU, with a note of where it had been."""
+        placer = self.session.placer
+        if isinstance(on_host, np.ndarray | LazyArray):
+            return placer.array(on_host, kind, device)
+        return placer.bind(DeviceValue(on_host, kind, device))
 
     def _note(self, obj: Any, values: Iterable[Any]) -> None:
         if not self._is_ours:

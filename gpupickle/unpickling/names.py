@@ -2,6 +2,7 @@
 
 import sys
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from gpupickle.errors import MissingCodeError
@@ -24,6 +25,7 @@ class Names:
         self._is_inert = options.imports is Imports.NONE
         self.trust = Trust(options.trusted) if options.imports is Imports.ALLOWED else None
         self.resolved: dict[tuple[str, str], Any] = {}
+        self.on_import: Callable[[Any], object] = id  # told of each class or function
         self.needed: set[tuple[str, str]] = set()  # those for which we have no replacement
         self.missing: dict[str, str] = {}  # each dotted name that was not to be had, and why
         self.callable: dict[int, tuple[str, Any]] = {}  # by id: what may be called, and its name
@@ -67,7 +69,8 @@ class Names:
                 self.trust.refused.setdefault(name, "")
         elif not self._is_inert:
             try:
-                return import_name(module, qualname)
+                self.on_import(found := import_name(module, qualname))
+                return found
             except (ImportError, AttributeError) as error:
                 is_absent = isinstance(error, ModuleNotFoundError | AttributeError)
                 self.note_missing(name, "" if is_absent else repr(error))

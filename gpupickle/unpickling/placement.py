@@ -62,6 +62,10 @@ class Placement:
         self._unfit[target] = dtype
         return False
 
+    def learn_from(self, nested: "Placement") -> None:
+        """Count the devices that held the arrays of a nested load as having held this one's."""
+        self._held = {**nested._held, **self._held}
+
     def avoid_unfit(self) -> None:
         """Decide anew, without the GPUs that lack a dtype. Nothing may have been placed yet."""
         self._targets.clear()

@@ -3,13 +3,18 @@
 import contextlib
 import contextvars
 import itertools
+import sys
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from types import FunctionType
 from typing import Any, Protocol, TypeVar
 
 from gpupickle.errors import GPUPickleError, LoadError
 from gpupickle.files.source import Source
+from gpupickle.imports import is_importable
+from gpupickle.patching import Patcher
+from gpupickle.registry import BACKENDS
 from gpupickle.unpickling.follow import DeviceFollower
 from gpupickle.unpickling.names import Names
 from gpupickle.unpickling.options import Imports, LoadOptions
@@ -18,6 +23,9 @@ from gpupickle.unpickling.placer import ArrayPlacer
 T = TypeVar("T")
 
 _ACTIVE: contextvars.ContextVar["Session | None"] = contextvars.ContextVar("load", default=None)
+
+# Makes ``torch.load`` give what `load` gives. torch must be importable.
+TORCH_LOAD = Patcher(lambda patcher: BACKENDS.named("torch").patch_load(patcher))
 
 
 def active_session() -> "Session | None":
@@ -87,9 +95,12 @@ class Session:
         self._locals: dict[type, Any] = {}
         self._later: deque[Callable[[], object]] = deque()
         self._depth = 0
+        self._patches: contextlib.ExitStack | None = None
 
     def __enter__(self) -> "Session":
         self._token = _ACTIVE.set(self)
+        self.names.on_import = self.watch_for_torch
+        self.watch_for_torch()
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
@@ -101,9 +112,24 @@ class Session:
             if error is None:
                 self.placer.placement.conclude()
         finally:
+            if self._patches:
+                self._patches.close()
+            self._patches, self.names.on_import = None, id
             _ACTIVE.reset(self._token)
             for held in self._later, self._locals, self.names.callable:
                 held.clear()
+
+    def watch_for_torch(self, code: Any = None) -> None:
+        """Take over the file's own calls of ``torch.load``, once there can be any.
+
+        That is when torch has been imported, or when a class's `__setstate__` would import it.
+        """
+        if self._patches is None and self.runs_code:
+            setstate = getattr(code, "__setstate__", None) if isinstance(code, type) else code
+            names = setstate.__code__.co_names if type(setstate) is FunctionType else ()
+            if sys.modules.get("torch") or ("torch" in names and is_importable("torch")):
+                self._patches = contextlib.ExitStack()
+                self._patches.enter_context(TORCH_LOAD.block())
 
     def catch_up(self) -> None:
         """Do what has been put off so far."""

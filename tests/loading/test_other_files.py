@@ -166,10 +166,7 @@ def test_what_is_not_a_model_is_named(data, message):
         gpupickle.loads(data)
 
 
-def test_torchscript_and_keras_files_say_what_opens_them():
-    script = written(torch.jit.save)(torch.jit.trace(models.MLP(), models.FEATURES))
-    with pytest.raises(gpupickle.LoadError, match=r"TorchScript.*torch\.jit\.load"):
-        gpupickle.loads(script)
+def test_a_keras_file_says_what_opens_it():
     with pytest.raises(gpupickle.LoadError, match=r"gpupickle\.keras\.load_model"):
         gpupickle.load(DATA / "keras" / "k224_mlp.h5")
 

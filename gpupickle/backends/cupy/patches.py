@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from gpupickle.backends.cupy.arrays import record_of
+from gpupickle.backends.cupy.arrays import record_of, reduce_device
+from gpupickle.objects.recipes import remembered
 from gpupickle.registry import BACKENDS
 from gpupickle.unpickling.session import running_or_new
 
@@ -22,5 +23,10 @@ def patch(patcher: Any) -> None:
 
     cupy = importlib.import_module("cupy")
     patcher.wrap(sys.modules["cupy._core.core"], "array", rebuild)
-    patcher.reduce(cupy.ndarray, lambda array: (np.asarray, (record_of(array).to_numpy(),)))
-    patcher.reduce(cupy.cuda.Device, lambda device: (str, ("cpu",)))
+    patcher.reduce(cupy.ndarray, _reduce_array)
+    patcher.reduce(cupy.cuda.device.Device, lambda device: remembered(*reduce_device(device)[:3]))
+
+
+def _reduce_array(array: Any) -> tuple[Any, ...]:
+    record = record_of(array)
+    return remembered(record.to_numpy(), record.library, record.device)

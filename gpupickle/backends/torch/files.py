@@ -38,7 +38,7 @@ def _text(value: Any) -> str:
 def read_zip(archive: Zip, session: Session) -> Any:
     folder = torch_folder(archive.names) or ""
     if f"{folder}constants.pkl" in archive.names:
-        return load_script(archive, folder, session)
+        return load_script(archive, session)
     order = f"{folder}byteorder"
     swapped = order in archive.names and archive.open(order).head() == b"big"
     made: dict[Any, Any] = {}

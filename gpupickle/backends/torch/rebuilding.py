@@ -11,6 +11,7 @@ import numpy as np
 from gpupickle.arrays.devices import is_host
 from gpupickle.arrays.lazy import LazyArray
 from gpupickle.backends.python import set_attribute
+from gpupickle.backends.torch.locations import as_saved
 from gpupickle.backends.torch.storage import TORCH, import_torch
 from gpupickle.errors import LoadError
 from gpupickle.files.source import Source
@@ -131,7 +132,7 @@ def load_from_bytes(payload: Any) -> Any:
     session = current_session()
     payload, loaded = raw_bytes(session, payload), session.local(_Storages).by_payload
     if payload not in loaded:
-        loaded[payload], _ = detect.read(Source.of(payload), session)
+        loaded[payload], _ = detect.read(Source.of(as_saved(payload)), session)
     return loaded[payload]
 
 

@@ -5,12 +5,14 @@ It is code, which only torch can read. Like stored bytecode, it never runs in sa
 
 import copy
 import re
-from collections.abc import Iterable, Iterator
+import zipfile
+from collections.abc import Iterator
 from typing import Any
 
 from gpupickle.arrays.devices import normalize
 from gpupickle.backends.torch.storage import import_torch
 from gpupickle.errors import LoadError, MissingCodeError, UnsafeError
+from gpupickle.files.open import is_path
 from gpupickle.loading.members import Zip
 from gpupickle.objects.recipes import IGNORE, Call, Name
 from gpupickle.objects.stand_ins import ARGS, EFFECTS
@@ -24,13 +26,28 @@ _SAVED_DEVICE = re.compile(rb"X[\x04-\x09]\0\0\0((?:cuda|mps|xpu)(?::\d+)?)")  #
 NAME_RULES.add("guard", "torch.jit.load", "torch.jit._serialization.load")(lambda *args: False)
 
 
-def saved_gpus(pickles: Iterable[bytes]) -> list[str]:
-    """The GPUs that the pickles in an archive name."""
-    return [name.decode() for data in pickles for name in _SAVED_DEVICE.findall(data)]
+def gpus_in_archive(file: Any) -> list[str]:
+    """The GPUs that the tensors of an archive were on. An open file is left where it is."""
+    start = None if is_path(file) else file.tell()
+    try:
+        with zipfile.ZipFile(file) as archive:
+            names = [n for n in archive.namelist() if n.endswith(("/data.pkl", "/constants.pkl"))]
+            return [gpu.decode() for n in names for gpu in _SAVED_DEVICE.findall(archive.read(n))]
+    except (OSError, zipfile.BadZipFile):  # torch will say what is wrong
+        return []
+    finally:
+        if start is not None:
+            file.seek(start)
 
 
-def load_script(archive: Zip, folder: str, session: Session) -> Any:
-    """Have torch load an archive. It can only leave all tensors be, or put all on one device."""
+def one_target(saved: list[str], session: Session) -> str | None:
+    """Where all tensors are to go, or None if they stay. torch can do no more than that."""
+    targets = {normalize(old): session.placer.locate("torch", old)[1] for old in saved}
+    return next((new for old, new in targets.items() if new != old), None)
+
+
+def load_script(archive: Zip, session: Session) -> Any:
+    """Have torch load an archive, by the placement rules."""
     if not session.runs_code:
         raise UnsafeError(
             "it is not safe: it is TorchScript, which is code. gpupickle.weights reads its arrays"
@@ -40,16 +57,13 @@ def load_script(archive: Zip, folder: str, session: Session) -> Any:
             "it is TorchScript, which needs torch: pip install torch. "
             "gpupickle.weights reads its arrays without"
         )
-    members = (archive.open(f"{folder}{name}.pkl") for name in ("data", "constants"))
-    saved = saved_gpus(member.read(member.size or 0) for member in members) or ["cpu"]
-    targets = [session.placer.locate("torch", device)[1] for device in saved]
-    moved = (new for old, new in zip(saved, targets, strict=True) if new != normalize(old))
     for name in archive.names:  # torch would not test their checksums
         archive.open(name)
     file = archive.whole.file
     file.seek(0)
+    target = one_target(gpus_in_archive(file) or ["cpu"], session)
     try:
-        return import_torch().jit.load(file, map_location=next(moved, None))
+        return import_torch().jit._serialization.load(file, map_location=target)
     except RuntimeError as error:
         raise LoadError(f"torch cannot load this TorchScript archive: {error}") from error
 

@@ -1,0 +1,54 @@
+"""A script's own `device` follows the arrays, wherever stored code has it."""
+
+import pickle
+
+import pytest
+import torch
+
+import gpupickle
+from tests.support.workers import script
+
+PROGRAM = """
+import cloudpickle, gpupickle, torch
+device, DEVICE, label = "cuda", "cuda:0", "cuda"
+
+def make(device):
+    return lambda x: x.to(device)
+
+class Net(torch.nn.Module):
+    out_device, name = "cuda", "cuda"
+    def __init__(self):
+        super().__init__()
+        self.weight, self.move = torch.nn.Parameter(torch.ones(2)), make("cuda")
+    def forward(self, x, to_device="cuda", tag="cuda", *, device="cuda"):
+        x = self.move(helper(x)).to(to_device).to(device).to(self.out_device)
+        return (x @ self.weight).item(), (label, tag, self.name)
+
+def helper(x):
+    return x.to(device).to(DEVICE)
+
+gpupickle.dump(Net().cuda(), "ours")
+with open("theirs", "wb") as file:
+    cloudpickle.dump(Net().cuda(), file)
+"""
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    script(PROGRAM, gpus=1, cwd=(path := tmp_path_factory.mktemp("script")))
+    return path
+
+
+@pytest.mark.parametrize(
+    ("name", "loads"),
+    [("ours", gpupickle.loads), ("ours", pickle.loads), ("theirs", gpupickle.loads)],
+)
+def test_globals_defaults_closures_and_class_attributes_follow(folder, name, loads):
+    result, labels = loads((folder / name).read_bytes())(torch.ones(2))
+    assert result == 2
+    assert labels == ("cuda", "cuda", "cuda")
+
+
+@pytest.mark.parametrize("name", ["ours", "theirs"])
+def test_they_stay_where_the_gpu_is(folder, one_gpu, name):
+    assert one_gpu(lambda: gpupickle.load(folder / name).out_device) == "cuda"
