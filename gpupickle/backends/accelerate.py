@@ -103,8 +103,10 @@ def _brought_back(tensors: dict[str, Any], weights: Mapping[str, Any]) -> dict[s
 @TYPE_RULES.add("edit_state", _ALIGN)
 def edit_hook(hook: Any, state: State) -> State:
     """Leave out the hook's table of addresses, and the weights that its module is saved with."""
-    keeps_weights = hook.offload and not _can_be_attached_again(hook)
-    weights = dict(hook.weights_map) if keeps_weights else None  # which may have been on a disk
+    weights, source = None, hook.weights_map
+    if hook.offload and not _can_be_attached_again(hook):  # read now, since they may be on a disk
+        names = (key.removeprefix(getattr(source, "prefix", "")) for key in source)
+        weights = {name: source[name] for name in names}
     return {**state, "weights_map": weights, "tied_params_map": None, "tied_params_names": set()}
 
 

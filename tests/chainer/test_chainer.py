@@ -65,8 +65,8 @@ def test_weights_have_the_names_that_save_npz_gives(two_gpus, tmp_path):
     assert {name: array.tolist() for name, array in gpupickle.weights(here).items()} == truth
 
 
-def assert_predicts(output, truth, key="y"):
-    np.testing.assert_allclose(output.array, truth[key], atol=2e-5)
+def assert_predicts(output, truth, key="y", atol=2e-5):
+    np.testing.assert_allclose(output.array, truth[key], atol=atol)
 
 
 @pytest.mark.parametrize("name", ["functionset", "two_gpus"])
@@ -90,7 +90,9 @@ def test_adams_next_step_is_the_one_that_it_would_have_taken():
     assert_predicts(forward(truth["x"], False), truth)
     loss = lambda: F.softmax_cross_entropy(forward(truth["x_train"], True), truth["labels_train"])  # noqa: E731
     loaded["optimizer"].update(loss)
-    assert_predicts(forward(truth["x"], False), truth, "y_after_one_step")
+    # The bias before a batch norm has only rounding for a gradient, which differs by processor and
+    # which Adam scales up. Without the optimizer's state, the outputs would be off by 0.4.
+    assert_predicts(forward(truth["x"], False), truth, "y_after_one_step", atol=5e-3)
 
 
 @pytest.mark.parametrize("path", sorted(DATA.glob("chainer/*.pkl")), ids=lambda path: path.stem)

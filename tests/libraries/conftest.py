@@ -1,0 +1,9 @@
+import os
+
+os.environ.update(
+    DO_NOT_TRACK="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    MLFLOW_DISABLE_TELEMETRY="true",
+    RAY_USAGE_STATS_ENABLED="0",
+    OPENBLAS_NUM_THREADS="1",
+)
