@@ -24,7 +24,22 @@ _METHODS = ("forward", "predict", "predict_proba", "transform", "generate", "__c
 _WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _GPU_WORDS = {"cuda", "gpu", "gpus", "ngpu", "ngpus", "gpuid", "usecuda", "usegpu"}
 _DEVICE_WORDS = {"device", "devices", "dev", "accelerator", "location", "ctx", *_GPU_WORDS}
-_NEGATIONS = {"no", "not", "disable", "disabled", "without", "skip"}
+_SWITCHES = {
+    "use",
+    "is",
+    "on",
+    "has",
+    "with",
+    "enable",
+    "enabled",
+    "available",
+    "flag",
+    "mode",
+    "train",
+    "run",
+    "to",
+    *_GPU_WORDS,
+}
 _COUNTS = {"n", "num", "count", "ngpu", "ngpus", "gpus"}
 _INDICES = {"device", "id", "ids", "idx", "index", "no", "num", "use", *_COUNTS, *_GPU_WORDS}
 
@@ -106,7 +121,7 @@ def gpu_named_by(place: Place) -> str | None:
         text = re.sub("^gpu", "cuda", value.lower())
         return text if DEVICE_NAME.fullmatch(text) and kind_of(text) in ACCELERATORS else None
     if value is True:
-        return "cuda" if words & _GPU_WORDS and not words & _NEGATIONS else None
+        return "cuda" if words & _GPU_WORDS and words <= _SWITCHES else None
     if not words <= _INDICES or not 0 <= value < 64:
         return None
     if words & _COUNTS and not is_listed:

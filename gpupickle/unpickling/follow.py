@@ -55,6 +55,12 @@ class DeviceFollower:
         if texts and not (self._is_inert or isinstance(obj, OPAQUE)):
             self._given.setdefault(id(obj), (obj, []))[1].extend(texts)
 
+    def note_whole(self, objects: Iterable[Any]) -> None:
+        """Note all the attributes of objects that were given nothing but the file's own values."""
+        for obj in objects:
+            for table in _tables(obj):
+                self.note(obj, dict.values(table))
+
     def finish(self, root: Any) -> Any:
         """Rewrite the attributes that still hold a noted string, and return the root."""
         given, self._given = self._given, {}
@@ -79,12 +85,16 @@ def follow_devices(root: Any, placer: ArrayPlacer) -> Any:
     return _replaced(root, others)
 
 
+def _tables(obj: Any) -> list[dict[str, Any]]:
+    """A copy of a live object's attributes, and any dict whose items count as attributes too."""
+    if isinstance(obj, functools.partial):
+        return [named_values(obj), obj.keywords]
+    return [named_values(obj), obj] if has_attribute_items(obj) else [named_values(obj)]
+
+
 def _follow(obj: Any, placer: ArrayPlacer, rules: FieldRules, only: list[str] | None = None) -> Any:
     """Rewrite the device fields of a live object. For a named tuple, return a new one."""
-    attributes = named_values(obj)
-    tables = [attributes]
-    if has_attribute_items(obj) or isinstance(obj, functools.partial):
-        tables.append(obj if isinstance(obj, dict) else obj.keywords)
+    attributes, *_ = tables = _tables(obj)
     changes = []
     for table in tables:
         for path, field in device_fields(dict(dict.items(table)), rules).items():

@@ -18,6 +18,7 @@ from gpupickle.objects.stand_ins import is_stand_in
 from gpupickle.registry import NAME_RULES, TypeRule
 from gpupickle.unpickling.loop import OpcodeLoop, describe
 from gpupickle.unpickling.session import Session
+from gpupickle.unpickling.shortcut import ShortcutLoop
 
 _SHARED = (type, FunctionType, BuiltinFunctionType, MethodType, ModuleType, enum.Enum)
 _NEW: Any = copyreg.__newobj__, copyreg.__newobj_ex__  # type: ignore[attr-defined]
@@ -128,4 +129,5 @@ def loop_for(
     index: Index | None = None,
 ) -> OpcodeLoop:
     """Make the opcode loop that a load's options call for. Every nested pickle gets one too."""
-    return (OpcodeLoop if session.runs_code else SafeLoop)(source, session, persistent_load, index)
+    trusting = ShortcutLoop if index is None else OpcodeLoop
+    return (trusting if session.runs_code else SafeLoop)(source, session, persistent_load, index)

@@ -43,7 +43,13 @@ def test_a_models_setting_for_an_absent_gpu_gets_one_warning(dumps, attributes, 
     [
         {"device": "cuda", "args": argparse.Namespace(use_cuda=True), "model": Model()},
         Model(use_cuda=False, no_cuda=True, gpu=-1, n_gpu=0, device="cpu"),
-        Model(label="cuda", classes=["cuda", "gpu"], vocabulary={"word": 1}, gpu_memory=8),
+        Model(
+            label="cuda",
+            classes=["cuda", "gpu"],
+            vocabulary={"word": 1},
+            gpu_memory=8,
+            use_static_cuda_launcher=True,
+        ),
     ],
 )
 def test_a_checkpoints_notes_and_a_models_other_values_get_none(obj):

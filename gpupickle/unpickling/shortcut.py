@@ -1,0 +1,171 @@
+"""Run another tool's pickle on the C unpickler, wherever that gives what the opcode loop would.
+
+Every name is seen before it is used. So long as each is one that runs no user's code, the attempt
+can be given up at any point, and the loop starts afresh: nothing will have run twice.
+"""
+
+import argparse
+import contextlib
+import enum
+import functools
+import operator
+import pickle
+import sys
+from collections import deque
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from gpupickle.imports import dotted_name, name_of_code, package_of
+from gpupickle.objects.gc_pause import gc_paused
+from gpupickle.objects.stand_ins import is_stand_in
+from gpupickle.registry import NAME_RULES, Placeholder, rule_for
+from gpupickle.unpickling.allowed import ALLOWED
+from gpupickle.unpickling.loop import OpcodeLoop
+
+_PROTOCOLS = {pickle.PROTO + bytes([number]): number for number in range(2, 6)}
+# The methods by which an object can run its class's code while it is unpickled, or discarded.
+_HOOKS = {"__new__", "__setstate__", "__reduce__", "__reduce_ex__", "__del__"}
+_CONTAINER_HOOKS = {"__setitem__", "append", "extend", "add"}
+_LIBRARIES = ("numpy", "sklearn", "torch")  # whose own methods may run again
+_RUN_CODE = (".cloudpickle", ".dill", ".theano.functions")  # backends whose replacements may not
+_WITH_DEVICE_FIELDS = (argparse.Namespace, functools.partial, SimpleNamespace)
+
+
+class _GiveUp(Exception):
+    """The pickle needs the opcode loop."""
+
+
+class ShortcutLoop(OpcodeLoop):
+    """An opcode loop that first lets C try."""
+
+    def load(self) -> Any:
+        source, options = self.source, self.session.options
+        has_hooks = options.find_class or options.persistent_load or options.encoding
+        is_plain = not (
+            has_hooks or self.memo or self.session.is_nested or options.missing == "stub"
+        )
+        if is_plain and source.size is not None and (proto := _PROTOCOLS.get(source.head(2))):
+            start, self.proto = source.position, proto
+            with contextlib.suppress(Exception), gc_paused(), self.session.running(self):
+                return _Attempt(self).run()
+            source.seek(start)
+            self.proto = 0
+        return super().load()
+
+
+class _Attempt:
+    """One run on the C unpickler, which is given a proxy for each class that we must watch."""
+
+    def __init__(self, loop: OpcodeLoop) -> None:
+        self._loop = loop
+        self._proxies = [_proxy(object, id, id)]  # the first is not used, and so has no holders
+        self._made: list[Any] = []  # the objects whose device fields have not been seen to
+        self._awaiting: dict[int, Any] = {}  # the watched objects that have no state yet
+
+    def run(self) -> Any:
+        loop = self._loop
+        unpickler = _Unpickler(loop.source.file)
+        unpickler.find_class = self._find_class  # type: ignore[method-assign]
+        unpickler.persistent_load = loop.persistent_load  # type: ignore[method-assign]
+        try:
+            root = unpickler.load()
+            del unpickler
+            # A class that was saved as a value has left its proxy in the object.
+            if len(set(map(sys.getrefcount, self._proxies))) > 1:
+                raise _GiveUp
+            if loop.session.placer.placement.has_moved:
+                loop.session.follower.note_whole(self._made)
+        finally:
+            for obj in self._awaiting.values():
+                del vars(obj)["__setstate__"]
+            vars(self).clear()  # the proxies last until the next collection, and must hold nothing
+        loop.source.position = loop.source.file.tell()
+        return root
+
+    def _find_class(self, module: str, qualname: str) -> Any:
+        found = self._loop.find_class(module, qualname)
+        if is_stand_in(found) or found is operator.getitem:  # for the latter, see `remembered`
+            raise _GiveUp
+        if not isinstance(found, type):
+            is_ours = str(getattr(found, "__module__", "")).startswith("gpupickle.backends.")
+            is_replacement = is_ours and not found.__module__.endswith(_RUN_CODE)
+            if (
+                is_replacement
+                or not callable(found)
+                or (name_of_code(found) in ALLOWED and found.__module__ != "gpupickle.stored")
+            ):
+                return found
+            raise _GiveUp
+        if issubclass(found, Placeholder) or not _runs_no_users_code(found):
+            raise _GiveUp
+        if issubclass(found, enum.Enum) or found in (np.ndarray, np.dtype):
+            return found  # whose repairs are only for Python 2's bytes
+        rule, call = rule_for(found), NAME_RULES.named(dotted_name(found)).call
+        is_watched = rule.repair or rule.device_fields or rule.as_device_value
+        is_simple = name_of_code(found) in ALLOWED and found not in _WITH_DEVICE_FIELDS
+        if is_simple and not (is_watched or call):
+            return found
+        self._proxies.append(
+            _proxy(found, self._call, self._new_watched if is_watched else self._new)
+        )
+        return self._proxies[-1]
+
+    def _call(self, cls: Any, *args: Any) -> Any:
+        if name_of_code(cls) not in ALLOWED:
+            raise _GiveUp
+        obj = self._loop.call(cls, args)
+        if type(obj) in _WITH_DEVICE_FIELDS:
+            self._made.append(obj)
+        elif not NAME_RULES.named(dotted_name(cls)).call:  # a state may follow, unwatched
+            raise _GiveUp
+        return obj
+
+    def _new(self, cls: Any, *args: Any, **kwargs: Any) -> Any:
+        self._made.append(obj := cls.__new__(cls, *args, **kwargs))
+        return obj
+
+    def _new_watched(self, cls: Any, *args: Any, **kwargs: Any) -> Any:
+        obj = self._loop.new(cls, args, kwargs)
+        vars(obj)["__setstate__"] = functools.partial(self._build, obj)  # C looks there first
+        self._awaiting[id(obj)] = obj
+        return obj
+
+    def _build(self, obj: Any, state: Any) -> None:
+        del vars(self._awaiting.pop(id(obj)))["__setstate__"]
+        if self._loop.build(obj, state) is not obj:
+            raise _GiveUp
+
+
+class _Unpickler(pickle.Unpickler):
+    """The C unpickler, with room for attributes."""
+
+
+def _proxy(cls: type, call: Callable[..., Any], new: Callable[..., Any]) -> type:
+    """Make a class of the same name, for which ``call(cls, ...)`` and ``new(cls, ...)`` act."""
+    kind = type("Proxy", (type,), {"__call__": lambda _, *args: call(cls, *args)})
+    made: type = kind(cls.__name__, (), {"__new__": lambda _, *a, **k: new(cls, *a, **k)})
+    return made
+
+
+def _runs_no_users_code(cls: type) -> bool:
+    """Whether all that unpickling can run of a class is that of a library which we know."""
+    hooks = _HOOKS | (_CONTAINER_HOOKS if issubclass(cls, list | dict | set | deque) else set())
+    if any(vars(base).get("__slots__") for base in cls.__mro__):
+        hooks.add("__setattr__")
+    for base in cls.__mro__:
+        package, own = package_of(base), hooks & vars(base).keys()
+        is_known = package in _LIBRARIES or (
+            name_of_code(base) in ALLOWED and package != "gpupickle"
+        )
+        is_generated = base.__module__ == "enum" or (own == {"__new__"} and _has_fields(base))
+        if own and not (is_known or is_generated):
+            return False
+    return True
+
+
+def _has_fields(cls: type) -> bool:
+    """Whether a class is a named tuple or an enumeration, whose `__new__` Python has written."""
+    return "_fields" in vars(cls) or issubclass(cls, enum.Enum)
