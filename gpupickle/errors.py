@@ -78,14 +78,14 @@ class MissingExtraError(GPUPickleError, ImportError):
     """An optional dependency is not installed."""
 
 
-_PACKAGE = os.path.dirname(__file__) + os.sep
+_NOT_CALLERS = os.path.dirname(__file__) + os.sep, contextlib.__file__
 
 
 def warn(message: str) -> None:
     """Issue a `GPUPickleWarning` that points at the first caller outside this package."""
     frame: FrameType | None = sys._getframe()
     level = 1
-    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame is not None and frame.f_code.co_filename.startswith(_NOT_CALLERS):
         frame = frame.f_back
         level += 1
     warnings.warn(message, GPUPickleWarning, stacklevel=level)
