@@ -1,7 +1,6 @@
 """`dump`, `dumps` and `Pickler`."""
 
 import io
-import os
 import platform
 import sys
 from typing import IO, Any
@@ -12,7 +11,7 @@ from gpupickle.arrays.payloads import Packing
 from gpupickle.arrays.record import Record
 from gpupickle.errors import OptionError, warn
 from gpupickle.files import compression
-from gpupickle.files.open import File, StorageOptions, is_path, open_sink
+from gpupickle.files.open import File, StorageOptions, open_sink
 from gpupickle.files.progress import progress_bar
 from gpupickle.format.index import Entry, Global, Index
 from gpupickle.format.writer import Writer
@@ -145,8 +144,6 @@ def write_graph(
             stream = compression.Compressing(sink, codec)
             writer.write(stream, bar)
             stream.finish()
-        elif is_path(file) and type(sink) is io.BufferedRandom and hasattr(os, "pwrite"):
-            writer.write_new(sink.fileno(), bar)
         else:
             writer.write(sink, bar)
 
