@@ -1,13 +1,32 @@
-"""Replace a file all at once or not at all."""
+"""Replace a local file all at once, or as nearly so as its mount allows."""
 
 import contextlib
 import errno
 import os
+import shutil
 import stat
+import tempfile
+import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import BinaryIO
 
+from gpupickle.errors import warn
+from gpupickle.files import temporary
+from gpupickle.files.disk import UNSUPPORTED, NewFile, sync_file, sync_folder
+
 _DESCRIPTOR_FOLDERS = ("/dev/fd", "/proc/self/fd")
+_DENIED = {errno.EACCES, errno.EPERM, errno.EROFS}
+_CANNOT_RENAME = {errno.EBUSY, errno.EEXIST, errno.EXDEV, *_DENIED, *UNSUPPORTED}
+_RETRY_SECONDS = (0.01, 0.05, 0.2)
+_NOT_ATOMIC = (
+    "the file could not be replaced in one step here, so a finished copy was written over it. "
+    "Saves here are not atomic: a reader may find part of a file"
+)
+_NOT_SYNCED = "this file system cannot sync, so a power cut soon after a save may lose the file"
+
+_warned: set[tuple[str, str]] = set()
+_keeping_mounts: set[int] = set()  # on which a file could be neither renamed nor removed
 
 
 @contextlib.contextmanager
@@ -17,6 +36,7 @@ def atomic_write(path: str | os.PathLike[str], fsync: bool | None = None) -> Ite
     `fsync=None` syncs only when a file is replaced, since only then can a power cut lose
     something that existed. Pipes, devices and `/dev/stdout` are written to, not replaced.
     """
+    path = os.fsdecode(path)
     try:
         old = os.stat(path)
     except FileNotFoundError:
@@ -26,30 +46,128 @@ def atomic_write(path: str | os.PathLike[str], fsync: bool | None = None) -> Ite
             yield stream
         return
     if old is not None and not os.access(path, os.W_OK):
-        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), os.fspath(path))
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), path)
 
     target = os.path.realpath(path)  # a symlink stays, and what it points at is replaced
-    folder, name = os.path.split(target)
-    temporary = os.path.join(folder, f".{name[:48]}.{os.urandom(6).hex()}.tmp")
+    folder = os.path.dirname(target)
     sync = old is not None if fsync is None else fsync
     try:
-        with _create(temporary, path) as file:
-            if old is not None:
-                _copy_permissions(old, temporary)
+        file = _create(target, old is not None, sync)
+    except OSError as error:  # name the path that the caller knows
+        raise OSError(error.errno, error.strerror, path) from None
+    try:
+        with file:
+            if old is not None and os.path.dirname(file.name) == folder:
+                _copy_permissions(old, file.name)
             yield file
-            file.flush()
-            if sync:
-                os.fsync(file.fileno())
-        os.replace(temporary, target)
+            is_synced = sync and sync_file(file)
     except BaseException:
-        with contextlib.suppress(OSError):
-            os.unlink(temporary)
+        _remove(file.name)
         raise
+    is_atomic = file.name == target or _put_in_place(file.name, target, sync)
     if sync:
-        _sync_folder(folder)
+        sync_folder(folder)
+    if not is_atomic:
+        _warn_once(folder, _NOT_ATOMIC)
+    elif sync and not is_synced:
+        _warn_once(folder, _NOT_SYNCED)
 
 
-def _names_a_descriptor(path: str | os.PathLike[str]) -> bool:
+def _create(target: str, exists: bool, sync: bool) -> NewFile:
+    """The file to write: beside the target, unless that folder refuses one or would keep it."""
+    folder = os.path.dirname(target)
+    if os.stat(folder).st_dev not in _keeping_mounts:
+        try:
+            return _create_in(folder, target, sync)
+        except OSError as error:  # a writable file may be mounted into a read-only folder
+            if not exists or error.errno not in _DENIED:
+                raise
+    if exists:
+        return _create_in(tempfile.gettempdir(), target, sync, 0o600)
+    return NewFile(target, sync)
+
+
+def _create_in(folder: str, target: str, sync: bool, mode: int = 0o666) -> NewFile:
+    temporary.sweep(temporary.Folder.local(folder), target)
+    return NewFile(os.path.join(folder, temporary.name_for(target)), sync, mode)
+
+
+def _put_in_place(finished: str, target: str, sync: bool) -> bool:
+    """Rename a finished file, or else copy it. Returns whether it was renamed."""
+    try:
+        _rename(finished, target)
+    except FileNotFoundError:
+        raise
+    except OSError as error:
+        refusal = error
+    except BaseException:
+        _remove(finished)
+        raise
+    else:
+        return True
+    finished = _set_aside(finished, target)
+    try:
+        if refusal.errno not in _CANNOT_RENAME or _is_mapped(target):
+            raise refusal
+        with open(finished, "rb") as source, open(target, "wb") as copy:
+            shutil.copyfileobj(source, copy, 2 << 20)
+            if sync:
+                sync_file(copy)
+    except OSError as error:
+        message = f"{target} could not be replaced ({error.strerror}). The new file is {finished}"
+        if os.name == "nt" or _is_mapped(target):
+            message += ". A file may be in use for as long as what was loaded with mmap=True lives"
+        raise OSError(error.errno, message) from error
+    if _remove(finished):
+        _remove(finished + temporary.FINISHED)
+    else:
+        _keeping_mounts.add(os.stat(finished).st_dev)
+    return False
+
+
+def _rename(source: str, target: str) -> None:
+    """Rename, with a little patience: on Windows a virus scanner may hold either file open."""
+    for seconds in _RETRY_SECONDS:
+        with contextlib.suppress(PermissionError):
+            return os.replace(source, target)
+        time.sleep(seconds)
+    os.replace(source, target)
+
+
+def _set_aside(finished: str, target: str) -> str:
+    """Put a finished file where no sweep will take it, in plain sight if possible."""
+    name = f"{os.path.basename(target)[:48]}.{os.urandom(4).hex()}{temporary.FINISHED}"
+    visible = os.path.join(os.path.dirname(finished), name)
+    with contextlib.suppress(OSError):
+        os.replace(finished, visible)
+        return visible
+    with contextlib.suppress(OSError):
+        open(finished + temporary.FINISHED, "xb").close()
+    return finished
+
+
+def _is_mapped(path: str) -> bool:
+    """Whether this process has mapped a file. Writing over it would change the live arrays."""
+    try:
+        return b" %s\n" % os.fsencode(path) in Path("/proc/self/maps").read_bytes()
+    except OSError:
+        return False
+
+
+def _remove(path: str) -> bool:
+    with contextlib.suppress(OSError):
+        os.unlink(path)
+        return True
+    return False
+
+
+def _warn_once(folder: str, message: str) -> None:
+    if (folder, message) not in _warned:
+        _warned.add((folder, message))
+        warn(message)
+
+
+def _names_a_descriptor(path: str) -> bool:
     """Whether `path` is an open descriptor, such as a `/dev/stdout` redirected to a file."""
     folders = {os.path.realpath(folder) for folder in _DESCRIPTOR_FOLDERS}
     link = os.path.abspath(path)
@@ -60,13 +178,6 @@ def _names_a_descriptor(path: str | os.PathLike[str]) -> bool:
     return True
 
 
-def _create(temporary: str, path: str | os.PathLike[str]) -> BinaryIO:
-    try:
-        return open(temporary, "x+b")
-    except OSError as error:  # name the path that the caller knows
-        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
-
-
 def _copy_permissions(old: os.stat_result, path: str) -> None:
     if hasattr(os, "chown"):
         for owner in ((-1, old.st_gid), (old.st_uid, -1)):
@@ -74,12 +185,3 @@ def _copy_permissions(old: os.stat_result, path: str) -> None:
                 os.chown(path, *owner)
     with contextlib.suppress(OSError):  # some file systems have no modes
         os.chmod(path, stat.S_IMODE(old.st_mode))
-
-
-def _sync_folder(folder: str) -> None:
-    with contextlib.suppress(OSError):  # Windows and some mounts cannot sync a folder
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

@@ -11,6 +11,7 @@ from typing import IO, Any
 from gpupickle.errors import LoadError, OptionError
 from gpupickle.files import remote
 from gpupickle.files.atomic import atomic_write
+from gpupickle.files.disk import NewFile
 from gpupickle.files.source import Source
 
 File = str | os.PathLike[str] | IO[bytes]
@@ -56,8 +57,10 @@ def open_sink(
     file: File, fsync: bool | None = None, storage_options: StorageOptions = None
 ) -> Iterator[Any]:
     """Open a file to write. What a path named before stays whole unless the block succeeds."""
+    if isinstance(file, str | os.PathLike) and os.path.basename(file) in ("", ".", ".."):
+        raise IsADirectoryError(errno.EISDIR, "It names a folder, not a file", os.fspath(file))
     if isinstance(file, str) and remote.is_url(file):
-        with remote.open_to_write(file, storage_options) as stream:
+        with remote.open_to_write(file, fsync, storage_options) as stream:
             yield stream
         return
     if isinstance(file, str | os.PathLike):
@@ -106,7 +109,7 @@ def resume(source: Source) -> tuple[Source, Source]:
     return source, source
 
 
-_COPYING_FILES = (io.BufferedWriter, io.BufferedRandom, io.BytesIO, io.FileIO)
+_COPYING_FILES = (NewFile, io.BufferedWriter, io.BufferedRandom, io.BytesIO, io.FileIO)
 
 
 def write_all(file: Any, data: memoryview) -> None:

@@ -1,6 +1,7 @@
 """Files behind fsspec URLs."""
 
 import contextlib
+import errno
 import io
 import os
 import re
@@ -8,9 +9,14 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from gpupickle.errors import require
+from gpupickle.files import temporary
+from gpupickle.files.atomic import atomic_write
 from gpupickle.files.source import RandomAccess
 
-_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(://|::)")
+_CACHES = ("simplecache", "filecache", "blockcache", "cached")
+_SCHEME = "[A-Za-z][A-Za-z0-9+.-]+"
+_URL = re.compile(f"({_SCHEME}::)*{_SCHEME}://|({'|'.join(_CACHES)})::")
+_GLOB = re.compile(r"[*?[]")
 _FIRST_READ = 64 << 10
 _LARGEST_READ = 32 << 20
 _UPLOADS_ARE_ATOMIC = {"s3", "s3a", "gs", "gcs"}  # nothing is replaced until one is committed
@@ -22,12 +28,18 @@ def is_url(file: object) -> bool:
 
 def locate(url: str, storage_options: Mapping[str, Any] | None) -> tuple[Any, str]:
     """The file system of a URL, and the path within it."""
-    found: tuple[Any, str] = require("fsspec", "a URL").url_to_fs(url, **(storage_options or {}))
+    found: tuple[Any, str] = require("fsspec.core", "a URL").url_to_fs(
+        url, **(storage_options or {})
+    )
     return found
 
 
 class _Ranges(RandomAccess):
-    """Each request is twice the size of the last, for as long as reading goes straight on."""
+    """A remote file, fetched in ranges that double for as long as reading goes straight on.
+
+    Each of fsspec's caches has one size of block, which is too large for a look at a file's ends
+    or too small for the rest.
+    """
 
     def __init__(self, system: Any, path: str, size: int) -> None:
         super().__init__(size)
@@ -39,7 +51,8 @@ class _Ranges(RandomAccess):
         if self._position >= self._nbytes:
             return 0
         if not 0 <= at < len(self._block):
-            ahead = 2 * len(self._block) if at == len(self._block) else 0
+            goes_on = 0 <= at - len(self._block) < _FIRST_READ  # a zip's reader skips a few bytes
+            ahead = 2 * len(self._block) if goes_on else 0
             nbytes = min(max(ahead, len(view), _FIRST_READ), _LARGEST_READ)
             end = min(self._position + nbytes, self._nbytes)
             self._block = b""
@@ -55,6 +68,8 @@ class _Ranges(RandomAccess):
 
 def open_to_read(url: str, storage_options: Mapping[str, Any] | None) -> Any:
     system, path = locate(url, storage_options)
+    if "file" in _protocols(system):
+        return open(path, "rb")
     system.invalidate_cache(path)  # another process may have replaced it
     size = system.size(path)
     return (
@@ -63,28 +78,87 @@ def open_to_read(url: str, storage_options: Mapping[str, Any] | None) -> Any:
 
 
 @contextlib.contextmanager
-def open_to_write(url: str, storage_options: Mapping[str, Any] | None) -> Iterator[Any]:
-    """Whatever the URL named before stays whole unless the block ends without an error."""
+def open_to_write(
+    url: str, fsync: bool | None, storage_options: Mapping[str, Any] | None
+) -> Iterator[Any]:
+    """Open a URL to write. What it named stays whole unless the block ends without an error."""
     system, path = locate(url, storage_options)
-    protocols = {system.protocol} if isinstance(system.protocol, str) else {*system.protocol}
-    if protocols & _UPLOADS_ARE_ATOMIC:
-        upload = system.open(path, "wb", autocommit=False, block_size=_LARGEST_READ)
-        try:
-            yield upload
-            upload.close()
-            upload.commit()
-        except BaseException:
-            with contextlib.suppress(Exception):
-                upload.discard()
-            upload.closed = True  # or it would be flushed when it is collected
-            raise
-        return
-    temporary = f"{path}.{os.urandom(6).hex()}.tmp"
+    with contextlib.ExitStack() as stack:
+        while not _protocols(system).isdisjoint(_CACHES):
+            stack.callback(_evict, system, path)
+            system = system.fs
+        if "file" in _protocols(system):
+            if system.auto_mkdir:
+                os.makedirs(os.path.dirname(path), exist_ok=True)
+            yield stack.enter_context(atomic_write(path, fsync))
+        elif _protocols(system) & _UPLOADS_ARE_ATOMIC:
+            yield stack.enter_context(_upload(system, path))
+        else:
+            yield stack.enter_context(_write_and_move(system, path))
+
+
+def _protocols(system: Any) -> set[str]:
+    protocol = type(system).protocol
+    return {protocol} if isinstance(protocol, str) else set(protocol)
+
+
+def _evict(cache: Any, path: str) -> None:
+    """Drop a cache's copy of a file, or the next load would give the old model."""
+    with contextlib.suppress(FileNotFoundError):
+        if "simplecache" in _protocols(cache):  # it keeps no list from which to pop
+            os.unlink(os.path.join(cache.storage[-1], cache.hash_name(path)))
+        else:
+            cache.pop_from_cache(path)
+
+
+@contextlib.contextmanager
+def _upload(system: Any, path: str) -> Iterator[Any]:
+    upload = system.open(path, "wb", autocommit=False, block_size=_LARGEST_READ)
     try:
-        with system.open(temporary, "wb") as file:
-            yield file
-        system.mv(temporary, path)
+        yield upload
+        upload.close()
+        upload.commit()
     except BaseException:
         with contextlib.suppress(Exception):
-            system.rm(temporary)
+            upload.discard()
+        upload.closed = True  # or it would be flushed when it is collected
         raise
+
+
+@contextlib.contextmanager
+def _write_and_move(system: Any, path: str) -> Iterator[Any]:
+    if system.isdir(path):  # `mv` would move the file into it
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
+    parent = path[: path.rfind("/") + 1]
+    folder = temporary.Folder(
+        parent,
+        lambda folder: system.ls(folder, detail=False),
+        lambda file: system.modified(file).timestamp(),
+        system.rm_file,
+    )
+    temporary.sweep(folder, path)
+    written = parent + temporary.name_for(path)
+    try:
+        with system.open(written, "wb") as file:
+            yield file
+    except BaseException:
+        with contextlib.suppress(Exception):
+            system.rm_file(written)
+        raise
+    try:
+        _move(system, written, path)
+    except Exception as error:
+        with contextlib.suppress(Exception):
+            system.touch(written + temporary.FINISHED)
+        message = f"{path} could not be replaced ({error!r}). The new file is {written}"
+        raise OSError(message) from error
+
+
+def _move(system: Any, source: str, target: str) -> None:
+    """Move one file. fsspec's own `mv` would take `run[1]` for a pattern."""
+    if _GLOB.search(target):
+        with contextlib.suppress(NotImplementedError):  # then it has a real rename, as SFTP does
+            system.cp_file(source, target)
+            system.rm_file(source)
+            return
+    system.mv(source, target)

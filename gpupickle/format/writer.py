@@ -1,10 +1,9 @@
 """Write a file of ours."""
 
-import errno
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from gpupickle.files.disk import NewFile
 from gpupickle.files.open import write_all
 from gpupickle.files.progress import Progress
 from gpupickle.format import framing, table
@@ -35,23 +34,13 @@ class Writer:
         self._front = header.encode() + front
 
     def write(self, file: Any, progress: Progress | None = None) -> None:
-        """Write to any binary file."""
-
-        def store(data: memoryview, _: int) -> None:
-            write_all(file, data)
-
-        self._write(store, False, progress)
-
-    def write_new(self, descriptor: int, progress: Progress | None = None) -> None:
-        """Fill an empty regular file, on several threads."""
-
-        def store(data: memoryview, position: int) -> None:
-            while data:
-                count = os.pwrite(descriptor, data, position)
-                data, position = data[count:], position + count
-
-        _reserve(descriptor, self.total)
-        self._write(store, not self._ordered, progress)
+        """Write to any binary file: on several threads if it is ours and its mount allows."""
+        if isinstance(file, NewFile) and file.reserve(self.total) and not self._ordered:
+            with file.out_of_order(self.total) as store:
+                self._write(store, True, progress)
+                return
+            # The mount has refused the order after all, and the file is as it was.
+        self._write(lambda data, _: write_all(file, data), False, progress)
 
     def _write(
         self, store: Callable[[memoryview, int], None], threaded: bool, progress: Progress | None
@@ -75,13 +64,3 @@ class Writer:
         for part in (*self._back, framing.trailer(checksums, self.total)):
             store(memoryview(part), position)
             position += len(part)
-
-
-def _reserve(descriptor: int, nbytes: int) -> None:
-    """Claim the space at once: writes are faster, and a full disk is found before the work."""
-    if hasattr(os, "posix_fallocate") and nbytes > framing.PIECE:
-        try:
-            os.posix_fallocate(descriptor, 0, nbytes)
-        except OSError as error:
-            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-                raise

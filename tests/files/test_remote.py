@@ -82,6 +82,13 @@ def test_loading_makes_few_large_requests_and_inspect_small_ones(options, url, f
     assert len(fetched) <= 8 and max(fetched) <= 32 * MIB
 
 
+def test_a_zip_of_many_members_is_read_in_few_requests(options, url, fetched):
+    with fsspec.open(url, "wb", **options) as file:
+        torch.save([torch.full([50_000], number) for number in range(50)], file)
+    assert gpupickle.load(url, storage_options=options)[-1][0] == 49
+    assert len(fetched) <= 20
+
+
 def test_other_tools_files_load_from_a_url(options, url):
     with fsspec.open(url, "wb", **options) as file:
         torch.save(models.Tied(), file)
@@ -103,16 +110,6 @@ def test_a_failed_upload_leaves_the_old_object(options, url, monkeypatch, size, 
     assert len(system.find(url.rpartition("/")[0])) == 1
     assert scheme != "s3" or not system.call_s3("list_multipart_uploads", Bucket="models").get(
         "Uploads"
-    )
-
-
-def test_a_file_url_is_a_path(tmp_path):
-    for value in 1, 2:
-        gpupickle.dump(value, f"file://{tmp_path}/model.pkl")
-    assert (
-        gpupickle.load(f"file://{tmp_path}/model.pkl")
-        == gpupickle.load(tmp_path / "model.pkl")
-        == 2
     )
 
 

@@ -1,0 +1,84 @@
+"""fsspec URLs that need no server."""
+
+import datetime
+import os
+import stat
+import uuid
+
+import fsspec
+import numpy as np
+import pytest
+
+import gpupickle
+from gpupickle.files import temporary
+
+MEMORY = fsspec.filesystem("memory")
+
+
+@pytest.fixture
+def folder():
+    return f"/{uuid.uuid4().hex}"
+
+
+@pytest.mark.parametrize("name", ["b*.pkl", "b?.pkl", "b[1].pkl", "run[lr=0.1]/model.pkl"])
+def test_a_name_is_not_a_pattern(folder, name):
+    gpupickle.dump("neighbour", f"memory://{folder}/b1.pkl")
+    for value in 1, 2:
+        gpupickle.dump(value, f"memory://{folder}/{name}")
+    assert gpupickle.load(f"memory://{folder}/{name}") == 2
+    assert gpupickle.load(f"memory://{folder}/b1.pkl") == "neighbour"
+    assert len(MEMORY.find(folder)) == 2
+
+
+@pytest.mark.parametrize("scheme", ["memory", "file"])
+@pytest.mark.parametrize("cache", ["simplecache", "filecache"])
+def test_a_cache_does_not_give_the_file_that_was_replaced(tmp_path, cache, scheme):
+    url = f"{cache}::{scheme}://{tmp_path}/model.pkl"
+    for value in 1, 2:
+        gpupickle.dump(value, url)
+        assert gpupickle.load(url) == value
+    assert len(fsspec.filesystem(scheme).find(str(tmp_path))) == 1
+
+
+@pytest.mark.parametrize("scheme", ["memory", "file"])
+def test_a_folder_is_refused(tmp_path, scheme):
+    (system := fsspec.filesystem(scheme)).mkdir(f"{tmp_path}/out")
+    with pytest.raises(IsADirectoryError):
+        gpupickle.dump(1, f"{scheme}://{tmp_path}/out")
+    assert system.find(str(tmp_path)) == []
+
+
+def test_a_file_url_keeps_modes_and_symlinks(tmp_path):
+    gpupickle.dump(1, f"file://{tmp_path}/target")
+    (target := tmp_path / "target").chmod(0o640)
+    (link := tmp_path / "link").symlink_to(target)
+    gpupickle.dump(2, f"file://{link}")
+    assert link.is_symlink()
+    assert gpupickle.load(f"file://{target}") == 2
+    assert stat.S_IMODE(target.stat().st_mode) == 0o640
+
+
+def test_a_file_url_makes_its_folder_when_asked_to(tmp_path):
+    gpupickle.dump(1, f"file://{tmp_path}/new/model.pkl", storage_options={"auto_mkdir": True})
+    assert os.listdir(tmp_path / "new") == ["model.pkl"]
+
+
+def grow_old(path):
+    MEMORY.store[path].modified -= datetime.timedelta(days=2)
+    temporary._next_sweeps.clear()
+
+
+def test_an_old_temporary_file_is_removed(folder):
+    MEMORY.touch(left := f"{folder}/{temporary.name_for('step-1.pkl')}")
+    grow_old(left)
+    gpupickle.dump(2, f"memory://{folder}/step-2.pkl")
+    assert MEMORY.find(folder) == [f"{folder}/step-2.pkl"]
+
+
+def test_a_finished_file_that_cannot_be_moved_is_kept(folder, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="The new file") as raised:
+        patch.setattr(type(MEMORY), "mv", lambda *paths: 1 / 0)
+        gpupickle.dump(np.ones(3), f"memory://{folder}/model.pkl")
+    grow_old(kept := str(raised.value).split()[-1])
+    gpupickle.dump(2, f"memory://{folder}/other.pkl")
+    assert gpupickle.load(f"memory://{kept}").tolist() == [1, 1, 1]
