@@ -2,11 +2,25 @@ import os
 
 import pytest
 
+from tests.support import systems
+from tests.support.results import Results
 from tests.support.workers import Worker
 
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["OMP_NUM_THREADS"] = "1"  # so that every process rounds alike
 os.environ.pop("GPUPICKLE_DEVICE", None)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--like", choices=systems.LACKING, help="run without the calls that it lacks")
+    parser.addoption("--results", help="a file to which results are added; its tests are not rerun")
+
+
+def pytest_configure(config):
+    if config.option.like:
+        systems.imitate(config.option.like)
+    if config.option.results:
+        config.pluginmanager.register(Results(config.option.results))
 
 
 def _worker(name, doc, gpus=0, **options):

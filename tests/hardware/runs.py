@@ -43,10 +43,17 @@ class Net(nn.Module):
             return self.head(self.rnn(self.features(x[:, None]))[0][:, -1]).softmax(-1)
 
 
+class Dense(nn.Sequential):
+    """A net for FSDP2, under which cuDNN's flat copy of an LSTM's weights would go stale."""
+
+    def __init__(self):
+        super().__init__(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 2), nn.Softmax(-1))
+
+
 class Torch:
-    def __init__(self, wrap=lambda module: module, **options):
+    def __init__(self, wrap=lambda module: module, net=Net, **options):
         self.device = "cuda"
-        self.model = wrap(Net().cuda())
+        self.model = wrap(net().cuda())
         self.optimizer = torch.optim.Adam(self.model.parameters(), 0.05, eps=1e-3, **options)
 
     def outputs(self, training):

@@ -83,8 +83,9 @@ def test_an_array_over_4_gib_takes_no_more_of_the_gpu(gpu, tmp_path, library):
         tensor = torch.arange((1 << 29) + 1000, device="cuda")
         array = array_of(library, tensor)
         torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()  # not after: an earlier test's garbage may go
         gpupickle.dump(array, tmp_path / "file")
-        extra = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+        extra = torch.cuda.max_memory_allocated() - before
         return extra, bool((gpupickle.load(tmp_path / "file") == array).all())
 
     try:

@@ -112,20 +112,22 @@ def test_a_compiled_model_is_unwrapped(gpu):
 
 
 def test_ddp_and_fsdp2_over_nccl(tmp_path):
+    nets = {"ddp": runs.Net, "fsdp2": runs.Dense}
+
     def save():
         from torch.distributed.fsdp import fully_shard
 
         torch.distributed.init_process_group("nccl", f"file://{tmp_path}/s", rank=0, world_size=1)
         expected = {}
         for name, wrap in {"ddp": DistributedDataParallel, "fsdp2": fully_shard}.items():
-            run = runs.trained(lambda wrap=wrap: runs.Torch(wrap))
+            run = runs.trained(lambda name=name, wrap=wrap: runs.Torch(wrap, nets[name]))
             gpupickle.dump(run, tmp_path / name, gather=True)
             expected[name] = runs.future(run)
         return expected
 
     for name, expected in fresh(save, gpus=1, env=ENV).items():
         run = gpupickle.load(tmp_path / name)
-        assert type(run.model) is runs.Net
+        assert type(run.model) is nets[name]
         np.testing.assert_allclose(runs.future(run), expected, atol=2e-4)
 
 

@@ -3,6 +3,7 @@
 Real GPUs are used where there are enough, and tests/cudasim otherwise.
 """
 
+import contextlib
 import functools
 import os
 import pickle
@@ -49,6 +50,8 @@ def launcher(gpus=0, *, simulated=False, memory=None):
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), env.get("PYTHONPATH")]))
     if not gpus:
         return [], env
+    if os.environ.get("GPUPICKLE_TEST_CPU_ONLY"):
+        pytest.skip("this environment's libraries were built for the CPU only")
     if len(real_gpus()) >= gpus and not (simulated or memory):
         return [], {**env, "CUDA_VISIBLE_DEVICES": ",".join(real_gpus()[:gpus])}
     if (sys.platform, platform.machine()) != ("linux", "x86_64") or not shutil.which("gcc"):
@@ -62,22 +65,32 @@ class Worker:
     """A new process. Calling it with a function runs that there, and returns the result.
 
     Functions travel by cloudpickle, so they may be nested in a test. A GPUPickleWarning that a
-    function does not expect is an error. The packages in `without` cannot be imported.
+    function does not expect is an error. The packages in `without` cannot be imported. If the
+    process dies or a call is cut short, the next call starts another.
     """
 
     def __init__(self, gpus=0, *, without=(), env=None, python=sys.executable, **options):
         prefix, base = launcher(gpus, **options)
         command = [*prefix, python, "-m", "tests.support.workers", *without]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        self._process = subprocess.Popen(command, env={**base, **(env or {})}, **pipes)
+        env = {**base, **(env or {})}
+        self._start = functools.partial(subprocess.Popen, command, env=env, **pipes)
+        self._process = self._start()
 
     def __call__(self, function, *args, **kwargs):
-        pickle.dump(cloudpickle.dumps((function, args, kwargs)), self._process.stdin)
-        self._process.stdin.flush()
+        request = cloudpickle.dumps((function, args, kwargs))
+        if self._process.returncode is not None:
+            self._process = self._start()
         try:
-            failure, result = pickle.load(self._process.stdout)
-        except EOFError:
+            pickle.dump(request, self._process.stdin)
+            self._process.stdin.flush()
+            answer = pickle.load(self._process.stdout)
+        except (EOFError, BrokenPipeError):
             pytest.fail(f"the process died with status {self._process.wait()}", pytrace=False)
+        except BaseException:  # the test's time is up, and the next must not get this answer
+            self.__exit__()
+            raise
+        failure, result = pickle.loads(answer)
         if failure:
             pytest.fail(failure, pytrace=False)
         return result
@@ -87,7 +100,8 @@ class Worker:
 
     def __exit__(self, *error):
         self._process.kill()
-        self._process.communicate()
+        with contextlib.suppress(BrokenPipeError), self._process:
+            pass
 
 
 def fresh(function, *args, gpus=0, **options):
@@ -127,7 +141,7 @@ def _serve(without):
                 answer = cloudpickle.dumps((None, function(*args, **kwargs)))
         except BaseException:
             answer = pickle.dumps((traceback.format_exc(), None))
-        answers.write(answer)
+        pickle.dump(answer, answers)
         answers.flush()
 
 
