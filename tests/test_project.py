@@ -1,18 +1,22 @@
 """The package as a user installs it, and the examples as a user runs them."""
 
+import configparser
 import shutil
 import subprocess
 import sys
 import zipfile
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.version import Version
 
 from tests.support.workers import ROOT, launcher
 
 
 def run(*command, cwd, gpus=0):
     prefix, env = launcher(gpus)
-    del env["PYTHONPATH"]
+    if command[0] != sys.executable:  # what is installed must not see this environment's packages
+        del env["PYTHONPATH"]
     done = subprocess.run(
         [*prefix, *map(str, command)], cwd=cwd, env=env, capture_output=True, text=True
     )
@@ -52,7 +56,7 @@ def test_the_quickstart_and_the_command_run_with_no_framework(installed, tmp_pat
 
 def test_an_absent_extra_gives_the_line_that_installs_it(installed, tmp_path):
     command = installed / "gpupickle", "convert", ROOT / "examples" / "gpu_model.pkl", "w.h5"
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    done = subprocess.run(command, cwd=tmp_path, env={}, capture_output=True, text=True)
     assert done.returncode == 1 and "pip install h5py" in done.stderr
     assert not list(tmp_path.iterdir())
 
@@ -76,3 +80,39 @@ def test_the_pipeline_example_predicts_without_cupy(tmp_path):
     shutil.copy(example, tmp_path / "hidden")
     output = run(sys.executable, "hidden/pipeline.py", "predict", "pipeline.joblib", cwd=tmp_path)
     assert float(output.split()[-1]) > 0.9
+
+
+def declared(extra=None, platform="linux"):
+    """What setup.cfg requires, or what one of its extras does, on a platform."""
+    (config := configparser.ConfigParser()).read(ROOT / "setup.cfg")
+    lines = (
+        config["options.extras_require"][extra] if extra else config["options"]["install_requires"]
+    )
+    requirements = map(Requirement, lines.strip().splitlines())
+    return [
+        r for r in requirements if not r.marker or r.marker.evaluate({"sys_platform": platform})
+    ]
+
+
+@pytest.mark.parametrize(
+    ("extra", "platform", "names"),
+    [
+        ("cupy", "linux", ["cupy-cuda13x", "scipy"]),
+        ("cupy", "win32", ["cupy-cuda13x", "scipy"]),
+        ("cupy", "darwin", ["scipy"]),
+        ("cupy-cuda12", "linux", ["cupy-cuda12x", "scipy"]),
+        ("cupy-cuda12", "darwin", ["scipy"]),
+    ],
+)
+def test_the_cupy_extras_name_only_wheels_that_exist(extra, platform, names):
+    assert [requirement.name for requirement in declared(extra, platform)] == names
+
+
+@pytest.mark.parametrize("extra", [None, "torch", "fsspec", "dask", "ray"])
+def test_each_floor_is_the_version_that_is_tested(extra):
+    lines = (ROOT / "tests" / "requirements" / "floor.txt").read_text().splitlines()
+    pins = {Requirement(line).name: line.partition("==")[2] for line in lines if "==" in line}
+    for requirement in declared(extra):
+        [floor] = [bound.version for bound in requirement.specifier if bound.operator == ">="]
+        series = Version(floor).release
+        assert Version(pins[requirement.name].removesuffix(".*")).release[: len(series)] == series
