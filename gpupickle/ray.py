@@ -5,19 +5,30 @@ from types import FunctionType
 from typing import Any
 
 from gpupickle.errors import require
-from gpupickle.interop.transport import pack
+from gpupickle.interop.transport import pack, require_tested
 
 __all__ = ["setup"]
 
 
-@functools.cache
+_TESTED = "2.40", "2.61"
+
+
 def setup() -> None:
     """Call this in the driver, before the first ``.remote()``. Workers are set up by their code.
 
     Arguments, results and ``ray.put`` then arrive writable, by the placement rules, and each
-    with the ties within it.
+    with the ties within it. A version of Ray that gpupickle has not been tested with is refused.
     """
-    # `ray.util.register_serializer` sees one tensor at a time, and so would lose every tie.
+    require_tested(require("ray", "gpupickle.ray"), *_TESTED)
+    _install()
+
+
+@functools.cache
+def _install() -> None:
+    """Patch Ray to pickle each object whole.
+
+    Its public hook, `register_serializer`, sees one tensor at a time, and so would lose every tie.
+    """
     pickler = require("ray.cloudpickle.cloudpickle", "gpupickle.ray").Pickler
     dump = pickler.dump
 
@@ -40,5 +51,5 @@ class _Code:
 
 
 def _arrive(code: Any) -> Any:
-    setup()
+    _install()
     return code

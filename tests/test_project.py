@@ -10,6 +10,7 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.version import Version
 
+import gpupickle
 from tests.support.workers import ROOT, launcher
 
 
@@ -116,3 +117,10 @@ def test_each_floor_is_the_version_that_is_tested(extra):
         [floor] = [bound.version for bound in requirement.specifier if bound.operator == ">="]
         series = Version(floor).release
         assert Version(pins[requirement.name].removesuffix(".*")).release[: len(series)] == series
+
+
+@pytest.mark.parametrize("extra", ["dask", "ray"])
+def test_an_engines_extra_admits_the_versions_that_its_setup_does(extra):
+    oldest, newest = getattr(gpupickle, extra)._TESTED
+    major, minor = Version(newest).release
+    assert declared(extra)[0].specifier == f">={oldest},<{major}.{minor + 1}"

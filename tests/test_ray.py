@@ -15,7 +15,7 @@ import pytest
 import gpupickle
 from tests import models
 from tests.support.docs import examples
-from tests.support.workers import Worker, launcher
+from tests.support.workers import CPU_ONLY, Worker, launcher, needs_gpus
 from tests.test_dask import arrays, describe, expected, train
 
 PRIVATE = {
@@ -31,7 +31,7 @@ def cluster(home):
     (Path(home) / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    prefix, env = launcher(2)
+    prefix, env = launcher(0 if CPU_ONLY else 2)
     command = [*prefix, Path(sys.executable).with_name("ray"), "start", "--head", "--block"]
     command += ["--include-dashboard=false", "--disable-usage-stats", f"--temp-dir={home}"]
     command += ["--node-ip-address=127.0.0.1", f"--port={port}", "--num-cpus=3", "--num-gpus=2"]
@@ -89,6 +89,7 @@ def test_a_model_reaches_the_driver_and_trains_there(driver, cls):
     assert found == expected("cpu")
 
 
+@needs_gpus
 def test_what_arrives_is_writable_and_tied(driver):
     def get(ray, actor, _):
         tensor, view, array, _ = ray.get(actor.run.remote(arrays))
@@ -100,6 +101,7 @@ def test_what_arrives_is_writable_and_tied(driver):
     assert (values, array.tolist(), type(array)) == ([1, 1, 0, 0], [1, 2, 3], np.ndarray)
 
 
+@needs_gpus
 def test_another_actor_gets_it_on_its_gpu_and_host_tensors_stay(driver):
     def relay(ray, first, second):
         pair, parts = first.run.remote(train), first.run.remote(arrays)
@@ -109,6 +111,7 @@ def test_another_actor_gets_it_on_its_gpu_and_host_tensors_stay(driver):
     assert driver(relay) == [expected("cuda:0"), ["cuda:0", "cuda:0", "<CUDA Device 0>", "cpu"]]
 
 
+@needs_gpus
 def test_a_receiver_can_opt_out_and_references_still_travel(driver):
     def fetch(parts):
         import ray
@@ -120,6 +123,13 @@ def test_a_receiver_can_opt_out_and_references_still_travel(driver):
         return ray.get(second.run.remote(fetch, [first.run.remote(arrays), models.TOKENS]))
 
     assert driver(relay) == ("cpu", models.TOKENS.tolist())
+
+
+@pytest.mark.parametrize("version", ["2.9.3", "3.0.0.dev0"])
+def test_an_untested_version_is_refused(monkeypatch, version):
+    monkeypatch.setattr("ray.__version__", version)
+    with pytest.raises(gpupickle.GPUPickleError, match=f"not with {version}: pip install"):
+        gpupickle.ray.setup()
 
 
 def test_the_manuals_example(driver):

@@ -64,3 +64,8 @@ class Writer:
         for part in (*self._back, framing.trailer(checksums, self.total)):
             store(memoryview(part), position)
             position += len(part)
+
+
+def payload_starts(runs: Sequence[Run]) -> list[int]:
+    """Where each payload of some planned runs begins."""
+    return [run.start + at for run in runs for _, begin, _, at, _ in run.pieces if not begin]

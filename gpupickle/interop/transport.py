@@ -1,18 +1,21 @@
 """Send an object through someone else's pickler as one file of ours, for Dask and Ray."""
 
 import io
+import os
 import pickle
+import re
 import sys
+from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
-from gpupickle.errors import SaveError
+from gpupickle.errors import MissingExtraError, SaveError
 from gpupickle.imports import imported, package_of
 from gpupickle.mixin import PortableNet
 from gpupickle.objects.attributes import ATOMS
 from gpupickle.registry import DEVICE_LIBRARIES, TYPE_RULES, rule_for
 from gpupickle.saving import write_graph
-from gpupickle.saving.pickler import Graph, Hooks, pickle_graph, preview_graph
+from gpupickle.saving.pickler import Hooks, pickle_graph, preview_graph
 from gpupickle.stored import open_parcel
 
 
@@ -35,20 +38,18 @@ def pack(obj: Any, engines: tuple[str, ...]) -> PackedObject | None:
     """
     outside: dict[int, tuple[int, Any]] = {}
 
-    def persistent_id(part: Any) -> int | None:
+    def is_theirs(part: Any) -> bool:
         if isinstance(part, type | FunctionType):
             module = part.__module__
-            theirs = module == "__main__" or imported(module, part.__qualname__) is not part
-        else:
-            theirs = package_of(type(part)) in engines
-        return outside.setdefault(id(part), (len(outside), part))[0] if theirs else None
+            return module == "__main__" or imported(module, part.__qualname__) is not part
+        return package_of(type(part)) in engines
 
-    if type(obj) in ATOMS or not (TYPE_RULES.user or any(map(sys.modules.get, DEVICE_LIBRARIES))):
-        return None
+    def persistent_id(part: Any) -> int | None:
+        return outside.setdefault(id(part), (len(outside), part))[0] if is_theirs(part) else None
+
     try:
-        if not _needs_us(preview_graph(obj, persistent_id)):
+        if not needs_packing(obj, is_theirs):
             return None
-        outside.clear()
         graph = pickle_graph(obj, Hooks(persistent_id=persistent_id, by_value=False))
     except SaveError:  # the engine may know a way, and otherwise says so in its own words
         return None
@@ -56,7 +57,26 @@ def pack(obj: Any, engines: tuple[str, ...]) -> PackedObject | None:
     return PackedObject(buffer.getvalue(), [part for _, part in outside.values()])
 
 
-def _needs_us(graph: Graph) -> bool:
+def needs_packing(obj: Any, is_theirs: Callable[[Any], bool]) -> bool:
+    """Whether an object holds tensors, device arrays or registered types that are not theirs."""
+    if type(obj) in ATOMS or not (TYPE_RULES.user or any(map(sys.modules.get, DEVICE_LIBRARIES))):
+        return False
+    graph = preview_graph(obj, lambda part: 0 if is_theirs(part) else None)
     return bool(graph.libraries - {"numpy"}) or any(
         issubclass(cls, PortableNet) or rule_for(cls).is_users for cls in graph.classes
     )
+
+
+def require_tested(package: Any, oldest: str, newest: str) -> None:
+    """Refuse a version of an engine outside the series whose internals the tests have met."""
+    name, version = package.__name__, package.__version__
+    found, first, last = (
+        [int(number) for number in re.findall(r"\d+", text)[:2]]
+        for text in (version, oldest, newest)
+    )
+    if found < first or (found > last and not os.environ.get("GPUPICKLE_UNTESTED")):
+        way_round = ", or set GPUPICKLE_UNTESTED=1 to try this one" if found > last else ""
+        raise MissingExtraError(
+            f"gpupickle has been tested with {name} {oldest} to {newest}, and not with {version}: "
+            f"pip install '{name}=={newest}.*'{way_round}"
+        )

@@ -24,6 +24,8 @@ REAL_CORPUS = CORPUS / "real"  # other people's files, which are not ours to shi
 SIMULATOR = ROOT / "tests" / "cudasim" / "run"
 # The tests' own process sees no GPU. This is what it would have seen.
 VISIBLE = os.environ.setdefault("GPUPICKLE_TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "*"))
+CPU_ONLY = "GPUPICKLE_TEST_CPU_ONLY" in os.environ
+needs_gpus = pytest.mark.skipif(CPU_ONLY, reason="these libraries were built for the CPU only")
 
 
 @functools.cache
@@ -50,8 +52,8 @@ def launcher(gpus=0, *, simulated=False, memory=None):
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), env.get("PYTHONPATH")]))
     if not gpus:
         return [], env
-    if os.environ.get("GPUPICKLE_TEST_CPU_ONLY"):
-        pytest.skip("this environment's libraries were built for the CPU only")
+    if CPU_ONLY:
+        pytest.skip(needs_gpus.kwargs["reason"])
     if len(real_gpus()) >= gpus and not (simulated or memory):
         return [], {**env, "CUDA_VISIBLE_DEVICES": ",".join(real_gpus()[:gpus])}
     if (sys.platform, platform.machine()) != ("linux", "x86_64") or not shutil.which("gcc"):
