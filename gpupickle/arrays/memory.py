@@ -25,6 +25,13 @@ class Memory:
         """Copy `nbytes` from `start` to a host address. Several threads may call at once."""
         raise NotImplementedError
 
+    def pin(self, address: int, nbytes: int) -> Callable[[], None] | None:
+        """Pin some host memory for copies from this device, and return the function that unpins.
+
+        Returns None where there is no such thing.
+        """
+        return None
+
 
 class _Host(Memory):
     def read(self, start: int, address: int, nbytes: int) -> None:

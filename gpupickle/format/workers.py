@@ -13,6 +13,7 @@ from gpupickle.format.framing import Run
 
 T = TypeVar("T")
 
+THREAD_NAME = "gpupickle"  # of every thread that this package starts
 _MAX_THREADS = 8  # more gain nothing: memory bandwidth is the limit by then
 _RUNS_PER_THREAD = 2
 
@@ -27,6 +28,11 @@ class Stage(NamedTuple):
     def allocate(cls, nbytes: int) -> "Stage":
         buffer = bytearray(nbytes or 1)
         return cls(memoryview(buffer), ctypes.addressof(ctypes.c_char.from_buffer(buffer)))
+
+
+def in_own_thread() -> bool:
+    """Whether this package started the current thread, so that its state is ours to change."""
+    return threading.current_thread().name == THREAD_NAME
 
 
 def _cores() -> int:
@@ -66,7 +72,7 @@ def map_runs(
     helpers = []
     try:
         for share in shares[1:]:
-            helpers.append(threading.Thread(target=take_turns, args=(share,), name="gpupickle"))
+            helpers.append(threading.Thread(target=take_turns, args=(share,), name=THREAD_NAME))
             try:
                 helpers[-1].start()
             except RuntimeError:  # no thread to be had, as when the interpreter is shutting down

@@ -12,6 +12,7 @@ import gpupickle
 from gpupickle.cli import main
 from tests import models
 from tests.support.docs import examples
+from tests.support.workers import script
 
 MIB = 1 << 20
 
@@ -22,7 +23,7 @@ def options():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-        patch.setenv("NO_PROXY", "127.0.0.1")
+        patch.setenv("NO_PROXY", "127.0.0.1,localhost")
         (server := ThreadedMotoServer("127.0.0.1", 0, verbose=False)).start()
         options = {"key": "dummy", "secret": "dummy", "client_kwargs": {"region_name": "us-east-1"}}
         options["endpoint_url"] = "http://{}:{}".format(*server.get_host_and_port())
@@ -111,6 +112,17 @@ def test_a_failed_upload_leaves_the_old_object(options, url, monkeypatch, size, 
     assert scheme != "s3" or not system.call_s3("list_multipart_uploads", Bucket="models").get(
         "Uploads"
     )
+
+
+def test_an_upload_in_the_background_ends_before_the_program(options, url):
+    source = """
+import json, sys, numpy, gpupickle
+gpupickle.dump_async(numpy.ones(1 << 20), sys.argv[1], storage_options=json.loads(sys.argv[2]))
+"""
+    # To look a name up takes a thread pool, and those refuse work once the program is ending.
+    named = {**options, "endpoint_url": options["endpoint_url"].replace("127.0.0.1", "localhost")}
+    assert not script(source, url, json.dumps(named)).stderr
+    assert gpupickle.load(url, storage_options=options).all()
 
 
 def test_the_manuals_example(options):

@@ -1,19 +1,24 @@
 """CuPy's arrays, which on the CPU are NumPy's, and its devices."""
 
+import contextlib
 import ctypes
 import dataclasses
+import functools
 import importlib
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from gpupickle.arrays.devices import is_host
+from gpupickle.arrays.host_buffer import PORTABLE, is_pinned
 from gpupickle.arrays.library import Library, OutOfMemoryError
 from gpupickle.arrays.memory import Memory
 from gpupickle.arrays.record import Record
 from gpupickle.errors import SaveError
 from gpupickle.format.framing import PIECE
 from gpupickle.format.strides import Array, Layout, numpy_dtype
+from gpupickle.format.workers import in_own_thread
 from gpupickle.imports import is_importable
 from gpupickle.objects.recipes import DeviceValue
 from gpupickle.registry import BACKENDS, NAME_RULES, TYPE_RULES, Accessor, Placeholder
@@ -36,6 +41,17 @@ def on_device(device: str) -> Any:
     return _cupy().cuda.Device(int(device.partition(":")[2]))
 
 
+def _selected(device: str) -> contextlib.AbstractContextManager[Any]:
+    """Select a device for a block, or in a thread of our own for good.
+
+    Such a thread begins on the first GPU. Going back there would start a context on it.
+    """
+    if in_own_thread():
+        return contextlib.nullcontext(on_device(device).use())
+    selected: contextlib.AbstractContextManager[Any] = on_device(device)
+    return selected
+
+
 @dataclasses.dataclass(frozen=True)
 class _DeviceMemory(Memory):
     device: str
@@ -45,10 +61,21 @@ class _DeviceMemory(Memory):
 
     def read(self, start: int, address: int, nbytes: int) -> None:
         cuda = _cupy().cuda
-        with on_device(self.device):
+        with _selected(self.device):
+            if is_pinned(address):
+                cuda.runtime.memcpy(address, start, nbytes, cuda.runtime.memcpyDefault)
+                return
             stage = cuda.alloc_pinned_memory(PIECE)  # from a pool, so each is used again
             cuda.runtime.memcpy(stage.ptr, start, nbytes, cuda.runtime.memcpyDefault)
             ctypes.memmove(address, stage.ptr, nbytes)
+
+    def pin(self, address: int, nbytes: int) -> Callable[[], None]:
+        def call(function: Any, *arguments: int) -> None:
+            with _selected(self.device):
+                function(*arguments)
+
+        call(_cupy().cuda.runtime.hostRegister, address, nbytes, PORTABLE)
+        return functools.partial(call, _cupy().cuda.runtime.hostUnregister, address)
 
 
 class CuPy(Library):
@@ -56,6 +83,9 @@ class CuPy(Library):
 
     package = "cupy"
     numpy_on_cpu = True
+
+    def __init__(self) -> None:
+        self._used: set[str] = set()  # selecting any other GPU would start a context there
 
     def devices(self) -> list[str]:
         if not is_importable("cupy"):
@@ -69,6 +99,7 @@ class CuPy(Library):
         return True
 
     def empty(self, nbytes: int, device: str) -> Any:
+        self._used.add(device)
         try:
             with on_device(device):
                 return _cupy().cuda.alloc(nbytes)
@@ -77,7 +108,7 @@ class CuPy(Library):
 
     def write(self, block: Any, start: int, address: int, nbytes: int) -> None:
         cuda = _cupy().cuda
-        with cuda.Device(block.device_id):
+        with _selected(f"cuda:{block.device_id}"):
             stage = cuda.alloc_pinned_memory(PIECE)
             for done in range(0, nbytes, PIECE):
                 size = min(PIECE, nbytes - done)
@@ -96,7 +127,7 @@ class CuPy(Library):
         on_device(device).synchronize()
 
     def release(self) -> None:
-        for device in self.devices():
+        for device in self._used.copy():
             with on_device(device):
                 _cupy().get_default_memory_pool().free_all_blocks()
 

@@ -5,11 +5,12 @@ import ctypes
 import functools
 import importlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from gpupickle.arrays.allocate import SMALL
 from gpupickle.arrays.devices import kind_of, normalize
+from gpupickle.arrays.host_buffer import PORTABLE, is_pinned
 from gpupickle.arrays.library import Library, OutOfMemoryError
 from gpupickle.arrays.memory import HOST, Deferred, Memory, bytes_at
 from gpupickle.arrays.record import Record
@@ -101,9 +102,25 @@ class _DeviceMemory(Memory):
         _synchronize(self._storage.device)
 
     def read(self, start: int, address: int, nbytes: int) -> None:
+        source = _bytes_of(self._storage)[start : start + nbytes]
+        if is_pinned(address):
+            import_torch().from_numpy(bytes_at(address, nbytes)).copy_(source)
+            return
         with _stage(self._storage.device) as stage:
-            stage[:nbytes].copy_(_bytes_of(self._storage)[start : start + nbytes])
+            stage[:nbytes].copy_(source)
             ctypes.memmove(address, stage.data_ptr(), nbytes)
+
+    def pin(self, address: int, nbytes: int) -> Callable[[], None] | None:
+        cuda, device = import_torch().cuda, self._storage.device
+        if device.type != "cuda":
+            return None
+
+        def call(function: Any, *arguments: int) -> None:
+            with cuda.device(device):
+                cuda.check_error(int(function(*arguments)))
+
+        call(cuda.cudart().cudaHostRegister, address, nbytes, PORTABLE)
+        return functools.partial(call, cuda.cudart().cudaHostUnregister, address)
 
 
 class Torch(Library):
@@ -113,13 +130,13 @@ class Torch(Library):
     required = True
 
     def devices(self) -> list[str]:
-        modules = {kind: getattr(import_torch(), kind, None) for kind in _ADDRESSABLE}
-        return [
-            f"{kind}:{index}"
-            for kind, module in modules.items()
-            if hasattr(module, "is_available") and module.is_available()  # type: ignore[union-attr]
-            for index in range(module.device_count())  # type: ignore[union-attr]
-        ]
+        torch = import_torch()
+        counts = {
+            "cuda": torch.cuda.is_available() and torch.cuda.device_count(),
+            "mps": torch.backends.mps.is_available(),  # torch 2.4 has no `torch.mps.is_available`
+            "xpu": torch.xpu.is_available() and torch.xpu.device_count(),
+        }
+        return [f"{kind}:{index}" for kind, count in counts.items() for index in range(count)]
 
     def supports(self, device: str, dtype: str) -> bool:
         return kind_of(device) != "mps" or dtype not in ("float64", "complex128")
