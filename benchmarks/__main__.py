@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import measuring, reporting
+from benchmarks import measuring, pause, reporting
 from benchmarks.workloads import WORKLOADS, tensors_of
 
 
@@ -48,6 +48,8 @@ def main():
             reporting.print_results(title, sizes[title], results[title])
         imports = measuring.import_seconds(options.rounds, folder)
     reporting.print_targets(results, sizes, imports)
+    for device in options.devices if "GPT-2" in options.only else ():
+        pause.report(device, options.rounds, options.folder)
     if options.chart:
         reporting.draw(results, options.chart)
 

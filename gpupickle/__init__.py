@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from gpupickle.objects.unwrap import unwrap
     from gpupickle.registry import register_array, register_reducer, register_replacement
     from gpupickle.saving import Pickler, dump, dumps
+    from gpupickle.saving.background import dump_async
     from gpupickle.tools.convert import convert
     from gpupickle.tools.inspect import inspect, verify
     from gpupickle.tools.weights import set_weights, weights
@@ -44,6 +45,7 @@ __all__ = [
     "__version__",
     "convert",
     "dump",
+    "dump_async",
     "dumps",
     "inspect",
     "load",
@@ -69,6 +71,7 @@ _NAMES = {
     "tools.weights": ["set_weights", "weights"],
     "registry": ["register_array", "register_reducer", "register_replacement"],
     "saving": ["Pickler", "dump", "dumps"],
+    "saving.background": ["dump_async"],
     "stored": ["open_parcel"],  # not public: files of 0.1.0 reach it through `old_names`
     "objects.unwrap": ["unwrap"],
 }

@@ -31,14 +31,14 @@ class Packing:
         self.views: dict[int, View] = {}
         self._records = records
         # One memory of each kind on a device speaks for all the others.
-        self._memories = {(type(r.memory), r.device): r.memory for r in records}.values()
+        self.memories = {(type(r.memory), r.device): r.memory for r in records}.values()
         self.ordered = any(record.memory.ordered for record in records)
         for members, low, high in sorted(overlapping(records)):
             self._add(members, low, high)
 
     def synchronize(self) -> None:
         """Finish what is pending on every device that is to be read."""
-        for memory in self._memories:
+        for memory in self.memories:
             memory.synchronize()
 
     def _add(self, members: list[int], low: int, high: int) -> None:

@@ -3,6 +3,7 @@
 import io
 import platform
 import sys
+from collections.abc import Sequence
 from typing import IO, Any
 
 import cloudpickle
@@ -14,10 +15,11 @@ from gpupickle.files import compression
 from gpupickle.files.open import File, StorageOptions, open_sink
 from gpupickle.files.progress import progress_bar
 from gpupickle.format.index import Entry, Global, Index
-from gpupickle.format.writer import Writer
+from gpupickle.format.writer import Fetch, Writer
 from gpupickle.objects.gc_pause import gc_paused
 from gpupickle.objects.recipes import Name
 from gpupickle.objects.unwrap import unwrap as without_wrappers
+from gpupickle.saving.pending import write_in_turn
 from gpupickle.saving.pickler import Graph, Hooks, pickle_graph
 from gpupickle.saving.reducer import PROTOCOL
 from gpupickle.saving.sharded import save_gathered
@@ -134,18 +136,24 @@ def write_graph(
     codec = None if compress is None else compression.compressor(compress)
     with gc_paused():
         index, packing = index_of(graph)
-        writer = Writer(index, graph.opcodes, packing.fetches, ordered=packing.ordered)
     packing.synchronize()
-    with (
-        open_sink(file, fsync, storage_options) as sink,
-        progress_bar(progress, "Saving", writer.total) as bar,
-    ):
-        if codec is not None:
-            stream = compression.Compressing(sink, codec)
-            writer.write(stream, bar)
-            stream.finish()
-        else:
-            writer.write(sink, bar)
+    opcodes = graph.opcodes  # `write` may outlive this call, and the graph holds the live arrays
+
+    def write(file: File, fetches: Sequence[Fetch], ordered: bool) -> None:
+        with gc_paused():
+            writer = Writer(index, opcodes, fetches, ordered=ordered)
+        with (
+            open_sink(file, fsync, storage_options) as sink,
+            progress_bar(progress, "Saving", writer.total) as bar,
+        ):
+            if codec is not None:
+                stream = compression.Compressing(sink, codec)
+                writer.write(stream, bar)
+                stream.finish()
+            else:
+                writer.write(sink, bar)
+
+    write_in_turn(file, packing, write)
 
 
 def index_of(graph: Graph) -> tuple[Index, Packing]:
