@@ -18,6 +18,7 @@ from tests.support.docs import examples
 from tests.support.workers import CPU_ONLY, Worker, launcher, needs_gpus
 from tests.test_dask import arrays, describe, expected, train
 
+GPUS = 0 if CPU_ONLY else 2
 PRIVATE = {
     "RAY_AUTH_TOKEN": os.urandom(32).hex(),
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -31,11 +32,11 @@ def cluster(home):
     (Path(home) / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    prefix, env = launcher(0 if CPU_ONLY else 2)
+    prefix, env = launcher(GPUS)
     command = [*prefix, Path(sys.executable).with_name("ray"), "start", "--head", "--block"]
     command += ["--include-dashboard=false", "--disable-usage-stats", f"--temp-dir={home}"]
-    command += ["--node-ip-address=127.0.0.1", f"--port={port}", "--num-cpus=3", "--num-gpus=2"]
-    command += ["--object-store-memory=200000000"]
+    command += ["--node-ip-address=127.0.0.1", f"--port={port}", "--num-cpus=3"]
+    command += [f"--num-gpus={GPUS}", "--object-store-memory=200000000"]
     # Even with reporting off, Ray would send one report to say so. This port refuses it.
     sink = socket.socket()
     sink.bind(("127.0.0.1", 0))
@@ -64,7 +65,7 @@ def driver():
         ray.init(address, _node_ip_address="127.0.0.1", log_to_driver=False)
         gpupickle.ray.setup()
 
-        @ray.remote(num_gpus=1)
+        @ray.remote(num_gpus=GPUS // 2)
         class Runner:
             def run(self, function, *args):
                 return function(*args)
