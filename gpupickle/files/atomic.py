@@ -13,7 +13,7 @@ from typing import BinaryIO
 
 from gpupickle.errors import warn
 from gpupickle.files import temporary
-from gpupickle.files.disk import UNSUPPORTED, NewFile, sync_file, sync_folder
+from gpupickle.files.disk import UNSUPPORTED, NewFile, drop_from_cache, sync_file, sync_folder
 
 _DESCRIPTOR_FOLDERS = ("/dev/fd", "/proc/self/fd")
 _DENIED = {errno.EACCES, errno.EPERM, errno.EROFS}
@@ -51,6 +51,8 @@ def atomic_write(path: str | os.PathLike[str], fsync: bool | None = None) -> Ite
     target = os.path.realpath(path)  # a symlink stays, and what it points at is replaced
     folder = os.path.dirname(target)
     sync = old is not None if fsync is None else fsync
+    if old is not None and sync:  # unsynced, the old file might be sent to the disk for nothing
+        drop_from_cache(target)
     try:
         file = _create(target, old is not None, sync)
     except OSError as error:  # name the path that the caller knows

@@ -79,6 +79,17 @@ class NewFile(io.BufferedRandom):
             _LIBC.sync_file_range(self.fileno(), *span, _SYNC_FILE_RANGE_WRITE)
 
 
+def drop_from_cache(path: str) -> None:
+    """Free the memory that caches a file which is to be replaced, for its successor to use.
+
+    A virtual machine may have handed all its other free memory back to the host, and pays several
+    times the cost of a write to get it again.
+    """
+    if hasattr(os, "posix_fadvise"):
+        with contextlib.suppress(OSError), open(path, "rb", buffering=0) as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def sync_file(file: Any) -> bool:
     """Wait until an open file is on the disk. Returns False if its mount cannot do that."""
     file.flush()
