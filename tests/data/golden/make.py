@@ -15,8 +15,8 @@ import numpy as np
 import torch
 
 import gpupickle
-from gpupickle.mixin import state
 from gpupickle.format import framing
+from gpupickle.mixin import state
 from tests import models, nets
 from tests.estimators import Ridge, X, Y
 

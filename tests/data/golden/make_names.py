@@ -12,10 +12,10 @@ from pathlib import Path
 import cloudpickle
 import numpy as np
 import torch
+from gpupickle.parcels import Packer
 
 import gpupickle
 from gpupickle import dump, load, portable, weights
-from gpupickle.parcels import Packer
 from gpupickle.ray import _Code
 
 HERE = Path(__file__).parent
