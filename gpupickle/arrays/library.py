@@ -60,6 +60,10 @@ class Library:
         """Copy to a block from a host address, and wait. Several threads may call at once."""
         ctypes.memmove(address_of(block) + start, address, nbytes)
 
+    def split(self, block: Any, sizes: list[int], device: str) -> list[Any]:
+        """Copy a block's consecutive parts to new blocks, on a device that it `streams_to`."""
+        raise NotImplementedError
+
     def view(self, block: Any, layout: Layout, offset: int, device: str) -> Any:
         """An array over a filled block. The caller has checked the bounds."""
         return view(block, layout, offset)

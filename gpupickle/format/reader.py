@@ -61,28 +61,31 @@ class Reader:
     def read_payloads(
         self,
         store: Store | None = None,
-        in_place: Mapping[int, memoryview] | None = None,
+        in_place: Mapping[int, Callable[[int, int], memoryview]] | None = None,
         progress: Progress | None = None,
     ) -> None:
-        """Hand each piece to `store`, or where it saves a copy, read it into `in_place`."""
+        """Hand each piece to `store`, or where it saves a copy, read it straight to its place.
+
+        `in_place` has a function for each such payload: (start, size) -> that place.
+        """
         source = self.source.buffered(self.start + self.end - self.source.position)
         in_place = in_place or {}
 
         def read_run(run: Run, stage: Stage) -> list[int]:
             view, address = stage
-            done = 0
+            done, targets = 0, {}
             for payload, begin, size, at, _ in run.pieces if in_place else ():
                 if payload in in_place:
                     source.read_at(self.start + run.start + done, view[done:at])
-                    target = in_place[payload][begin : begin + size]
-                    source.read_at(self.start + run.start + at, target)
+                    targets[payload] = in_place[payload](begin, size)
+                    source.read_at(self.start + run.start + at, targets[payload])
                     done = at + size
             source.read_at(self.start + run.start + done, view[done : run.nbytes])
             found: list[int] = []
             for payload, begin, size, at, lead_in in run.pieces:
                 _check_lead_in(view[at - len(lead_in) : at], lead_in)
                 if payload in in_place:
-                    found.append(checksum(in_place[payload][begin : begin + size]))
+                    found.append(checksum(targets[payload]))
                     continue
                 found.append(checksum(view[at : at + size]))
                 if store:

@@ -7,23 +7,18 @@ import pickle
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
-from gpupickle.arrays.allocate import SMALL, allocate_each
 from gpupickle.arrays.devices import normalize
 from gpupickle.arrays.file_memory import Check
 from gpupickle.arrays.lazy import LazyArray
-from gpupickle.arrays.library import Library
 from gpupickle.arrays.memory import Memory
 from gpupickle.arrays.record import Record
-from gpupickle.errors import DamagedFileError, GPUPickleError, LoadError, warn
-from gpupickle.files.progress import progress_bar
+from gpupickle.errors import DamagedFileError, GPUPickleError, LoadError
 from gpupickle.files.source import Source
 from gpupickle.format import table
-from gpupickle.format.framing import ALIGNMENT, checksum_of_chunks
+from gpupickle.format.framing import checksum_of_chunks
 from gpupickle.format.index import Entry, Global, Index, View
 from gpupickle.format.reader import Reader
-from gpupickle.format.strides import Array
+from gpupickle.loading.blocks import read_blocks
 from gpupickle.loading.lazy import LeftInFile, damage_error
 from gpupickle.objects.find_arrays import named_arrays
 from gpupickle.objects.gc_pause import gc_paused
@@ -44,7 +39,7 @@ def load_native(source: Source, session: Session) -> Any:
     if session.is_inert:
         return _leave_arrays(reader, session)
     places = session.placer.locate_all(index)
-    blocks = _read_blocks(reader, places, session.options)
+    blocks = read_blocks(reader, places, session.options)
     graph = reader.finish()
     if damaged := reader.damaged():
         raise _damage(reader, graph, damaged)
@@ -74,42 +69,6 @@ def _run_lazily(reader: Reader, graph: bytes, session: Session, memory: Memory) 
         return LazyArray(Record(view.layout, library, normalize(device), memory, start, None))
 
     return run_graph(graph, reader.index, session, array)
-
-
-def _read_blocks(
-    reader: Reader, places: list[tuple[Library, str]], options: LoadOptions
-) -> list[Any]:
-    sizes = [payload.nbytes for payload in reader.index.payloads]
-    streams = {place: place[0].streams_to(place[1]) for place in set(places)}
-    if options.mmap and not any(streams.values()) and (mapped := _map(reader)) is not None:
-        spans = zip(places, reader.offsets(), sizes, strict=True)
-        return [library.adopt(mapped[start : start + n]) for (library, _), start, n in spans]
-
-    large = [n for n, place in enumerate(places) if sizes[n] >= SMALL and not streams[place]]
-    hosts = dict(zip(large, allocate_each([sizes[number] for number in large]), strict=True))
-    in_place = {number: host.data for number, host in hosts.items()}
-    blocks = [
-        library.adopt(hosts[number]) if number in hosts else library.empty(sizes[number], device)
-        for number, (library, device) in enumerate(places)
-    ]
-    for library, device in streams:
-        library.synchronize(device)
-
-    def store(payload: int, start: int, address: int, nbytes: int) -> None:
-        places[payload][0].write(blocks[payload], start, address, nbytes)
-
-    with progress_bar(options.progress, "Loading", sum(sizes)) as progress:
-        reader.read_payloads(store, in_place, progress)
-    return blocks
-
-
-def _map(reader: Reader) -> Array | None:
-    mapped = None if reader.start % ALIGNMENT else reader.source.map()
-    if mapped is None:
-        warn(f"{reader.source.name} was read into memory: mmap needs a local, uncompressed file")
-        return None
-    reader.check_lead_ins(memoryview(mapped))
-    return np.frombuffer(mapped, np.uint8)
 
 
 class _Unread(Memory):

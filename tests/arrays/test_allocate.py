@@ -1,7 +1,9 @@
 """Loaded arrays lie side by side, and yet each lives and dies on its own."""
 
 import gc
+import mmap
 import pickle
+import re
 import sys
 
 import numpy as np
@@ -57,3 +59,16 @@ arrays = gpupickle.load(sys.argv[1])
     script(source, tmp_path / "in", tmp_path / "out")
     again = pickle.loads((tmp_path / "out").read_bytes())
     assert [set(array.tobytes()) for array in again] == [{i + 1} for i in range(len(SIZES))]
+
+
+@pytest.mark.skipif(not hasattr(mmap, "MADV_HUGEPAGE"), reason="needs huge pages")
+@pytest.mark.parametrize(("slow_seconds", "advice"), [(-1, "nh"), (60, "hg")])
+def test_huge_pages_are_given_up_where_they_are_slow(monkeypatch, slow_seconds, advice):
+    monkeypatch.setattr("gpupickle.arrays.allocate._SLOW_SECONDS", slow_seconds)
+    values = np.arange(2 * MIB)
+    loaded = gpupickle.loads(gpupickle.dumps(values))
+    with open("/proc/self/smaps") as file:
+        regions = re.findall(r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", file.read(), re.M | re.S)
+    (flags,) = (f for low, high, f in regions if int(low, 16) <= address_of(loaded) < int(high, 16))
+    assert advice in flags.split()
+    assert np.array_equal(loaded, values)

@@ -123,8 +123,8 @@ def mps(monkeypatch):
             options["device"] = "cpu"
         return empty(*args, **options)
 
-    for name, value in {"is_available": True, "device_count": 1, "synchronize": None}.items():
-        monkeypatch.setattr(torch.mps, name, lambda value=value: value)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    monkeypatch.setattr(torch.mps, "synchronize", lambda: None)
     monkeypatch.setattr(torch, "empty", empty_on_mps)
     storage._geometry.cache_clear()
     yield sent

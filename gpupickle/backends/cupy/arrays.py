@@ -5,6 +5,7 @@ import ctypes
 import dataclasses
 import functools
 import importlib
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -115,6 +116,14 @@ class CuPy(Library):
                 ctypes.memmove(stage.ptr, address + done, size)
                 target = block.ptr + start + done
                 cuda.runtime.memcpy(target, stage.ptr, size, cuda.runtime.memcpyDefault)
+
+    def split(self, block: Any, sizes: list[int], device: str) -> list[Any]:
+        parts = [self.empty(nbytes, device) for nbytes in sizes]
+        starts = itertools.accumulate(sizes, initial=0)
+        with on_device(device):
+            for part, start, nbytes in zip(parts, starts, sizes, strict=False):
+                part.copy_from_device_async(block + start, nbytes)
+        return parts
 
     def view(self, block: Any, layout: Layout, offset: int, device: str) -> Any:
         dtype = numpy_dtype(layout.dtype)

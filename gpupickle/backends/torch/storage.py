@@ -157,12 +157,12 @@ class Torch(Library):
         torch = import_torch()
         if device == "cpu":
             return torch.UntypedStorage(nbytes)
-        try:
+        with _room_on(device, nbytes):
             return torch.empty(nbytes, dtype=torch.uint8, device=device).untyped_storage()
-        except RuntimeError as error:
-            if "out of memory" not in str(error):
-                raise
-            raise OutOfMemoryError.on(device, nbytes) from error
+
+    def split(self, block: Any, sizes: list[int], device: str) -> list[Any]:
+        with _room_on(device, block.nbytes()):
+            return [part.clone().untyped_storage() for part in _bytes_of(block).split(sizes)]
 
     def write(self, block: Any, start: int, address: int, nbytes: int) -> None:
         device = block.device
@@ -186,6 +186,16 @@ class Torch(Library):
     def release(self) -> None:
         for kind in {kind_of(device) for device in self.devices()}:
             getattr(import_torch(), kind).empty_cache()
+
+
+@contextlib.contextmanager
+def _room_on(device: str, nbytes: int) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if "out of memory" not in str(error):
+            raise
+        raise OutOfMemoryError.on(device, nbytes) from error
 
 
 @functools.cache

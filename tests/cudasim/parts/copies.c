@@ -18,6 +18,7 @@ static int copy(char *dst, size_t dpitch, const char *src, size_t spitch, size_t
     int actual = (to && to->dev != HOST ? H2D : 0) | (from && from->dev != HOST ? D2H : 0);
     NEED(kind == INFER || kind == actual, BAD_VALUE);
     C.copied[actual] += width * rows;
+    C.uploads += actual == H2D;
     s = stream(s);
     /* A copy between two devices on the default stream is ordered with all work on both. */
     int barrier = actual == D2D && to->dev != from->dev && s == legacy[s->dev];

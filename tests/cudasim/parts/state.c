@@ -51,7 +51,7 @@ typedef struct Op { /* a copy, a fill (no src), or a marker (no rows) */
 
 struct { /* mirrored by counters.py */
     int64_t device_now[MAX], device_peak[MAX], total_now, total_peak, pinned_now, pinned_peak,
-        copied[4], launches;
+        copied[4], launches, uploads;
 } cudasim_counters;
 
 #define C cudasim_counters

@@ -1,0 +1,94 @@
+"""Read the payloads of a file of ours into the blocks of their libraries."""
+
+import bisect
+import ctypes
+import functools
+import itertools
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from gpupickle.arrays.allocate import SMALL, allocate_each, part_to_fill
+from gpupickle.arrays.library import Library
+from gpupickle.arrays.memory import address_of
+from gpupickle.errors import warn
+from gpupickle.files.progress import progress_bar
+from gpupickle.format.framing import ALIGNMENT
+from gpupickle.format.reader import Reader
+from gpupickle.format.strides import Array
+from gpupickle.unpickling.options import LoadOptions
+
+Place = tuple[Library, str]
+
+_LARGEST_BATCH = 32 << 20
+
+
+def read_blocks(reader: Reader, places: list[Place], options: LoadOptions) -> list[Any]:
+    sizes = [payload.nbytes for payload in reader.index.payloads]
+    streams = {place: place[0].streams_to(place[1]) for place in set(places)}
+    if options.mmap and not any(streams.values()) and (mapped := _map(reader)) is not None:
+        spans = zip(places, reader.offsets(), sizes, strict=True)
+        return [library.adopt(mapped[start : start + n]) for (library, _), start, n in spans]
+
+    large = [n for n, place in enumerate(places) if sizes[n] >= SMALL and not streams[place]]
+    hosts = dict(zip(large, allocate_each([sizes[number] for number in large]), strict=True))
+    batches = [_Batch(place, places, sizes) for place in streams if streams[place]]
+    batched = {number: address for batch in batches for number, address in batch.addresses.items()}
+    blocks: list[Any] = [None] * len(places)
+    for number, (library, device) in enumerate(places):
+        if number in hosts:
+            blocks[number] = library.adopt(hosts[number])
+        elif number not in batched:
+            blocks[number] = library.empty(sizes[number], device)
+    for library, device in streams:
+        library.synchronize(device)
+
+    def store(payload: int, start: int, address: int, nbytes: int) -> None:
+        if payload in batched:
+            ctypes.memmove(batched[payload] + start, address, nbytes)
+        else:
+            places[payload][0].write(blocks[payload], start, address, nbytes)
+
+    in_place = {number: functools.partial(part_to_fill, host) for number, host in hosts.items()}
+    with progress_bar(options.progress, "Loading", sum(sizes)) as progress:
+        reader.read_payloads(store, in_place, progress)
+    for batch in batches:
+        for number, block in batch.upload():
+            blocks[number] = block
+    return blocks
+
+
+class _Batch:
+    """The small payloads for one device, gathered on the host. Each copy to a GPU has to wait."""
+
+    def __init__(self, place: Place, places: list[Place], sizes: list[int]) -> None:
+        small = [n for n, each in enumerate(places) if each == place and 0 < sizes[n] < SMALL]
+        starts = [0, *itertools.accumulate(sizes[number] for number in small)]
+        small = small[: bisect.bisect_right(starts, _LARGEST_BATCH) - 1]
+        self._place = place
+        self._sizes = [sizes[number] for number in small]
+        self._host = np.empty(starts[len(small)], np.uint8)
+        first = address_of(self._host)
+        self.addresses = {number: first + at for number, at in zip(small, starts, strict=False)}
+
+    def upload(self) -> Iterable[tuple[int, Any]]:
+        """Send them all at once, and return a block of its own for each."""
+        if not self._sizes:
+            return ()
+        library, device = self._place
+        whole = library.empty(self._host.nbytes, device)
+        library.synchronize(device)
+        library.write(whole, 0, address_of(self._host), self._host.nbytes)
+        blocks = library.split(whole, self._sizes, device)
+        library.synchronize(device)
+        return zip(self.addresses, blocks, strict=True)
+
+
+def _map(reader: Reader) -> Array | None:
+    mapped = None if reader.start % ALIGNMENT else reader.source.map()
+    if mapped is None:
+        warn(f"{reader.source.name} was read into memory: mmap needs a local, uncompressed file")
+        return None
+    reader.check_lead_ins(memoryview(mapped))
+    return np.frombuffer(mapped, np.uint8)
