@@ -73,16 +73,18 @@ class Patcher:
         """Like `wrap`, for calls of a compiled class, whose own methods cannot be changed."""
         self._add(_ClassSite, module, name, wrapper)
 
-    def replace(self, owner: Any, name: str, value: Any) -> None:
-        """Give an attribute another value. Every thread sees that, so it must suit them all."""
-        original = vars(owner)[name]
+    def replace(self, replacements: list[tuple[Any, str, Any]]) -> None:
+        """Set each (owner, name, value). Every thread sees those, so they must suit them all."""
+        originals = [vars(owner)[name] for owner, name, _ in replacements]
 
         def restore() -> None:
-            if vars(owner).get(name) is value:
-                setattr(owner, name, original)
+            for (owner, name, value), original in zip(replacements, originals, strict=True):
+                if vars(owner).get(name) is value:
+                    setattr(owner, name, original)
 
-        setattr(owner, name, value)
         self.undo.callback(restore)
+        for owner, name, value in replacements:
+            setattr(owner, name, value)
 
     def _add(self, kind: type["_Site"], owner: Any, name: str, wrapper: Wrapper) -> None:
         site = _SITES.get((owner, name))
@@ -115,8 +117,13 @@ class _Site:
             self._apply()
 
     def remove(self, patcher: Patcher) -> None:
-        self._wrappers = [each for each in self._wrappers if each[0] is not patcher]
-        if not self._wrappers and getattr(self._owner, self._name) is self._patch:
+        """Take away one of a patcher's wrappers."""
+        if len(self._wrappers) > 1:
+            index = [each for each, _ in self._wrappers].index(patcher)
+            self._wrappers = self._wrappers[:index] + self._wrappers[index + 1 :]
+            return
+        self._wrappers = []
+        if getattr(self._owner, self._name) is self._patch:
             self._restore()
 
     def _apply(self) -> None:

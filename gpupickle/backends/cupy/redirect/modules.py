@@ -1,0 +1,227 @@
+"""The stand-ins for CuPy's modules: a table of what differs, and NumPy or SciPy for the rest."""
+
+import contextlib
+import functools
+import importlib
+import inspect
+import pkgutil
+import re
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from gpupickle.backends.cupy.redirect import arrays, devices, generators
+from gpupickle.errors import DeviceError, require
+from gpupickle.redirecting.block import NeedsGPUError, pretends
+from gpupickle.redirecting.host import Handle, ignore
+
+PACKAGES = ("cupy", "cupyx")
+
+# By the start of a module's name, the longest first: the module that does its work.
+_COUNTERPARTS = {"cupyx.scipy": "scipy", "cupy.sparse": "scipy.sparse", "cupy": "numpy"}
+
+
+class _NoSuchModule(DeviceError, ModuleNotFoundError):
+    pass
+
+
+class _NoSuchName(DeviceError, AttributeError):
+    pass
+
+
+def is_public(module: str) -> bool:
+    return "._" not in module
+
+
+@functools.cache
+def stand_in_for(name: str) -> ModuleType:
+    """The stand-in for a module. A private one, which pickles name, is taken for its parent."""
+    if not is_public(name):
+        return stand_in_for(name.partition("._")[0])
+    counterpart = _counterpart(name)
+    if counterpart is None and name not in _DIFFERENCES:
+        raise _NoSuchModule(str(NeedsGPUError.of(name)))
+    return _Module(name, counterpart)
+
+
+def _counterpart(name: str) -> ModuleType | None:
+    for start, other in _COUNTERPARTS.items():
+        if f"{name}.".startswith(f"{start}."):
+            require(other, f"{name} without a GPU")
+            with contextlib.suppress(ModuleNotFoundError):
+                return importlib.import_module(other + name.removeprefix(start))
+            break
+    return None
+
+
+class _Module(ModuleType):
+    def __init__(self, name: str, counterpart: ModuleType | None) -> None:
+        super().__init__(name, f"Stands in for {name} where there is no GPU.")
+        self.__spec__ = ModuleSpec(name, None)
+        self.__counterpart = counterpart
+        self.__members: dict[str, Any] = {}
+
+    def __getattr__(self, name: str) -> Any:
+        if devices.real_cupy_applies():
+            return getattr(importlib.import_module(self.__name__), name)
+        if name not in self.__members:
+            self.__members[name] = self.__find(name)
+        return self.__members[name]
+
+    def __find(self, name: str) -> Any:
+        differences, path = _DIFFERENCES.get(self.__name__, {}), f"{self.__name__}.{name}"
+        if name == "__all__":
+            names = {*differences, *getattr(self.__counterpart, "__all__", ())}
+            return [each for each in names - _NOT_STARRED if not each.startswith("_")]
+        if name in differences:
+            value = differences[name]
+            return _Function(value, path, converts=False) if inspect.isfunction(value) else value
+        if name.startswith("_") and name != "_core":
+            raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
+        value = getattr(self.__counterpart, name, _ABSENT)
+        if path not in _DIFFERENCES and value is not _ABSENT and not inspect.ismodule(value):
+            return _adapted(value, path)
+        try:
+            return stand_in_for(path)
+        except _NoSuchModule as error:
+            raise _NoSuchName(str(error)) from None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return importlib.import_module, (self.__name__,)
+
+
+_ABSENT = object()
+# Of NumPy's names, those that CuPy lacks and that are slow to import, or cannot be by that name.
+_NOT_STARRED = {"core", "ctypeslib", "emath", "f2py", "test", "testing", "typing"}
+
+
+def _adapted(value: Any, path: str) -> Any:
+    """One of NumPy's or SciPy's names, made to give arrays as CuPy does."""
+    if isinstance(value, type):
+        is_matrix = value.__module__.startswith("scipy.sparse.") and hasattr(value, "_format")
+        return arrays.sparse_class(value) if is_matrix and value._format != "und" else value  # type: ignore[attr-defined]
+    if not callable(value):
+        return value
+    return _Function(
+        generators.with_dtype(value) if path.startswith("cupy.random.") else value, path
+    )
+
+
+class _Function:
+    """A function whose results are arrays as CuPy's are. It is saved under CuPy's name for it."""
+
+    def __init__(self, function: Callable[..., Any], path: str, converts: bool = True) -> None:
+        self.__wrapped__, self._path, self._converts = function, path, converts
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        result = self.__wrapped__(*args, **kwargs)
+        return arrays.as_cupy(result) if self._converts else result
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self.__wrapped__, name)  # such as `add.reduce`
+        return arrays.returning_cupy(value) if callable(value) and name[0] != "_" else value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pkgutil.resolve_name, (":".join(self._path.rsplit(".", 1)),)
+
+    def __deepcopy__(self, memo: Any) -> "_Function":
+        return self
+
+
+# What has no CPU form
+
+
+class Kernel(Handle):
+    """Modules define kernels as they are imported, so only running one is refused."""
+
+    __setstate__ = ignore
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        raise NeedsGPUError.of(f"CuPy's {type(self).__name__}")
+
+    def get_function(self, name: str) -> "Kernel":
+        return self
+
+    compile = __getitem__ = __call__
+
+
+_KERNELS = {
+    name: type(name, (Kernel,), {})
+    for name in ("RawKernel", "RawModule", "ElementwiseKernel", "ReductionKernel")
+}
+
+
+class PickledUfunc(_Function):
+    """One of CuPy's own functions in a file, which is known by the name of its kernel."""
+
+    def __init__(self, cls: Any, checksum: int, state: Any) -> None:
+        super().__init__(Kernel(), "cupy.ufunc")
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        names = (_UFUNC_NAME.fullmatch(field) for field in state if type(field) is str)
+        if match := next(filter(None, names), None):
+            for module in map(stand_in_for, ("cupy", "cupyx.scipy.special")):
+                if isinstance(found := getattr(module, match[1], None), _Function):
+                    vars(self).update(vars(found))
+                    return
+
+
+# The kernels of `ellipk` and `ellipkm1` bear each other's names.
+_UFUNC_NAME = re.compile(r"(?:cupy|cupyx_scipy_special|cupyx_scipy)_(?!.*ellipk)(\w+)")
+
+
+def _unchanged(function: Any = None, **options: Any) -> Any:
+    """A decorator that only makes things faster, written with or without its arguments."""
+    return function if callable(function) else _unchanged
+
+
+def _module_for(name: str, otherwise: str) -> Callable[..., ModuleType]:
+    def get_array_module(*args: Any) -> ModuleType:
+        on_device = any(map(arrays.is_on_device, args))
+        return stand_in_for(name) if on_device else importlib.import_module(otherwise)
+
+    return get_array_module
+
+
+_DIFFERENCES: dict[str, dict[str, Any]] = {
+    "cupy": {
+        **_KERNELS,
+        **dict.fromkeys(["asarray", "asanyarray"], arrays.asarray),
+        **dict.fromkeys(["from_dlpack", "fromDlpack"], arrays.from_dlpack),
+        **dict.fromkeys(["fuse", "memoize"], _unchanged),
+        "__version__": "13.0.0",
+        "ndarray": arrays.ndarray,
+        "asnumpy": arrays.asnumpy,
+        "get_array_module": _module_for("cupy", "numpy"),
+        "get_default_memory_pool": devices.MemoryPool,
+        "get_default_pinned_memory_pool": devices.MemoryPool,
+        "_default_memory_pool": devices.MemoryPool(),
+        "is_available": pretends,
+        "clear_memo": ignore,
+    },
+    "cupy.random": {
+        "RandomState": generators.RandomState,
+        "default_rng": lambda seed=None: generators.Generator(np.random.default_rng(seed)),
+        "get_random_state": lambda: stand_in_for("cupy.random"),
+    },
+    "cupy.cuda": devices.CUDA,
+    "cupy.cuda.device": devices.DEVICE,
+    "cupy.cuda.memory": devices.MEMORY,
+    "cupy.cuda.stream": devices.STREAM,
+    "cupy.cuda.runtime": devices.RUNTIME,
+    "cupy.cuda.nvtx": dict.fromkeys(["RangePush", "RangePop", "Mark"], ignore),
+    "cupyx": {
+        "scatter_add": np.add.at,
+        "scatter_max": np.maximum.at,
+        "scatter_min": np.minimum.at,
+        "rsqrt": lambda x: 1 / np.sqrt(x),
+        "empty_pinned": np.empty,
+        "zeros_pinned": np.zeros,
+        "errstate": lambda **options: contextlib.nullcontext(),
+    },
+    "cupyx.jit": {"rawkernel": lambda **options: _KERNELS["RawKernel"]},
+    "cupyx.scipy": {"get_array_module": _module_for("cupyx.scipy", "scipy")},
+}

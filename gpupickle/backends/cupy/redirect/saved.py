@@ -1,0 +1,75 @@
+"""Load CuPy's objects as their stand-ins where those apply, and save them as CuPy's again."""
+
+from typing import Any
+
+import numpy as np
+
+from gpupickle.arrays.library import Library
+from gpupickle.arrays.record import Record
+from gpupickle.backends.cupy import arrays, sparse
+from gpupickle.backends.cupy.redirect.arrays import SparseMatrix, as_cupy, ndarray, sparse_class
+from gpupickle.backends.cupy.redirect.devices import Device, stands_in
+from gpupickle.backends.cupy.redirect.modules import Kernel, PickledUfunc
+from gpupickle.format.strides import Layout
+from gpupickle.imports import dotted_name
+from gpupickle.objects.recipes import DeviceValue, Name
+from gpupickle.objects.stand_ins import is_stand_in
+from gpupickle.registry import BACKENDS, NAME_RULES, TYPE_RULES
+from gpupickle.unpickling.names import REPLACED_NAMES
+from gpupickle.unpickling.session import current_session
+
+_SAVED_DEVICE = "cuda:0"
+
+
+class _StandInArrays(Library):
+    def view(self, block: Any, layout: Layout, offset: int, device: str) -> Any:
+        return super().view(block, layout, offset, device).view(ndarray)
+
+
+class _CuPy(arrays.CuPy):
+    def for_device(self, device: str) -> Library:
+        return _StandInArrays() if device == "cpu" and stands_in() else super().for_device(device)
+
+
+BACKENDS.add("library", "cupy")(_CuPy())
+REPLACED_NAMES[ndarray] = Name("cupy", "ndarray")
+
+
+@NAME_RULES.add("bind", "cupy.device")
+def bind_device(on_host: str, device: str, extra: None) -> Any:
+    return Device() if stands_in() else arrays.bind_device(on_host, device, extra)
+
+
+@NAME_RULES.add("bind", "cupy.sparse")
+def bind_sparse(on_host: Any, device: str, name: str) -> Any:
+    session = current_session()
+    if stands_in() and session.placer.follow(device, "cupy") == "cpu" and not is_stand_in(on_host):
+        return session.names.allow_call(sparse_class(on_host))
+    return sparse.bind_sparse(on_host, device, name)
+
+
+@BACKENDS.add("resolve", "cupy")
+def resolve_kernel(module: str, qualname: str) -> Any:
+    """CuPy pickles a function such as `cupy.tanh` as it does any kernel: by its CUDA source."""
+    if module not in ("cupy._core._kernel", "cupy._core._reduction") or not stands_in():
+        return NotImplemented
+    return PickledUfunc if qualname == "__pyx_unpickle_ufunc" else Kernel
+
+
+@TYPE_RULES.add("reduce", dotted_name(ndarray))
+def reduce_array(array: ndarray) -> Any:
+    return Record.of(np.asarray(array), "cupy", _SAVED_DEVICE, array)
+
+
+@TYPE_RULES.add("reduce", dotted_name(Device))
+def reduce_device(device: Device) -> DeviceValue:
+    return DeviceValue("cpu", "cupy.device", _SAVED_DEVICE)
+
+
+@TYPE_RULES.add("reduce", dotted_name(SparseMatrix))
+def reduce_sparse(matrix: Any) -> Any:
+    parts = ("data", "indices", "indptr", "row", "col", "offsets")
+    state = {name: as_cupy(getattr(matrix, name)) for name in parts if hasattr(matrix, name)}
+    twin = type(type(matrix).__name__, (), {})()
+    vars(twin).update(state, _shape=matrix.shape)
+    return sparse.reduce_sparse(twin)

@@ -1,0 +1,73 @@
+"""Where each of torch's ways to name a device leads."""
+
+import functools
+import inspect
+import numbers
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from gpupickle.arrays.devices import ACCELERATORS, kind_of
+from gpupickle.backends.torch.storage import Torch
+from gpupickle.redirecting.block import is_redirecting, pretends, target_of
+
+TORCH = Torch()
+
+# What code makes of the index of a tensor that is on the CPU: `f"cuda:{x.get_device()}"`.
+_NO_INDEX = re.compile(r":(-1|None)$")
+# These have a path for the CPU, and if deceived would go on to use what only a real GPU has.
+_TOLD_THE_TRUTH = (
+    *("torch", "torchvision", "triton", "transformers", "accelerate", "kernels"),
+    *("lightning", "pytorch_lightning", "lightning_fabric"),
+)
+
+
+def name_of(device: Any) -> str | None:
+    """The name of the accelerator that a value asks for, or None if it asks for none."""
+    if isinstance(device, numbers.Integral) and not isinstance(device, bool):
+        device = f"cuda:{device}"
+    if not isinstance(device, str | torch.device):
+        return None
+    name = _NO_INDEX.sub("", str(device))
+    kind, colon, index = name.partition(":")
+    return name if kind in ACCELERATORS and (index.isdigit() or not colon) else None
+
+
+def moved(device: Any) -> Any:
+    """The device that a request gets. What is not to be redirected is returned as it is."""
+    name = name_of(device)
+    if name is None or not is_redirecting():
+        return device
+    target = target_of(name, TORCH)
+    return device if target == str(device) else torch.device(target)
+
+
+def gpu(device: Any = None) -> Any:
+    """The same where torch expects a CUDA device, so that None means the current one."""
+    return torch.device(moved("cuda" if device is None else device))
+
+
+def has_cuda() -> bool:
+    """Whether a request for CUDA gets it."""
+    return kind_of(target_of("cuda", TORCH)) == "cuda"
+
+
+def is_pretending() -> bool:
+    return pretends(except_to=_TOLD_THE_TRUTH)
+
+
+def with_arguments(change: Callable[[dict[str, Any]], None]) -> Callable[..., Any]:
+    """A wrapper that lets `change` edit a call's arguments by name, however they were given."""
+
+    def wrapper(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        bound = _signature(original).bind(*args, **kwargs)
+        bound.apply_defaults()
+        change(bound.arguments)
+        return original(*bound.args, **bound.kwargs)
+
+    return wrapper
+
+
+_signature = functools.lru_cache(maxsize=64)(inspect.signature)

@@ -1,0 +1,261 @@
+"""Code for CuPy runs inside `redirect()`, whether CuPy is absent or has no device."""
+
+import copy
+import importlib
+import pickle
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import scipy.sparse
+import scipy.special
+
+import gpupickle
+from gpupickle import DeviceError, redirect
+from tests.support.workers import Worker
+
+W = np.arange(6, dtype="float32").reshape(3, 2) / 10
+X = np.eye(3, dtype="float32")
+
+MODULE = """
+import cupy as cp
+import cupyx.scipy.sparse
+from cupy import asnumpy
+from cupyx.scipy.special import expit
+
+KERNEL = cp.RawKernel("", "unused")
+
+class Model:
+    def __init__(self, weights, sparse):
+        self.xp, self.device = cp, cp.cuda.Device(0)
+        self.weights, self.sparse = cp.asarray(weights), cupyx.scipy.sparse.csr_matrix(sparse)
+
+    def predict(self, x):
+        assert cp.get_array_module(self.weights) is self.xp
+        with self.device, cp.cuda.Stream():
+            scores = expit(self.sparse @ self.xp.asarray(x) @ self.weights)
+        cp.get_default_memory_pool().free_all_blocks()
+        return asnumpy(scores), self.weights.get(), self.sparse.get()
+"""
+
+
+@pytest.fixture(scope="module")
+def no_device():
+    """A process that has CuPy, but no GPU."""
+    with Worker() as worker:
+        yield worker
+
+
+@pytest.fixture(params=["no_gpu", "no_device"])
+def server(request):
+    return request.getfixturevalue(request.param)
+
+
+def import_model(folder):
+    sys.path.insert(0, str(folder))
+    sys.modules.pop("cupy_model", None)
+    return importlib.import_module("cupy_model")
+
+
+@pytest.fixture(scope="module")
+def folder(one_gpu, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cupy")
+    (folder / "cupy_model.py").write_text(MODULE)
+
+    def save():
+        model = import_model(folder).Model(W, scipy.sparse.csr_matrix(X))
+        gpupickle.dump(model, folder / "model.pkl")
+
+    one_gpu(save)
+    return folder
+
+
+def check(prediction):
+    scores, weights, sparse = prediction
+    assert type(scores) is type(weights) is np.ndarray
+    assert type(sparse) is scipy.sparse.csr_matrix
+    np.testing.assert_array_equal(scores, scipy.special.expit(W))
+    np.testing.assert_array_equal(weights, W)
+
+
+def test_a_model_whose_module_imports_cupy_predicts(server, folder):
+    def run():
+        sys.path.insert(0, str(folder))
+        sys.modules.pop("cupy_model", None)
+        model = gpupickle.load(folder / "model.pkl", redirect=True)
+        check(model.predict(X))
+        check(copy.deepcopy(model).predict(X))
+        check(gpupickle.loads(gpupickle.dumps(model), redirect=True).predict(X))
+
+    server(run)
+
+
+def test_a_module_that_already_holds_the_real_cupy_is_redirected(no_device, folder):
+    def run():
+        module = import_model(folder)
+        check(gpupickle.load(folder / "model.pkl", redirect=True).predict(X))
+        assert module.cp is sys.modules["cupy"]
+
+    no_device(run)
+
+
+@pytest.mark.parametrize("save", [gpupickle.dumps, pickle.dumps])
+def test_saved_functions_are_found_by_name_and_saved_kernels_are_refused(one_gpu, no_gpu, save):
+    def functions():
+        import cupy
+        import cupyx.scipy.special
+
+        kernels = cupy.ElementwiseKernel("T x", "T y", "y = x"), cupy.RawKernel("", "raw")
+        return save([cupy.abs, cupyx.scipy.special.expit, *kernels])
+
+    def run(data):
+        absolute, expit, *kernels = gpupickle.loads(data, redirect=True)
+        for kernel in kernels:
+            with pytest.raises(DeviceError, match="no CPU form"):
+                kernel(W)
+        return expit(absolute(-W)).get()
+
+    np.testing.assert_array_equal(no_gpu(run, one_gpu(functions)), scipy.special.expit(W))
+
+
+def test_a_class_that_was_stored_by_value_predicts(one_gpu, server):
+    def save():
+        import cupy as cp
+
+        class Model:
+            def __init__(self):
+                self.weights, self.activation = cp.asarray(W), cp.tanh
+
+            def predict(self, x):
+                return cp.linalg.norm(self.activation(cp.asarray(x) @ self.weights), axis=1).get()
+
+        with pytest.warns(gpupickle.GPUPickleWarning, match="the code of"):
+            return gpupickle.dumps(Model())
+
+    data = one_gpu(save)
+    found = server(lambda: gpupickle.loads(data, redirect=True).predict(X))
+    np.testing.assert_array_equal(found, np.linalg.norm(np.tanh(W), axis=1))
+
+
+def test_a_model_saved_on_the_cpu_goes_back_to_the_gpu(one_gpu, no_gpu, folder):
+    def save_again():
+        sys.path.insert(0, str(folder))
+        return gpupickle.dumps(gpupickle.load(folder / "model.pkl", redirect=True))
+
+    def kinds(data):
+        model = gpupickle.loads(data)
+        values = model.weights, model.sparse, model.device
+        return [type(value).__module__.partition(".")[0] for value in values], model.xp.__name__
+
+    assert one_gpu(kinds, no_gpu(save_again)) == (["cupy", "cupyx", "cupy"], "cupy")
+
+
+SPELLINGS = {
+    "w.sum()": "W.sum()",
+    "w.argmax()": "W.argmax()",
+    "w[1, 1]": "W[1, 1]",
+    "w.mean(axis=0)": "W.mean(axis=0)",
+    "w[0] @ w[1]": "W[0] @ W[1]",
+    "cp.concatenate([w, w])": "np.concatenate([W, W])",
+    "np.where(w > 0.2, w, 0)": "np.where(W > 0.2, W, 0)",
+    "cp.zeros(2, dtype=cp.float32)": "np.zeros(2, 'float32')",
+    "cp.linalg.svd(w)[1]": "np.linalg.svd(W)[1]",
+    "cp.fft.rfft(w)": "np.fft.rfft(W)",
+    "cp.add.reduce(W)": "W.sum(0)",
+    "cp.fuse()(lambda x: x + 1)(w)": "W + 1",
+    "cp.fromDlpack(w.toDlpack())": "W",
+    "cp.random.seed(1) or cp.random.randn(2, dtype=cp.float32)": (
+        "np.random.RandomState(1).randn(2).astype('float32')"
+    ),
+    "cp.random.RandomState(1).randint(9, size=3)": "np.random.RandomState(1).randint(9, size=3)",
+    "cp.random.default_rng(1).random(2)": "np.random.default_rng(1).random(2)",
+    "cupyx.scipy.special.logsumexp(w)": "scipy.special.logsumexp(W)",
+    "cupyx.scipy.sparse.csr_matrix(w).T.tocsr().toarray()": "W.T",
+}
+
+
+def test_results_are_numpys_in_arrays_like_cupys(no_gpu):
+    def run():
+        with redirect():
+            import cupy as cp
+            import cupyx.scipy
+
+            names = {"cp": cp, "cupyx": cupyx, "w": cp.asarray(W), "W": W, "np": np}
+            return {spelling: eval(spelling, names).get() for spelling in SPELLINGS}
+
+    for spelling, found in no_gpu(run).items():
+        expected = np.asarray(eval(SPELLINGS[spelling]))
+        np.testing.assert_array_equal(found, expected, spelling, strict=True)
+
+
+def test_arrays_are_copied_to_and_from_the_stand_in_as_for_a_gpu(no_gpu):
+    def run():
+        with redirect():
+            import cupy as cp
+
+            host = np.zeros(1)
+            array = cp.asarray(host)
+            array += 1
+            array.get()[0] = 5
+            assert host[0] == 0
+            assert array[0] == 1
+            assert cp.asarray(array) is array
+            assert cp.get_array_module(host) is np
+            assert not isinstance(host, cp.ndarray)
+            assert type(pickle.loads(pickle.dumps(array))) is np.ndarray
+
+    no_gpu(run)
+
+
+def test_availability_is_truthful_unless_pretended(server):
+    def run(pretend_gpu):
+        with redirect(pretend_gpu=pretend_gpu):
+            import cupy
+
+            return cupy.cuda.is_available(), cupy.cuda.runtime.getDeviceCount()
+
+    assert server(run, False) == (False, 0)
+    assert server(run, True) == (True, 1)
+
+
+def test_what_has_no_cpu_form_says_so(server):
+    def run():
+        with redirect():
+            import cupy
+
+            kernel = cupy.ElementwiseKernel("T x", "T y", "y = x")
+            with pytest.raises(DeviceError, match=r"ElementwiseKernel.*no CPU form"):
+                kernel(cupy.ones(1))
+            with pytest.raises(DeviceError, match=r"cupy\.cuda\.cublas.*no CPU form"):
+                cupy.cuda.cublas.create()
+            with pytest.raises(ImportError, match="no CPU form"):
+                import cupy.cuda.nccl
+
+    server(run)
+
+
+def test_the_stand_in_is_for_the_block_and_its_thread_alone(no_gpu):
+    def run():
+        with ThreadPoolExecutor(1) as other, redirect():
+            assert importlib.import_module("cupy").ones(1).get() == 1
+            with pytest.raises(ImportError):
+                other.submit(importlib.import_module, "cupy").result()
+        with pytest.raises(ImportError):
+            importlib.import_module("cupy")
+
+    no_gpu(run)
+
+
+def test_an_absent_gpu_leads_to_one_that_is_here(one_gpu):
+    def run():
+        with redirect():
+            import cupy
+
+            cupy.cuda.runtime.setDevice(3)
+            with cupy.cuda.Device(3):
+                array = cupy.asarray(W)
+            assert isinstance(array.device, cupy.cuda.Device)
+        return type(array) is sys.modules["cupy"].ndarray, array.device.id
+
+    assert one_gpu(run) == (True, 0)

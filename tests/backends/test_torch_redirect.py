@@ -1,0 +1,348 @@
+"""Each way to ask torch for a GPU gives, inside `redirect()`, what the code for a CPU gives."""
+
+import contextlib
+import io
+import warnings
+
+import pytest
+import torch
+import torch.utils.checkpoint
+from torch import nn
+from torch.autograd import Variable  # noqa: F401
+from torch.cuda import Event, FloatTensor, Stream, current_device, is_available, synchronize
+
+import gpupickle
+from gpupickle import DeviceError, redirect
+
+pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:This overload of cuda")
+
+X = torch.arange(6.0).reshape(2, 3)
+
+SPELLINGS = {
+    "X.cuda()": "X",
+    "X.cuda(3)": "X",
+    "X.cuda(device='cuda:1', non_blocking=True)": "X",
+    "Variable(X).cuda(**{'async': True})": "X",
+    "X.cuda(X.device)": "X",
+    "X.cuda(X.get_device())": "X",
+    "X.cuda(X.device.index)": "X",
+    "X.to('cuda')": "X",
+    "X.to('mps')": "X",
+    "X.to(0)": "X",
+    "X.to(X.get_device())": "X",
+    "X.to(f'cuda:{X.get_device()}')": "X",
+    "X.to(torch.device('cuda', X.get_device()))": "X",
+    "X.to(torch.device(0))": "X",
+    "X.to(torch.device('cuda:2'), torch.int32)": "X.int()",
+    "X.to(device='cuda', dtype=torch.half)": "X.half()",
+    "X.to(torch.double)": "X.double()",
+    "X.cuda().half() @ X.T.half()": "X.half() @ X.T.half()",
+    "X.pin_memory().cuda()": "X",
+    "X.type(torch.cuda.LongTensor)": "X.long()",
+    "X.long().type(FloatTensor)": "X",
+    "X.type('torch.cuda.DoubleTensor')": "X.double()",
+    "X.type(dtype=torch.cuda.ByteTensor)": "X.byte()",
+    "X.type(torch.LongTensor)": "X.long()",
+    "X.new_ones(2, device='cuda')": "torch.ones(2)",
+    "X.cuda().new(2).zero_()": "torch.zeros(2)",
+    "X.new(2, device='cuda').zero_()": "torch.zeros(2)",
+    "torch.zeros(2, device='cuda', pin_memory=False)": "torch.zeros(2)",
+    "torch.zeros(2, pin_memory=True)": "torch.zeros(2)",
+    "torch.ones_like(X, device=0)": "torch.ones_like(X)",
+    "torch.arange(3, device=current_device())": "torch.arange(3)",
+    "torch.as_tensor([1], device='cuda')": "torch.tensor([1])",
+    "torch.fft.fftfreq(4, device='cuda')": "torch.fft.fftfreq(4)",
+    "torch.randn(3, device='cuda')": "torch.randn(3)",
+    "torch.rand(3, device=0, generator=torch.Generator('cuda').manual_seed(5))": (
+        "torch.rand(3, generator=torch.Generator().manual_seed(5))"
+    ),
+    "torch.cuda.manual_seed(7) or torch.rand(3).cuda()": "torch.manual_seed(7) and torch.rand(3)",
+    "torch.cuda.FloatTensor([1, 2])": "torch.tensor([1.0, 2.0])",
+    "torch.cuda.FloatTensor(X.double().numpy())": "X",
+    "torch.cuda.LongTensor(2, 3, device=1).fill_(4)": "torch.full((2, 3), 4)",
+    "FloatTensor(X.size()).normal_()": "torch.empty(2, 3).normal_()",
+    "nn.Linear(3, 2).cuda()(X)": "nn.Linear(3, 2)(X)",
+    "nn.Linear(3, 2).to(1)(X)": "nn.Linear(3, 2)(X)",
+    "nn.Linear(3, 2).to('cuda', torch.double)(X.double())": "nn.Linear(3, 2).double()(X.double())",
+    "nn.Linear(3, 2).type(torch.cuda.FloatTensor)(X)": "nn.Linear(3, 2)(X)",
+    "nn.LSTM(3, 2, device='cuda')(X)[0]": "nn.LSTM(3, 2)(X)[0]",
+    "nn.DataParallel(nn.Linear(3, 2), device_ids=[0, 1]).cuda()(X)": "nn.Linear(3, 2)(X)",
+    "nn.parallel.data_parallel(nn.Linear(3, 2), X, range(2))": "nn.Linear(3, 2)(X)",
+    "nn.utils.rnn.pack_sequence([X]).cuda().data": "X",
+}
+
+
+@pytest.mark.parametrize("pretend_gpu", [False, True])
+@pytest.mark.parametrize("for_gpu", SPELLINGS)
+def test_each_spelling_gives_what_the_cpu_version_gives(for_gpu, pretend_gpu):
+    torch.manual_seed(0)
+    expected = eval(SPELLINGS[for_gpu])
+    torch.manual_seed(0)
+    with redirect(pretend_gpu=pretend_gpu):
+        found = eval(for_gpu)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+def test_a_misspelt_device_is_still_an_error():
+    with redirect(), pytest.raises(RuntimeError, match="cuda:x"):
+        X.to("cuda:x")
+
+
+def test_devices_streams_and_events_do_nothing():
+    with redirect():
+        torch.cuda.set_device(current_device() + 2)
+        start, end, stream = Event(enable_timing=True), torch.cuda.Event(), Stream()
+        start.record()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.device(1), torch.cuda.device_of(X), torch.cuda.stream(stream):
+            doubled = 2 * X.cuda()
+            doubled.record_stream(stream)
+        with torch.cuda.nvtx.range("step"):
+            end.record(stream)
+        synchronize()
+        torch.cuda.empty_cache()
+    assert torch.equal(doubled, 2 * X)
+    assert start.elapsed_time(end) > 0
+
+
+def test_the_queries_describe_the_host():
+    with redirect():
+        torch.cuda.reset_peak_memory_stats()
+        assert torch.cuda.max_memory_allocated("cuda:1") == 0
+        assert torch.cuda.memory.memory_reserved(device=0) == 0
+        assert torch.cuda.get_device_name(0) == "cpu"
+        assert torch.cuda.get_device_capability() == (7, 0)
+        assert torch.cuda.memory_summary() == ""
+        assert torch.cuda.mem_get_info()[1] == torch.cuda.get_device_properties(0).total_memory > 0
+
+
+def test_availability_is_truthful_unless_pretended():
+    with redirect():
+        assert not is_available()
+        assert torch.cuda.device_count() == 0
+        assert not X.cuda().is_cuda
+        assert not isinstance(X, FloatTensor)
+    with redirect(pretend_gpu=True):
+        assert is_available()
+        assert torch.cuda.device_count() == 1
+        assert X.cuda().is_cuda
+        assert X.cuda().get_device() == 0
+        assert isinstance(X, torch.cuda.FloatTensor)
+    assert not is_available()
+
+
+@pytest.mark.parametrize("pretend_gpu", [False, True])
+@pytest.mark.parametrize("old_spelling", [False, True])
+def test_training_with_mixed_precision_matches_the_cpu(old_spelling, pretend_gpu):
+    def train(to, autocast, scaler):
+        torch.manual_seed(0)
+        net = to(nn.Linear(3, 1))
+        optimizer = torch.optim.Adam(net.parameters())
+        for batch in torch.utils.data.DataLoader(X):
+            with autocast():
+                loss = net(to(batch)).square().sum()
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        return net.weight
+
+    expected = train(lambda x: x, torch.enable_grad, torch.amp.GradScaler(enabled=False))
+    with redirect(pretend_gpu=pretend_gpu), warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        if old_spelling:
+            found = train(lambda x: x.cuda(), torch.cuda.amp.autocast, torch.cuda.amp.GradScaler())
+        else:
+            scaler = torch.amp.GradScaler("cuda")
+            found = train(lambda x: x.cuda(), lambda: torch.autocast("cuda"), scaler)
+    assert torch.equal(found, expected)
+
+
+def test_the_steps_of_data_parallel_run_on_one_device():
+    net = nn.Linear(3, 2)
+    with redirect():
+        inputs = nn.parallel.scatter(X, [0, 1])
+        replicas = nn.parallel.replicate(net, [0, 1])[: len(inputs)]
+        found = nn.parallel.gather(nn.parallel.parallel_apply(replicas, inputs), 0)
+    assert torch.equal(found, net(X))
+
+
+def test_a_capturable_optimizer_steps():
+    weight = torch.ones(1, requires_grad=True)
+    with redirect():
+        optimizer = torch.optim.Adam([weight], lr=0.5, capturable=True)
+        weight.cuda().sum().backward()
+        optimizer.step()
+    assert weight.item() == pytest.approx(0.5)
+
+
+def test_precisions_may_be_mixed_only_within_autocast():
+    net = nn.Linear(3, 2)
+    with redirect():
+        with torch.autocast("cuda"):
+            assert torch.equal(net(X.cuda().half()), net(X))
+        with pytest.raises(RuntimeError, match="dtype"):
+            net(X.half())
+
+
+def test_code_that_runs_during_backward_is_redirected():
+    x = X.clone().requires_grad_()
+    with redirect():
+        y = torch.utils.checkpoint.checkpoint(lambda x: x.cuda() ** 2, x, use_reentrant=True)
+        y.register_hook(lambda grad: 3 * grad.cuda())
+        y.sum().backward()
+    assert torch.equal(x.grad, 6 * X)
+
+
+def test_a_default_device_or_type_that_names_the_gpu_is_redirected(no_gpu):
+    def run():
+        import torch
+
+        try:
+            with gpupickle.redirect():
+                with torch.device("cuda"):
+                    made = [torch.ones(1)]
+                torch.set_default_tensor_type(torch.cuda.DoubleTensor)
+                torch.set_default_device("cuda")
+                made.append(torch.ones(1))
+            made.append(torch.ones(1))
+            torch.set_default_device("cuda")
+            with gpupickle.redirect():
+                made.append(torch.ones(1))
+        finally:
+            torch.set_default_device(None)
+            torch.set_default_dtype(torch.float32)
+        return [each.type() for each in made]
+
+    assert no_gpu(run) == ["torch.FloatTensor", *3 * ["torch.DoubleTensor"]]
+
+
+@pytest.mark.parametrize("use", [torch.cuda.CUDAGraph, torch.cuda.current_blas_handle])
+def test_what_has_no_cpu_form_says_so(use):
+    with redirect(), pytest.raises(DeviceError, match="no CPU form"):
+        use()
+
+
+def test_the_transformer_fast_path_is_kept():
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    net, x = nn.TransformerEncoder(layer, 2).eval(), torch.rand(2, 4, 8)
+    padding = torch.tensor([[False] * 4, [False, False, True, True]])
+    with torch.no_grad(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        expected = net(x, src_key_padding_mask=padding)
+        with redirect():
+            found = net(x.cuda(), src_key_padding_mask=padding)
+            scripted = torch.jit.script(layer.eval())
+        assert torch.allclose(scripted(x), layer(x), atol=1e-6)
+    assert not found[1, 2:].any()  # only the fast path gives zeros there
+    assert torch.equal(found, expected)
+
+
+# Files
+
+
+@pytest.fixture(scope="module")
+def checkpoint(two_gpus):
+    def save():
+        torch.save({"x": torch.arange(6.0).reshape(2, 3).to("cuda:1")}, buffer := io.BytesIO())
+        return buffer.getvalue()
+
+    return two_gpus(save)
+
+
+@pytest.mark.parametrize(
+    "map_location",
+    [None, "cuda", torch.device("cuda:3"), {"cuda:1": "cuda:0"}, lambda s, _: s.cuda(0)],
+)
+@pytest.mark.parametrize("blocks", ["r", "rp", "pr"])
+def test_torch_load_takes_any_map_location(checkpoint, map_location, blocks):
+    with contextlib.ExitStack() as stack:
+        for letter in blocks:
+            stack.enter_context(redirect() if letter == "r" else gpupickle.portable())
+        assert torch.equal(torch.load(io.BytesIO(checkpoint), map_location)["x"], X)
+
+
+# TorchScript
+
+
+class Scriptable(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.full((3,), 2.0))
+        self.device, self.name = torch.device("cuda:0"), "cuda"
+
+    def forward(self, x, shift: int = 1):
+        x = x.cuda() + torch.arange(3, device=torch.device("cuda:1"))
+        if shift > 0:
+            x = x.to(self.device).to(self.name) + shift
+        return x * self.scale
+
+
+SCRIPTED = (X + torch.arange(3) + 1) * 2
+
+
+def test_a_script_module_from_the_gpu_runs_and_is_left_unchanged(two_gpus):
+    def save():
+        torch.jit.save(torch.jit.script(Scriptable().cuda()), buffer := io.BytesIO())
+        return buffer.getvalue()
+
+    with redirect():
+        module = torch.jit.load(io.BytesIO(two_gpus(save)))
+        assert torch.equal(module(X), SCRIPTED)
+        assert torch.equal(module.forward(shift=0, x=X), SCRIPTED - 2)
+        with pytest.raises(RuntimeError, match="missing value for argument 'x'"):
+            module()
+    assert "cuda:1" in module.code
+
+
+def test_a_script_function_runs():
+    def add(x):
+        return x + torch.ones(1, device="cuda")
+
+    with redirect():
+        assert torch.equal(torch.jit.script(add)(X), X + 1)
+
+
+# Machines that have a GPU, though not the one that is asked for
+
+
+def test_an_absent_gpu_leads_to_one_that_is_here(one_gpu):
+    def run():
+        x = torch.ones(2)
+        with gpupickle.redirect():
+            torch.cuda.set_device(3)
+            torch.cuda.synchronize("cuda:3")
+            with torch.cuda.device(3):
+                made = [x.cuda(3), x.to("cuda:3"), x.to(3), torch.empty(2, device="cuda:3")]
+            made += [torch.cuda.FloatTensor([1], device=3), x.type(torch.cuda.FloatTensor)]
+            made += [torch.Generator("cuda:3"), torch.cuda.Stream(3)]
+            parallel = nn.DataParallel(nn.Linear(1, 1), [2, 3], output_device=3)
+            assert parallel.device_ids == [0]
+            assert parallel.output_device == 0
+            assert x.pin_memory().is_pinned()
+            assert torch.cuda.memory_allocated(3) > 0
+        return {str(each.device) for each in [*made, parallel.module.weight]}
+
+    assert one_gpu(run) == {"cuda:0"}
+
+
+def test_gpus_that_are_here_are_left_alone(two_gpus):
+    def run():
+        x = torch.ones(2)
+        with gpupickle.redirect(), torch.cuda.device(1):
+            made = [x.cuda(), x.to("cuda"), x.cuda(0), x.to(1), torch.cuda.FloatTensor([1])]
+            assert nn.DataParallel(nn.ReLU()).device_ids == [0, 1]
+        return [each.device.index for each in made]
+
+    assert two_gpus(run) == [1, 1, 0, 1, 1]
+
+
+def test_a_device_that_is_named_overrides_the_gpus_that_are_here(two_gpus):
+    def run(device):
+        x = torch.ones(2)
+        with gpupickle.redirect(device):
+            made = [x.cuda(), x.to("cuda:0"), x.type(torch.cuda.FloatTensor)]
+            made.append(nn.DataParallel(nn.Linear(1, 1)).cuda().module.weight)
+        return {str(each.device) for each in made}
+
+    assert two_gpus(run, "cpu") == {"cpu"}
+    assert two_gpus(run, "cuda:1") == {"cuda:1"}
