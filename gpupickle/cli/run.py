@@ -1,0 +1,69 @@
+"""``gpupickle run``."""
+
+import argparse
+import os
+import pickle
+import sys
+
+from gpupickle.cli.output import FAILED, INTERRUPTED, MISUSED, say
+from gpupickle.errors import DeviceError
+
+SUMMARY = "run a Python program that was written for a GPU on the devices that are here"
+EXAMPLES = ["demo.py --image cat.png", "--pretend-gpu -m package.module"]
+
+_WEIGHTS_ONLY = (
+    "torch refused that file because loading it could run code, and gpupickle never overrides "
+    "that.\nIf you trust the file, run the same command with TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1 "
+    "in the environment.\nWhere the program itself says weights_only=True, change that instead."
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [--device D] [--pretend-gpu] (SCRIPT | -m MODULE) [ARGS...]"
+    parser.add_argument(
+        "--device", metavar="D", help="where requests for a GPU go; auto by default"
+    )
+    parser.add_argument(
+        "--pretend-gpu", action="store_true", help="tell the program that CUDA is available"
+    )
+    parser.add_argument(
+        "-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does"
+    )
+    parser.add_argument(
+        "script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="followed by its own arguments"
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from gpupickle.interop import run as running  # which the other commands need not wait for
+
+    is_module = arguments.module is not None
+    words = (arguments.module or []) + arguments.script
+    if words[:1] == ["--"]:
+        del words[0]
+    if not words:
+        return _misused("name a script, or a module after -m")
+    if not is_module and not os.path.exists(words[0]):
+        return _misused(f"there is no script {words[0]}")
+    try:
+        running.cover_process(arguments.device, arguments.pretend_gpu)
+    except DeviceError as error:
+        return _misused(str(error))
+    try:
+        (running.run_module if is_module else running.run_script)(words[0], words[1:])
+    except SystemExit:
+        raise
+    except BaseException as error:
+        running.hide_our_frames(error)
+        sys.excepthook(type(error), error, error.__traceback__)
+        if isinstance(error, pickle.UnpicklingError | RuntimeError) and "weights_only" in str(
+            error
+        ):
+            say(_WEIGHTS_ONLY)
+        return INTERRUPTED if isinstance(error, KeyboardInterrupt) else FAILED
+    return 0
+
+
+def _misused(message: str) -> int:
+    say(f"error: {message}")
+    return MISUSED
