@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import measuring, pause, reporting
+from benchmarks import measuring, pause, redirecting, reporting
 from benchmarks.workloads import WORKLOADS, tensors_of
 
 
@@ -32,10 +32,14 @@ def main():
     parser.add_argument("--cold", action="store_true", help="evict each file before loading it")
     parser.add_argument("--folder", help="where to write; by default the temporary folder")
     parser.add_argument("--chart", help="a PNG file to draw")
+    parser.add_argument("--redirect", action="store_true", help="measure only what redirect costs")
     options = parser.parse_args()
 
     libraries = ", ".join(f"{n} {version(n)}" for n in ("torch", "safetensors", "joblib", "numpy"))
     print(f"{len(os.sched_getaffinity(0))} cores, Python {platform.python_version()}, {libraries}")
+    if options.redirect:
+        redirecting.report()
+        return
     print(f"medians of {options.rounds} rounds, {'cold' if options.cold else 'warm'} page cache")
     print("save makes a new file; overwrite (3 rounds) replaces one, which only gpupickle syncs")
     results, sizes = {}, {}
@@ -52,6 +56,7 @@ def main():
         pause.report(device, options.rounds, options.folder)
     if options.chart:
         reporting.draw(results, options.chart)
+    redirecting.report()
 
 
 main()
