@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from gpupickle.mixin import PortableNet
     from gpupickle.objects.stand_ins import Missing
     from gpupickle.objects.unwrap import unwrap
+    from gpupickle.redirecting import redirect
     from gpupickle.registry import register_array, register_reducer, register_replacement
     from gpupickle.saving import Pickler, dump, dumps
     from gpupickle.saving.background import dump_async
@@ -51,6 +52,7 @@ __all__ = [
     "load",
     "loads",
     "portable",
+    "redirect",
     "register_array",
     "register_reducer",
     "register_replacement",
@@ -69,6 +71,7 @@ _NAMES = {
     "objects.stand_ins": ["Missing"],
     "mixin": ["PortableNet"],
     "tools.weights": ["set_weights", "weights"],
+    "redirecting": ["redirect"],
     "registry": ["register_array", "register_reducer", "register_replacement"],
     "saving": ["Pickler", "dump", "dumps"],
     "saving.background": ["dump_async"],

@@ -44,6 +44,10 @@ class Library:
         """Whether a device can hold arrays of a dtype."""
         return True
 
+    def for_device(self, device: str) -> "Library":
+        """The library that makes this one's arrays on a device."""
+        return NUMPY if self.numpy_on_cpu and device == "cpu" else self
+
     def streams_to(self, device: str) -> bool:
         """Whether blocks there are filled by `write` alone, and never made by `adopt`."""
         return False

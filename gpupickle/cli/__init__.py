@@ -8,15 +8,17 @@ from collections.abc import Sequence
 from typing import Any
 
 import gpupickle
-from gpupickle.cli import convert, inspect, verify
+from gpupickle.cli import convert, inspect, run, verify
 from gpupickle.cli.output import INTERRUPTED, say
 
-_COMMANDS = {"inspect": inspect, "convert": convert, "verify": verify}
-_SUMMARY = "Look inside, convert and check model files, without running any of their code."
+_COMMANDS = {"inspect": inspect, "convert": convert, "verify": verify, "run": run}
+_SUMMARY = "Look inside, convert and check model files, or run a program that expects a GPU."
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
+    if arguments.command == "run":  # the warnings and the streams are then the program's own
+        return run.run(arguments)
     with warnings.catch_warnings():
         warnings.simplefilter("always", gpupickle.GPUPickleWarning)
         warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")

@@ -15,6 +15,7 @@ from gpupickle.files.open import File, StorageOptions, is_path, open_source, res
 from gpupickle.files.source import Source
 from gpupickle.loading import detect
 from gpupickle.objects.unwrap import unwrap as without_wrappers
+from gpupickle.redirecting.models import redirected_if
 from gpupickle.unpickling.adapt import adapt
 from gpupickle.unpickling.options import LoadOptions
 from gpupickle.unpickling.placement import AUTO
@@ -35,6 +36,7 @@ def load(
     progress: bool = False,
     storage_options: StorageOptions = None,
     limits: Mapping[str, int] | None = None,
+    redirect: bool = False,
 ) -> Any:
     """Load a file that `dump`, pickle, joblib, ``torch.save`` or another tool wrote.
 
@@ -53,6 +55,7 @@ def load(
     :param progress: show a progress bar.
     :param storage_options: for fsspec, when `file` is a URL.
     :param limits: other values for "nesting", "decompressed_bytes" and "opcodes".
+    :param redirect: load inside `redirect`, and have the model enter it for each call.
     """
     options = LoadOptions.of(
         device=device,
@@ -65,9 +68,9 @@ def load(
         progress=progress,
         limits=limits,
     )
-    with open_source(file, storage_options) as source:
+    with redirected_if(redirect, device) as tie, open_source(file, storage_options) as source:
         obj = load_source(source, options, whole=is_path(file))
-    return without_wrappers(obj) if unwrap else obj
+    return tie(without_wrappers(obj) if unwrap else obj)
 
 
 def loads(data: bytes | bytearray | memoryview, /, **options: Any) -> Any:
@@ -95,9 +98,11 @@ class Unpickler(pickle.Unpickler):
         trusted: Collection[Any] = (),
         encoding: str | None = None,
         limits: Mapping[str, int] | None = None,
+        redirect: bool = False,
     ) -> None:
         super().__init__(file)
         self._file = file
+        self._redirect = redirect
         self._memo: dict[int, Any] = {}
         self._options = LoadOptions.of(
             device=device,
@@ -122,8 +127,11 @@ class Unpickler(pickle.Unpickler):
         options = dataclasses.replace(
             self._options, find_class=self.find_class, persistent_load=fetch
         )
-        with open_source(self._file) as source:
-            return load_source(source, options, memo=self._memo)
+        with (
+            redirected_if(self._redirect, options.device) as tie,
+            open_source(self._file) as source,
+        ):
+            return tie(load_source(source, options, memo=self._memo))
 
 
 def load_source(

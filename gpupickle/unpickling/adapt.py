@@ -10,6 +10,7 @@ from gpupickle.objects.markers import RuleFinder
 from gpupickle.objects.settings import Place, gpu_named_by, places
 from gpupickle.objects.stand_ins import is_stand_in
 from gpupickle.registry import DEVICE_LIBRARIES, present_devices
+from gpupickle.unpickling.placement import REDIRECTION
 from gpupickle.unpickling.session import Session, as_failure_to_adapt
 
 _MOST_SHOWN = 3
@@ -35,7 +36,7 @@ def adapt(root: Any, session: Session, outer: Session | None = None) -> Any:
                     step(place.value)
     if outer:
         outer.placer.placement.learn_from(session.placer.placement)
-    elif settings:
+    elif settings and REDIRECTION.get() is None:
         _warn_of_absent_gpus(settings)
     return root
 

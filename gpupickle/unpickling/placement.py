@@ -20,6 +20,8 @@ class _Default(str):
 AUTO = _Default("auto")
 # The device of the `portable()` block that this thread is in.
 BLOCK_DEVICE: contextvars.ContextVar[Any] = contextvars.ContextVar("device", default=AUTO)
+# The `Redirection` of the `redirect()` block that this thread is in, if any.
+REDIRECTION: contextvars.ContextVar[Any] = contextvars.ContextVar("redirection", default=None)
 
 
 class Placement:

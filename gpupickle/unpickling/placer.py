@@ -136,7 +136,7 @@ class ArrayPlacer:
             return NUMPY, "cpu"
         library = self._library(name)
         target = self.placement.of_array(device, library)
-        return (NUMPY, "cpu") if library.numpy_on_cpu and target == "cpu" else (library, target)
+        return library.for_device(target), target
 
     def _library(self, name: str) -> Library:
         if "." in name and name not in BACKENDS.user and self._imports is Imports.ANY:

@@ -1,5 +1,5 @@
 """Lightning, under each of its names."""
 
-from gpupickle.backends.lightning import trainer
+from gpupickle.backends.lightning import redirect, trainer
 
-__all__ = ["trainer"]
+__all__ = ["redirect", "trainer"]
