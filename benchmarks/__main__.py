@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from benchmarks import measuring, pause, redirecting, reporting
-from benchmarks.workloads import WORKLOADS, tensors_of
+from benchmarks.workloads import THEIR_FILES, WORKLOADS, tensors_of
 
 
 def cases(names, devices):
@@ -41,22 +41,35 @@ def main():
         redirecting.report()
         return
     print(f"medians of {options.rounds} rounds, {'cold' if options.cold else 'warm'} page cache")
-    print("save makes a new file; overwrite (3 rounds) replaces one, which only gpupickle syncs")
+    print("save makes a new file; overwrite replaces one, which only gpupickle syncs")
     results, sizes = {}, {}
+    is_whole = "cpu" in options.devices and options.only == list(WORKLOADS)
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
         for title, obj in cases(options.only, options.devices):
             sizes[title] = sum(tensor.nbytes for tensor in tensors_of(obj))
             results[title] = measuring.compare(
                 obj, sizes[title], Path(folder), options.rounds, options.cold
             )
-            reporting.print_results(title, sizes[title], results[title])
+            if title == "GPT-2":
+                results[title]["first load"] = measuring.first_loads(
+                    obj, Path(folder), options.rounds
+                )
+            reporting.print_results(
+                f"{title}: {sizes[title] / reporting.MIB:,.1f} MiB", results[title]
+            )
+        for title, (make, tool) in THEIR_FILES.items() if is_whole else ():
+            results[title] = measuring.compare_on_their_file(
+                make(), tool, Path(folder), options.rounds
+            )
+            reporting.print_results(f"{title}, in a file of {tool}'s", results[title])
         imports = measuring.import_seconds(options.rounds, folder)
     reporting.print_targets(results, sizes, imports)
     for device in options.devices if "GPT-2" in options.only else ():
         pause.report(device, options.rounds, options.folder)
     if options.chart:
         reporting.draw(results, options.chart)
-    redirecting.report()
+    if is_whole:
+        redirecting.report()
 
 
 main()

@@ -35,6 +35,7 @@ SAVERS = {
     "joblib": joblib.dump,
     "raw write": raw_write,
 }
+THEIR_LOADERS = {"pickle": pickle_load, "joblib": joblib.load}
 
 
 def loaders(obj):
@@ -44,8 +45,8 @@ def loaders(obj):
     return {
         "gpupickle": gpupickle.load,
         "torch": lambda path: torch.load(path, **options),
-        "pickle": pickle_load,
-        "joblib": joblib.load,
+        **THEIR_LOADERS,
+        "torch, by gpupickle": gpupickle.load,
         "gpupickle, mmap": lambda path: gpupickle.load(path, mmap=True),
         "torch, mmap": lambda path: torch.load(path, mmap=True, **options),
         "safetensors, mmap": lambda path: safetensors.torch.load_file(path, device),

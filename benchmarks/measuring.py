@@ -15,15 +15,34 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from benchmarks.contenders import SAVERS, loaders
+import gpupickle
+from benchmarks.contenders import SAVERS, THEIR_LOADERS, loaders
 from benchmarks.workloads import tensors_of
 
 PAGE = 4096
+PAUSE = 4  # seconds before a first load; Linux reports free pages to a host after two
+_FIRST_LOAD = """
+import time, torch, {module}
+time.sleep({pause})
+start = time.perf_counter()
+loaded = {module}.load({path!r})
+print(time.perf_counter() - start)
+"""
 
 
 class Result(NamedTuple):
+    """One run, or the medians of several."""
+
     seconds: float
-    peak_bytes: int
+    peak_bytes: int = 0
+    fastest: float = 0
+    slowest: float = 0
+
+
+def summary(runs):
+    seconds = [run.seconds for run in runs]
+    peak = statistics.median(run.peak_bytes for run in runs)
+    return Result(statistics.median(seconds), peak, min(seconds), max(seconds))
 
 
 def _status(field):
@@ -98,27 +117,69 @@ def compare(obj, nbytes, folder, rounds, cold):
             if (path := folder / name.partition(",")[0]).exists():
                 _settle(path, cold)
                 results["load"][name].append(measure(nbytes, load_and_touch, load, path))
-    for _ in range(min(rounds, 3)):  # these wait for the disk
+    for _ in range(rounds):
         for name, save in savers.items():
             results["overwrite"][name].append(measure(nbytes, save, obj, folder / name))
             _settle(folder / name, cold)
     for name in savers:
         (folder / name).unlink()
     return {
-        work: {
-            name: Result(*map(statistics.median, zip(*r, strict=True))) for name, r in row.items()
-        }
-        for work, row in results.items()
+        work: {name: summary(runs) for name, runs in row.items()} for work, row in results.items()
     }
+
+
+def compare_on_their_file(obj, tool, folder, rounds):
+    """`load` against another tool's own loader, on a file that the tool wrote."""
+    SAVERS[tool](obj, path := folder / tool)
+    _settle(path, cold=False)
+    nbytes, results = path.stat().st_size + (100 << 20), defaultdict(list)
+    for _ in range(rounds):
+        for name, load in {"gpupickle": gpupickle.load, tool: THEIR_LOADERS[tool]}.items():
+            results[name].append(measure(nbytes, load, path))
+    path.unlink()
+    return {"load": {name: summary(runs) for name, runs in results.items()}}
+
+
+def _compiled(folder):
+    """An environment in which modules are compiled only once, as after an installation."""
+    cache = {"PYTHONPYCACHEPREFIX": str(folder)} if sys.dont_write_bytecode else {}
+    return {**os.environ, "PYTHONDONTWRITEBYTECODE": "", **cache}
+
+
+def first_loads(obj, folder, rounds):
+    """Time each load as the only one of a new process, which has imported torch and then waited.
+
+    Memory that was freed a moment ago is much cheaper than any other on some virtual machines.
+    The time includes whatever a loader imports when it is first used.
+    """
+    for name in "gpupickle", "torch", "joblib":
+        SAVERS[name](obj, folder / name)
+        _settle(folder / name, cold=False)
+
+    def run(module, saver, pause):
+        source = _FIRST_LOAD.format(module=module, pause=pause, path=str(folder / saver))
+        return Result(
+            float(subprocess.check_output([sys.executable, "-c", source], env=_compiled(folder)))
+        )
+
+    loads = {name: (name, name) for name in ("gpupickle", "torch", "joblib")}
+    loads["torch, by gpupickle"] = "gpupickle", "torch"
+    results = defaultdict(list)
+    for module, saver in loads.values():
+        run(module, saver, 0)
+    for _ in range(rounds):
+        for name, (module, saver) in loads.items():
+            results[name].append(run(module, saver, PAUSE))
+    for saver in {saver for _, saver in loads.values()}:
+        (folder / saver).unlink()
+    return {name: summary(runs) for name, runs in results.items()}
 
 
 def import_seconds(rounds, folder):
     source = "import time; t = time.perf_counter(); {}; print(time.perf_counter() - t)"
-    # As after an installation, the modules have been compiled.
-    env = {**os.environ, "PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(folder)}
     times = defaultdict(list)
     for _ in range(3 * rounds):
         for line in "import numpy", "import gpupickle", "from gpupickle import dump, load":
             command = [sys.executable, "-c", source.format(line)]
-            times[line].append(float(subprocess.check_output(command, env=env)))
+            times[line].append(float(subprocess.check_output(command, env=_compiled(folder))))
     return {line: statistics.median(seconds) for line, seconds in times.items()}

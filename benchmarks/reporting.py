@@ -4,32 +4,43 @@ MIB = 1 << 20
 
 # The workload and the work; then ours, theirs, and how many times as fast ours must be.
 SPEEDS = [
-    ("GPT-2", "save", "gpupickle", "torch", 2),
-    ("GPT-2", "save", "gpupickle", "safetensors", 1),
-    ("GPT-2", "load", "gpupickle", "torch", 2.5),
-    ("GPT-2", "load", "gpupickle", "joblib", 6),
+    ("GPT-2", "first load", "gpupickle", "torch", 2),
+    ("GPT-2", "load", "gpupickle", "torch", 4),
+    ("GPT-2", "load", "torch, by gpupickle", "torch", 2),
+    ("large arrays", "load", "gpupickle", "joblib", 2),
+    ("small tensors", "load", "torch, by gpupickle", "torch", 1.5),
+    ("vocabulary", "load", "gpupickle", "pickle", 0.5),
+    ("small objects", "load", "gpupickle", "pickle", 0.5),
+    ("GPT-2", "overwrite", "gpupickle", "torch", 1),
+    ("GPT-2", "save", "gpupickle", "torch", 2.5),
+    ("GPT-2", "save", "gpupickle", "safetensors", 1.2),
+    ("small tensors", "save", "gpupickle", "torch", 3),
+    ("small tensors", "load", "gpupickle", "torch", 8),
     ("GPT-2", "load", "gpupickle, mmap", "safetensors, mmap", 1),
-    ("small tensors", "save", "gpupickle", "torch", 1.5),
-    ("small tensors", "load", "gpupickle", "torch", 5),
+    ("one tensor", "load", "gpupickle, mmap", "safetensors, mmap", 1),
 ]
 
 
-def print_results(title, nbytes, results):
-    print(f"\n{title}: {nbytes / MIB:,.1f} MiB", flush=True)
+def print_results(title, results):
+    print(f"\n{title}", flush=True)
     for work, row in results.items():
-        print(f"  {work:<22}{'ms':>9}{'x ours':>9}{'peak MiB':>10}")
-        for name, (seconds, peak) in row.items():
-            ratio = seconds / row["gpupickle"].seconds
-            print(f"    {name:<20}{1000 * seconds:>9.1f}{ratio:>9.2f}{peak / MIB:>10.0f}")
+        print(f"  {work:<22}{'ms':>9}{'range':>18}{'x ours':>9}{'peak MiB':>10}")
+        for name, (seconds, peak, fastest, slowest) in row.items():
+            ratio, spread = (
+                seconds / row["gpupickle"].seconds,
+                f"{1000 * fastest:.0f} to {1000 * slowest:.0f}",
+            )
+            memory = f"{peak / MIB:.0f}" if peak else ""
+            print(f"    {name:<20}{1000 * seconds:>9.1f}{spread:>18}{ratio:>9.2f}{memory:>10}")
 
 
 def print_targets(results, sizes, imports):
     def line(what, found, target, met):
-        print(f"  {what:<62}{found:>10}  {target:<14}{'met' if met else 'MISSED'}")
+        print(f"  {what:<66}{found:>10}  {target:<14}{'met' if met else 'MISSED'}")
 
     print("\nTargets")
     for workload, work, ours, theirs, target in SPEEDS:
-        if workload in results:
+        if work in results.get(workload, ()):
             row = results[workload][work]
             ratio = row[theirs].seconds / row[ours].seconds
             line(
@@ -38,12 +49,12 @@ def print_targets(results, sizes, imports):
                 f">= {target}x",
                 ratio >= target,
             )
-    saving = max(row["save"]["gpupickle"].peak_bytes for row in results.values()) / MIB
+    saving = max(row["save"]["gpupickle"].peak_bytes for row in map(results.get, sizes)) / MIB
     line("most extra memory in any save", f"{saving:.0f} MiB", "<= 64 MiB", saving <= 64)
     excess = (
         max(
-            row["load"]["gpupickle"].peak_bytes - 1.05 * sizes[name]
-            for name, row in results.items()
+            results[name]["load"]["gpupickle"].peak_bytes - 1.05 * nbytes
+            for name, nbytes in sizes.items()
         )
         / MIB
     )
@@ -66,7 +77,9 @@ def draw(results, path):
     for workload, panels in zip(
         workloads, figure.subplots(len(workloads), 2, squeeze=False), strict=True
     ):
-        for work, panel in zip(("save", "load"), panels, strict=True):
+        for work, panel in zip(
+            ("save", "first load" if workload == "GPT-2" else "load"), panels, strict=True
+        ):
             row = results[workload][work]
             colours = ["tab:blue" if "gpupickle" in name else "lightgrey" for name in row]
             bars = panel.barh(list(row), [1000 * r.seconds for r in row.values()], color=colours)

@@ -54,7 +54,23 @@ def pipeline(scale):
     return make_pipeline(scaler, skorch.NeuralNetRegressor(module).initialize())
 
 
+class Sample:
+    def __init__(self, number):
+        self.name, self.label, self.score = f"sample {number}", number % 10, number / 7
+
+
+def vocabulary():
+    layers = torch.nn.Embedding(50_000, 32), torch.nn.LSTM(32, 32), torch.nn.Linear(32, 2)
+    return {"words": {f"word{n}": n for n in range(500_000)}, "net": torch.nn.ModuleList(layers)}
+
+
 WORKLOADS = {"GPT-2": gpt2, "small tensors": small, "one tensor": huge, "Pipeline": pipeline}
+# What other tools' files hold, and the tool.
+THEIR_FILES = {
+    "vocabulary": (vocabulary, "pickle"),
+    "small objects": (lambda: [*map(Sample, range(100_000))], "pickle"),
+    "large arrays": (lambda: {name: w.numpy() for name, w in gpt2(1).items()}, "joblib"),
+}
 
 
 def tensors_of(obj):
