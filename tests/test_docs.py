@@ -28,3 +28,9 @@ def test_commands_run(tmp_path, monkeypatch):
 def test_every_public_name_is_in_the_reference():
     words = (ROOT / "docs" / "api.rst").read_text().replace("()", "").split()
     assert set(gpupickle.__all__) - {"__version__"} <= set(words)
+
+def test_the_readmes_model_predicts_without_a_gpu(tmp_path):
+    saving, start, loading = examples("README").rpartition("import gpupickle, torch")
+    script(saving, gpus=1, cwd=tmp_path)
+    done = script(start + loading + "print(float(net(torch.ones(1, 4)).sum()))", cwd=tmp_path)
+    assert float(done.stdout.split()[-1]) == pytest.approx(1)
