@@ -6,7 +6,7 @@ import os
 import pickle
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import FrameType, ModuleType
 from typing import Any
 
@@ -36,7 +36,15 @@ class MissingCodeError(LoadError):
 
 
 class UnsafeError(LoadError):
-    """Safe mode refused a file."""
+    """Safe mode refused a file.
+
+    :ivar names: the dotted names that were refused, sorted, as ``trusted`` takes them. It is empty
+        if the file was refused for what it does with names that are allowed.
+    """
+
+    def __init__(self, *args: object, names: Iterable[str] = ()) -> None:
+        super().__init__(*args)
+        self.names = sorted(names)
 
 
 class GPUPickleWarning(UserWarning):

@@ -9,6 +9,8 @@ import importlib
 import itertools
 from collections.abc import Callable, Iterator
 
+from gpupickle.unpickling import pandas_preset
+
 FullName = tuple[str, str]  # a module and a qualified name
 
 
@@ -93,10 +95,13 @@ _TORCH = {
     "torch.serialization": "_get_layout",
     "torch.torch_version": "TorchVersion",
     "torch.autograd.variable": "Variable",
-    "torch.amp.grad_scaler": "GradScaler",
+    "torch.amp.grad_scaler": "GradScaler _refresh_per_optimizer_state",
+    "torch.cpu.amp.grad_scaler": "GradScaler",
+    "torch.cuda.amp.grad_scaler": "GradScaler _refresh_per_optimizer_state",
     "torch.nn": "Parameter",
     "torch.nn.parameter": "Parameter",
-    "torch.nn.functional": "relu gelu silu elu leaky_relu",
+    "torch.nn.functional": """relu gelu silu elu leaky_relu binary_cross_entropy cross_entropy
+        binary_cross_entropy_with_logits l1_loss mse_loss nll_loss smooth_l1_loss""",
     "torch.nn.backends.thnn": "_get_thnn_function_backend",
     "torch.nn.parallel.data_parallel": "DataParallel",
     "torch.optim": "Adafactor Muon",
@@ -196,6 +201,7 @@ def _sklearn() -> Iterator[FullName]:
 
 
 PRESETS: dict[str, Callable[[], Iterator[FullName]]] = {
+    "pandas": pandas_preset.names,
     "sklearn": _sklearn,
     "skorch": lambda: itertools.chain(_sklearn(), _names(_SKORCH)),
 }

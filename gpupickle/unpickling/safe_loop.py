@@ -68,7 +68,7 @@ class SafeLoop(OpcodeLoop):
             raise self._refusal(f"tries to modify {describe(obj)}")
         for part in state if type(state) is tuple else (state,):
             for name, value in part.items() if isinstance(part, dict) else ():
-                hides = callable(value) and callable(getattr(type(obj), str(name), None))
+                hides = callable(value) and _is_method(type(obj), str(name))
                 if hides or name in ("__class__", "__dict__", "__setstate__"):
                     raise self._refusal(f"tries to replace {describe(type(obj))}.{name}")
 
@@ -120,6 +120,14 @@ class SafeLoop(OpcodeLoop):
     dispatch[pickle.DICT[0]] = load_dict
     dispatch[pickle.FROZENSET[0]] = load_frozenset
     dispatch[pickle.ADDITEMS[0]] = load_additems
+
+
+def _is_method(cls: type, name: str) -> bool:
+    """Whether a class has a method of this name, and not just a default that can be called."""
+    found = getattr(cls, name, None)
+    if not callable(found) or isinstance(found, type):
+        return False
+    return name not in getattr(cls, "__dataclass_fields__", ())
 
 
 def loop_for(

@@ -12,9 +12,7 @@ class Trust:
     """The names that one load accepts, and those that it has refused."""
 
     def __init__(self, trusted: Collection[Any]) -> None:
-        self._objects: dict[
-            FullName, Any
-        ] = {}  # the classes and functions that were given themselves
+        self._objects: dict[FullName, Any] = {}  # the classes and functions given as themselves
         self.refused: dict[str, str] = {}  # each name that was not allowed, and a remark
         self._names: set[FullName] = set()
         self._dotted: set[str] = set()
@@ -53,10 +51,12 @@ class Trust:
             for name in names
         ]
         presets = [preset for preset in PRESETS if any(n.startswith(f"{preset}.") for n in names)]
+        hints = [f"\nThe preset {p!r} in that list allows stock {p} classes." for p in presets]
         return UnsafeError(
             "safe mode does not allow these names. Any of them could run code, so add only "
             "those that you know and trust:\ntrusted=[\n" + "\n".join(lines) + "\n]"
-            + "".join(f"\nThe preset {p!r} in that list allows stock {p} classes." for p in presets)
+            + "".join(hints),
+            names=names,
         )  # fmt: skip
 
 

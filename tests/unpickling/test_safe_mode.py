@@ -2,6 +2,7 @@
 
 import collections
 import copyreg
+import dataclasses
 import datetime
 import functools
 import io
@@ -10,8 +11,10 @@ import pickle
 import sys
 import zipfile
 
+import dateutil.tz
 import joblib
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from sklearn import ensemble, linear_model, neighbors, neural_network, svm
@@ -24,6 +27,7 @@ import gpupickle.stored
 from gpupickle import UnsafeError
 from tests import models, nets
 from tests.estimators import Ridge, X, Y
+from tests.frames import every_kind
 from tests.loading.test_other_files import WRITERS, npy, zipped
 from tests.support.savers import torch_saved
 
@@ -334,3 +338,63 @@ def test_a_nets_packed_state_cannot_replace_a_method():
     net = Ridge()
     net.portable_rebuild = list
     refused(pickle.dumps(net), "portable_rebuild", trusted=[Ridge])
+
+
+def test_a_refusal_has_the_names_as_an_attribute():
+    data = pickle.dumps([models.Tied(), models.MLP()])
+    with pytest.raises(UnsafeError) as caught:
+        gpupickle.loads(data, safe=True)
+    assert caught.value.names == ["tests.models.MLP", "tests.models.Tied"]
+    assert pickle.loads(pickle.dumps(caught.value)).names == caught.value.names
+    assert len(gpupickle.loads(data, safe=True, trusted=caught.value.names)) == 2
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("name", ["pickle 2", "torch zip", "ours"])
+def test_a_stock_grad_scaler_needs_no_list(one_gpu, name):
+    data = one_gpu(
+        lambda: WRITERS[name]([torch.amp.GradScaler("cuda", 8.0), torch.cuda.amp.GradScaler(8.0)])
+    )
+    assert [scaler._init_scale for scaler in gpupickle.loads(data, safe=True)] == [8, 8]
+
+
+@dataclasses.dataclass
+class Configured:
+    optimizer: type = torch.optim.Adam
+    activation: object = torch.nn.functional.relu
+    layer = nn.ReLU
+
+    def build(self):
+        return self.layer()
+
+
+def test_a_default_that_can_be_called_is_not_a_method():
+    model = Configured(torch.optim.SGD, torch.nn.functional.silu)
+    model.layer = nn.Tanh
+    loaded = gpupickle.loads(gpupickle.dumps(model), safe=True, trusted=[Configured])
+    assert loaded == model
+    assert type(loaded.build()) is nn.Tanh
+    model.build = list
+    refused(pickle.dumps(model), r"replace .*Configured\.build", trusted=[Configured])
+
+
+@pytest.mark.parametrize("name", ["pickle 2", "pickle 5", "joblib", "ours"])
+def test_frames_need_one_preset(name):
+    data = WRITERS[name](every_kind())
+    refused(data, "The preset 'pandas'")
+    loaded = gpupickle.loads(data, safe=True, trusted=["pandas"])
+    assert list(map(repr, loaded)) == list(map(repr, every_kind()))
+
+
+def test_the_pandas_preset_leads_past_no_guard():
+    frame = pd.DataFrame({"a": [1]})
+    new_index, *_ = frame.columns.__reduce__()
+    manager, (blocks, axes) = frame._mgr.__reduce__()
+    new_block, (values, *_) = blocks[0].__reduce__()
+    for obj in (
+        Calls(new_index, np.ndarray, {"shape": (1,), "dtype": "O", "buffer": bytes(8)}),
+        Calls(manager, (Calls(new_block, values, slice(9, 10), 2),), axes),
+        Calls(dateutil.tz.tzfile, __file__),
+        Calls(pd.read_pickle, __file__),
+    ):
+        refused(pickle.dumps(obj), trusted=["pandas"])
