@@ -16,6 +16,8 @@ from gpupickle.unpickling.trust import Trust
 # The name that each of the backends' classes and functions has taken the place of.
 REPLACED_NAMES: "weakref.WeakKeyDictionary[Any, Name]" = weakref.WeakKeyDictionary()
 
+_WITHOUT_CUPY = "CuPy is not installed. With redirect=True, code that imports it runs on NumPy.\n"
+
 
 class Names:
     """Looks up every name, and notes those that are missing or refused."""
@@ -28,6 +30,8 @@ class Names:
         self.on_import: Callable[[Any], object] = id  # told of each class or function
         self.needed: set[tuple[str, str]] = set()  # those for which we have no replacement
         self.missing: dict[str, str] = {}  # each dotted name that was not to be had, and why
+        self.cause: Exception | None = None  # the first import that failed
+        self._lacked: set[str] = set()  # the packages that modules which are here import in vain
         self.callable: dict[int, tuple[str, Any]] = {}  # by id: what may be called, and its name
 
     @property
@@ -71,11 +75,8 @@ class Names:
             try:
                 self.on_import(found := import_name(module, qualname))
                 return found
-            except (ImportError, AttributeError) as error:
-                is_absent = isinstance(error, ModuleNotFoundError | AttributeError)
-                self.note_missing(name, "" if is_absent else repr(error))
             except Exception as error:
-                self.note_missing(name, f"importing it raised {error!r}")
+                self._note_failure(module, name, error)
         found = _noted(NAME_RULES.named(name).fallback, module, qualname)
         return stand_in(module, qualname) if found is NotImplemented else found
 
@@ -95,6 +96,19 @@ class Names:
     def note_missing(self, name: str, reason: str = "") -> None:
         self.missing.setdefault(name, reason)
 
+    def _note_failure(self, module: str, name: str, error: Exception) -> None:
+        """Note a name that could not be imported, and why if its module is here but broken."""
+        lacked = error.name if isinstance(error, ModuleNotFoundError) else None
+        if lacked and not f"{module}.".startswith(f"{lacked}."):
+            self._lacked.add(lacked.partition(".")[0])
+            reason = f"its module is here, but imports {lacked}, which is not"
+        elif lacked or (isinstance(error, AttributeError) and module in sys.modules):
+            reason = ""
+        else:
+            reason = f"importing it raised {error!r}"
+        self.note_missing(name, reason)
+        self.cause = self.cause or error
+
     def stand_in_for(self, name: str) -> Any:
         """A stand-in for a dotted name that this load has looked up."""
         return stand_in(*next((key for key in self.resolved if ".".join(key) == name), ("", name)))
@@ -110,10 +124,11 @@ class Names:
         lines = [f"  {name}  ({why})" if why else f"  {name}" for name, why in self.missing.items()]
         return MissingCodeError(
             "it needs code that this program does not have:\n" + "\n".join(sorted(lines)) + "\n"
-            f"Make that code importable, or say where it is now with "
+            + (_WITHOUT_CUPY if self._lacked & {"cupy", "cupyx"} else "")
+            + f"Make that code importable, or say where it is now with "
             f'rename={{"{min(self.missing)}": ...}}, or pass missing="stub" to get '
             "inert stand-ins that still hold the arrays."
-        )
+        )  # fmt: skip
 
     def _renamed(self, module: str, qualname: str) -> Any:
         """A name's (module, qualname) after `rename=`, or the object that it was mapped to."""
