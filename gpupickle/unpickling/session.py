@@ -108,7 +108,7 @@ class Session:
             if error is None and not self.names.will_fail:
                 self.catch_up()
             if self.names.will_fail and (error is None or isinstance(error, Exception)):
-                raise self.names.error() from None
+                raise self.names.error() from self.names.cause
             if error is None:
                 self.placer.placement.conclude()
         finally:
