@@ -3,7 +3,7 @@
 import importlib
 import operator
 import sys
-from importlib.machinery import PathFinder
+from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec
 from typing import Any
 
@@ -20,16 +20,32 @@ def is_present(module: str, qualname: str) -> bool:
     """Of a module that has not been imported, this can tell only whether its file is there."""
     if sys.modules.get(module) is not None:
         return qualname.partition(".")[0] in dir(sys.modules[module])
+    return _spec_of(module) is not None
+
+
+def file_of(module: str) -> str | None:
+    """The file that importing a module would run."""
+    spec = _spec_of(module)
+    return spec.origin if spec and spec.has_location else None
+
+
+def _spec_of(module: str) -> ModuleSpec | None:
     package, *path = module.split(".")
     try:
         spec = find_spec(package) if package.isidentifier() else None
         for name in path:
             if spec is None or spec.submodule_search_locations is None:
-                return False
+                return None
             spec = PathFinder.find_spec(name, list(spec.submodule_search_locations))
     except (ImportError, ValueError):
-        return False
-    return spec is not None
+        return None
+    return spec
+
+
+def is_third_party(module: str) -> bool:
+    """Whether a module is neither Python's own, nor ours, nor the running script."""
+    package = module.partition(".")[0]
+    return package not in sys.stdlib_module_names and package not in ("gpupickle", "__main__")
 
 
 def is_importable(package: str) -> bool:

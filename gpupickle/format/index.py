@@ -4,6 +4,8 @@ import json
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from gpupickle.environment.distributions import Distribution
+from gpupickle.environment.versions import Versions
 from gpupickle.errors import DamagedFileError
 from gpupickle.format.strides import Layout, check_bounds
 
@@ -38,7 +40,7 @@ Entry = View | Global | str  # a string names a device
 class Index:
     payloads: list[Payload]
     entries: list[Entry]
-    writer: dict[str, str] = field(default_factory=dict)  # versions, of Python and of libraries
+    versions: Versions = field(default_factory=Versions)  # the writer's
     has_stand_ins: bool = False  # holds objects that the writer had only stand-ins for
 
     def encode(self) -> bytes:
@@ -50,7 +52,8 @@ class Index:
             for entry in self.entries
         ]
         fields = {
-            "writer": self.writer,
+            "writer": self.versions.writer,
+            "distributions": self.versions.distributions,
             "relayed": self.has_stand_ins,
             "payloads": self.payloads,
             "layouts": list(layouts),
@@ -67,7 +70,8 @@ class Index:
             layouts = [Layout(d, tuple(n), tuple(s)) for d, n, s in fields["layouts"]]
             entries = [_entry(row, payloads, layouts) for row in fields["entries"]]
             writer = {name: str(version) for name, version in fields["writer"].items()}
-            return cls(payloads, entries, writer, bool(fields["relayed"]))
+            listed = [Distribution(*map(str, row)) for row in fields.get("distributions", ())]
+            return cls(payloads, entries, Versions(writer, listed), bool(fields["relayed"]))
         except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
             raise DamagedFileError(f"the index is not valid: {error}") from error
 
