@@ -24,6 +24,7 @@ SIGNATURE = op.PROTO + b"\x05" + op.SHORT_BINBYTES + bytes([_BODY]) + _MAGIC
 HEADER_SIZE = 4 + _BODY + 1
 _END_MAGIC = b"\x89end gpupickle\0\0" + op.POP + op.STOP
 END_SIZE = 16 + len(_END_MAGIC)
+_EXAMPLE_MAGIC = b"\x89gpupickle example\0"
 _BYTES_OVERHEAD = 9  # BINBYTES8 and its length
 
 checksum = xxhash.xxh3_64_intdigest
@@ -90,6 +91,21 @@ def unwrap_index(part: bytes) -> bytes:
     if wrap_index(index) != part:
         raise DamagedFileError("the index is not framed as the format demands")
     return index
+
+
+def with_example(example: bytes | None, graph: bytes) -> bytes:
+    """Begin a graph with an example, which any unpickler then discards."""
+    return graph if example is None else _popped(_EXAMPLE_MAGIC + example) + graph
+
+
+def split_example(part: bytes) -> tuple[bytes | None, bytes]:
+    """The example that a graph begins with, if any, and the rest of the graph."""
+    if not (part.startswith(op.BINBYTES8) and part.startswith(_EXAMPLE_MAGIC, _BYTES_OVERHEAD)):
+        return None, part
+    end = _BYTES_OVERHEAD + int.from_bytes(part[1:_BYTES_OVERHEAD], "little")
+    if not part.startswith(op.POP, end):  # it is the object itself, or a part of that
+        return None, part
+    return part[_BYTES_OVERHEAD + len(_EXAMPLE_MAGIC) : end], part[end + 1 :]
 
 
 def trailer(checksums: list[int], total: int) -> bytes:

@@ -46,6 +46,7 @@ class Reader:
         back = header.table_size + header.graph_size + framing.trailer_size(self._pieces)
         if self.end + back != header.total:
             raise DamagedFileError("the index and the header disagree about the file's size")
+        self.example: bytes | None = None  # known after `finish`
         self._found: list[int] = []
         self._expected: list[int] = []
 
@@ -118,6 +119,7 @@ class Reader:
         _check(graph, header.graph_checksum, "object graph")
         trailer = rest.read(framing.trailer_size(self._pieces))
         self._expected = framing.parse_trailer(trailer, self._pieces, header.total)
+        self.example, graph = framing.split_example(graph)
         return graph
 
     def checksums(self) -> Iterator[tuple[int, int, int]]:

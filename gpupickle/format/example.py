@@ -1,0 +1,27 @@
+"""An example, as a file stores it: a line of JSON, and then its arguments as a file of ours."""
+
+import json
+from typing import NamedTuple
+
+from gpupickle.environment.distributions import Distribution
+from gpupickle.errors import as_damage
+from gpupickle.replay.outputs import Outputs
+
+
+class StoredExample(NamedTuple):
+    method: str | None  # None leaves it to the object
+    arguments: bytes  # the pair of positional and keyword arguments
+    outputs: Outputs | None  # None if the call has never been made
+    distributions: list[Distribution]  # all that the writer had imported by the end of the call
+
+    def encode(self) -> bytes:
+        fields = {"method": self.method, "outputs": self.outputs, "imported": self.distributions}
+        return json.dumps(fields, separators=(",", ":")).encode() + b"\n" + self.arguments
+
+    @classmethod
+    def decode(cls, data: bytes) -> "StoredExample":
+        line, _, arguments = data.partition(b"\n")
+        with as_damage("the example is not valid"):
+            fields = json.loads(line)
+            imported = [Distribution(*map(str, row)) for row in fields["imported"]]
+            return cls(str(fields["method"]), arguments, dict(fields["outputs"]), imported)

@@ -1,0 +1,68 @@
+"""Inference mode and seeded generators, for each library that has been imported."""
+
+import contextlib
+import os
+import random
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Any
+
+from .reach import reachable
+
+_SEED = 0
+
+
+@contextlib.contextmanager
+def inference(model: Any) -> Iterator[None]:
+    """In this block `model` is not training, and random numbers are those of a fixed seed."""
+    with ExitStack() as undo:
+        undo.callback(random.setstate, random.getstate())
+        random.seed(_SEED)
+        for package, prepare in _LIBRARIES.items():
+            if library := sys.modules.get(package):
+                prepare(library, model, undo)
+        yield
+
+
+def _numpy(numpy: Any, model: Any, undo: ExitStack) -> None:
+    undo.callback(numpy.random.set_state, numpy.random.get_state(legacy=False))
+    numpy.random.seed(_SEED)
+
+
+def _torch(torch: Any, model: Any, undo: ExitStack) -> None:
+    # `torch.manual_seed` would also leave a seed waiting for a CUDA that has not started.
+    for generator in torch.default_generator, *torch.cuda.default_generators:
+        undo.callback(generator.set_state, generator.get_state())
+        generator.manual_seed(_SEED)
+    if torch.backends.mps.is_available():
+        undo.callback(torch.mps.set_rng_state, torch.mps.get_rng_state())
+        torch.mps.manual_seed(_SEED)
+    # Under `inference_mode`, a tensor that the call left in a cache would break later training.
+    undo.enter_context(torch.no_grad())
+    undo.enter_context(torch.autocast("cpu", enabled=False))
+    if torch.is_autocast_enabled():
+        undo.enter_context(torch.autocast("cuda", enabled=False))
+    for module in reachable(model):
+        if issubclass(type(module), torch.nn.Module) and getattr(module, "training", False):
+            undo.callback(setattr, module, "training", True)
+            module.training = False  # an `eval` of the model's own may do what cannot be undone
+
+
+def _cupy(cupy: Any, model: Any, undo: ExitStack) -> None:
+    """Set CuPy's generators aside. Seeding them would start CUDA, so any new one seeds itself."""
+    states = getattr(sys.modules.get("cupy.random._generator"), "_random_states", {})
+    undo.callback(states.update, dict(states))
+    undo.callback(states.clear)
+    states.clear()
+    if "CUPY_SEED" not in os.environ:
+        undo.callback(os.environ.pop, "CUPY_SEED")
+        os.environ["CUPY_SEED"] = str(_SEED)
+
+
+def _chainer(chainer: Any, model: Any, undo: ExitStack) -> None:
+    undo.enter_context(chainer.using_config("train", False))
+    undo.enter_context(chainer.no_backprop_mode())
+
+
+_LIBRARIES = {"numpy": _numpy, "torch": _torch, "cupy": _cupy, "chainer": _chainer}

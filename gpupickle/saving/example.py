@@ -1,0 +1,69 @@
+"""`Example`, and recording one for a file."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from gpupickle import replay
+from gpupickle.environment.versions import distributions_of
+from gpupickle.errors import OptionError, SaveError
+from gpupickle.format.example import StoredExample
+from gpupickle.saving.undo import left_as_it_was
+
+
+class Example:
+    """A call of a model, which `dump` records and `check` makes again.
+
+    :param method: a method's name, or a dotted path of attributes, keys and indices that leads to
+        one, as ``"model.generate"`` does. ``"__call__"`` is a call of the object itself.
+    """
+
+    def __init__(self, method: str, /, *args: Any, **kwargs: Any) -> None:
+        if not isinstance(method, str) or not all(method.split(".")):
+            raise OptionError(
+                'an Example begins with the name of a method, such as "predict", '
+                f'"model.generate" or "__call__"; not with {method!r:.60}'
+            )
+        self.method = method
+        self.args = args
+        self.kwargs = kwargs
+
+    def __repr__(self) -> str:
+        keywords = (f"{name}={value!r}" for name, value in self.kwargs.items())
+        return f"Example({', '.join([*map(repr, (self.method, *self.args)), *keywords])})"
+
+
+def unrecorded(example: Any, dumps: Callable[[Any], bytes]) -> StoredExample:
+    """An `Example`, or a lone argument, as it is before the call."""
+    method, arguments = _parts(example)
+    try:
+        return StoredExample(method, dumps(arguments), None, [])
+    except SaveError as error:
+        raise SaveError(f"the example's arguments cannot be stored: {error}") from error
+
+
+def record(obj: Any, example: Any, dumps: Callable[[Any], bytes]) -> bytes | None:
+    """Make an example's call, and return what a file stores of it. `obj` is left as it was."""
+    if example is None:
+        return None
+    stored, (_, arguments) = unrecorded(example, dumps), _parts(example)
+    method = replay.method_for(obj, stored.method)
+    try:
+        with left_as_it_was((obj, arguments)):
+            outputs = replay.call(obj, method, *arguments)
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise SaveError(
+            f"nothing was saved, since the example's call of {method} failed: "
+            f"{type(error).__name__}: {error}"
+        ) from error
+    return StoredExample(
+        method, stored.arguments, outputs, distributions_of([*sys.modules])
+    ).encode()
+
+
+def _parts(example: Any) -> tuple[str | None, tuple[tuple[Any, ...], dict[str, Any]]]:
+    if isinstance(example, Example):
+        return example.method, (example.args, example.kwargs)
+    return None, ((example,), {})
