@@ -146,7 +146,7 @@ def load_source(
     if memo is not None:
         session.memo = memo
     try:
-        with session:
+        with session.findings.versions.explaining_errors(), session:
             source, rest = resume(source)
             session.limit_opcodes(source)
             obj, rest = detect.read(rest, session)

@@ -34,7 +34,7 @@ def load_native(source: Source, session: Session) -> Any:
     with gc_paused():
         reader = Reader(source)
     index = reader.index
-    session.findings.writer.update(index.writer)
+    session.findings.versions.update(index.versions)
     session.found("checksums", "xxh3")
     if session.is_inert:
         return _leave_arrays(reader, session)
@@ -57,7 +57,10 @@ def _leave_arrays(reader: Reader, session: Session) -> Any:
     holder, start = left.pass_over(reader.source, reader.start + reader.end - first)
     graph = reader.finish(compare_table=True)
     checks = [Check(*each, checksum_of_chunks) for each in reader.checksums()]
-    return _run_lazily(reader, graph, session, left.add(holder, checks, start - first))
+    obj = _run_lazily(reader, graph, session, left.add(holder, checks, start - first))
+    if reader.example is not None:
+        session.findings.examples.append((obj, reader.example))
+    return obj
 
 
 def _run_lazily(reader: Reader, graph: bytes, session: Session, memory: Memory) -> Any:

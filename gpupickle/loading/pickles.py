@@ -46,7 +46,7 @@ def may_be_pickle(head: bytes) -> bool:
 def read_pickle(source: Source, session: Session) -> Any:
     head = source.head(_LINE_ENDS_WITHIN)
     protocol = str(head[1]) if head.startswith(_PROTOCOLS) else "0 or 1"
-    session.findings.writer.setdefault("pickle protocol", protocol)
+    session.findings.versions.writer.setdefault("pickle protocol", protocol)
     if _was_written_as_text(head):
         source = Source(_UnixLines(source), source.name, source.folder)
     loop = loop_for(source, session)

@@ -1,8 +1,6 @@
 """`dump`, `dumps` and `Pickler`."""
 
 import io
-import platform
-import sys
 from collections.abc import Sequence
 from typing import IO, Any
 
@@ -14,16 +12,18 @@ from gpupickle.errors import OptionError, warn
 from gpupickle.files import compression
 from gpupickle.files.open import File, StorageOptions, open_sink
 from gpupickle.files.progress import progress_bar
+from gpupickle.format.framing import with_example
 from gpupickle.format.index import Entry, Global, Index
 from gpupickle.format.writer import Fetch, Writer
 from gpupickle.objects.gc_pause import gc_paused
 from gpupickle.objects.recipes import Name
 from gpupickle.objects.unwrap import unwrap as without_wrappers
+from gpupickle.saving.example import record
+from gpupickle.saving.named import versions_of
 from gpupickle.saving.pending import write_in_turn
 from gpupickle.saving.pickler import Graph, Hooks, pickle_graph
 from gpupickle.saving.reducer import PROTOCOL
 from gpupickle.saving.sharded import save_gathered
-from gpupickle.version import __version__
 
 
 def dump(
@@ -38,6 +38,7 @@ def dump(
     gather: bool = False,
     progress: bool = False,
     storage_options: StorageOptions = None,
+    example: Any = None,
 ) -> None:
     """Save `obj` as a pickle that loads on any machine, with or without a GPU.
 
@@ -51,13 +52,18 @@ def dump(
     :param gather: for sharded torch tensors. Call it on every rank; rank 0 writes the file.
     :param progress: show a progress bar.
     :param storage_options: for fsspec, when `file` is a URL.
+    :param example: an `Example`, or an input for ``predict`` or else for a call of `obj`. The call
+        is made now, and stored with its outputs for `check`.
     """
     _check_protocol(protocol)
     if unwrap:
         obj = without_wrappers(obj)
 
     def take_apart() -> Graph:
-        return _take_apart(obj, Hooks(by_value=by_value))
+        recorded = record(obj, example, dumps)
+        graph = _take_apart(obj, Hooks(by_value=by_value))
+        graph.opcodes = with_example(recorded, graph.opcodes)
+        return graph
 
     def write(graph: Graph) -> None:
         write_graph(graph, file, compress, fsync, progress, storage_options)
@@ -76,6 +82,7 @@ def dumps(
     by_value: bool = True,
     unwrap: bool = False,
     progress: bool = False,
+    example: Any = None,
 ) -> bytes:
     """Return the bytes that `dump` would write."""
     buffer = io.BytesIO()
@@ -87,6 +94,7 @@ def dumps(
         by_value=by_value,
         unwrap=unwrap,
         progress=progress,
+        example=example,
     )
     return buffer.getvalue()
 
@@ -168,18 +176,7 @@ def index_of(graph: Graph) -> tuple[Index, Packing]:
         else str(entry)
         for entry in graph.entries
     ]
-    return Index(packing.payloads, entries, _versions(graph), graph.has_stand_ins), packing
-
-
-def _versions(graph: Graph) -> dict[str, str]:
-    versions = {"gpupickle": __version__, "python": platform.python_version()}
-    modules = {str(base.__module__) for cls in graph.classes for base in cls.__mro__}
-    packages = {"numpy"} | {module.partition(".")[0] for module in modules}
-    for package in sorted(packages - {*sys.stdlib_module_names, "__main__"}):
-        version = getattr(sys.modules.get(package), "__version__", None)
-        if isinstance(version, str):
-            versions[package] = str(version)
-    return versions
+    return Index(packing.payloads, entries, versions_of(graph), graph.has_stand_ins), packing
 
 
 def _warn_of_code(graph: Graph) -> None:

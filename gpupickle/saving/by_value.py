@@ -43,6 +43,7 @@ class Definitions:
     def __init__(self) -> None:
         self.references: dict[int, _Reference] = {}
         self.namespaces: dict[int, dict[str, Any]] = {}  # functions that shared globals still do
+        self.named: list[Any] = []  # all that the code is made of and refers to
         self._cloud: Any = None
 
     def close(self) -> list[Any]:
@@ -105,6 +106,7 @@ class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         return self._buffer.getvalue(), self._outside
 
     def reducer_override(self, obj: Any) -> Any:
+        self._definitions.named.append(obj)
         return _made_portable(obj, super().reducer_override(obj))
 
     def persistent_id(self, obj: Any) -> int | None:

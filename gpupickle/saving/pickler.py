@@ -6,10 +6,11 @@ import io
 import pickle
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from gpupickle.arrays.record import Record
+from gpupickle.environment.versions import Versions
 from gpupickle.errors import SaveError
 from gpupickle.format.table import SLOTS
 from gpupickle.objects.gc_pause import gc_paused
@@ -55,6 +56,8 @@ class Graph:
     libraries: set[str] = field(default_factory=set)  # of its arrays and of what names a device
     devices: set[str] = field(default_factory=set)
     has_stand_ins: bool = False  # whether it holds stand-ins
+    named: list[Any] = field(default_factory=list)  # the classes, functions and modules in it
+    inherited: Versions | None = None  # those of the file that its object was read from
 
 
 @gc_paused()
@@ -127,6 +130,7 @@ class _GraphBuilder:
         # PROTO goes. STOP may be counted in a frame, so a harmless opcode takes its place.
         graph.opcodes = b"".join((buffer.getbuffer()[2:-1], pickle.MEMOIZE))
         graph.classes = list(self._reducer.rules)
+        graph.named += self._definitions.named
         records = [entry for entry in graph.entries if type(entry) is Record]
         graph.libraries.update(record.library for record in records)
         graph.devices.update(record.device for record in records)
@@ -139,6 +143,8 @@ class _GraphBuilder:
         if not self._is_deep:
             isinstance(None, _NESTED)
         reduced = self._reducer(obj)
+        if reduced is NotImplemented or type(reduced) is str or isinstance(obj, ModuleType):
+            self._graph.named.append(obj)
         if reduced is NotImplemented:
             reduced = (
                 REPLACED_NAMES.get(obj, reduced) if type(obj) in (type, FunctionType) else reduced

@@ -8,6 +8,7 @@ from gpupickle.errors import ExistsError, OptionError, SaveError
 from gpupickle.files import compression, remote
 from gpupickle.files.open import File, StorageOptions, is_path, open_sink, open_source
 from gpupickle.files.progress import progress_bar
+from gpupickle.format.framing import with_example
 from gpupickle.loading.contents import Contents
 from gpupickle.loading.hdf5 import Named
 from gpupickle.objects.unwrap import unwrap as without_wrappers
@@ -57,6 +58,7 @@ def convert(
                 )
                 return
         contents = Contents(source, rename=rename, limits=limits)
+        examples = list(map(contents.session.findings.example_of, contents.objects))
         if unwrap:
             contents.objects = without_wrappers(contents.objects)
         if extension in EXPORTS:
@@ -67,6 +69,9 @@ def convert(
                 "a Keras model converts to .h5, and its weights to .safetensors or .npz"
             )
         graphs = [pickle_graph(obj, Hooks(by_value=False)) for obj in contents.objects]
+        for graph, example in zip(graphs, examples, strict=True):
+            graph.opcodes = with_example(example, graph.opcodes)
+            graph.inherited = contents.session.findings.versions
         with open_sink(dst, None, storage_options) as sink, contents.checking():
             for graph in graphs:
                 write_graph(graph, sink, compress, progress=progress)

@@ -31,6 +31,11 @@ def foreign_writer(args: tuple[Any, ...]) -> str | None:
     return " or ".join(writer for writer in writers if writer != HERE) or "a newer Python"
 
 
+def function_name(args: tuple[Any, ...]) -> str:
+    """The name of the function whose code `CodeType` was given as these arguments."""
+    return next((arg for arg in reversed(args[8:13]) if type(arg) is str), "a function")
+
+
 def _fits(code: bytes) -> bool:
     """Whether each opcode is one of ours, with room after it for just its own inline caches."""
     caches: Any = getattr(opcode, "_inline_cache_entries")  # noqa: B009 - from 3.11 on

@@ -157,7 +157,7 @@ class OpcodeLoop(_PythonUnpickler):  # type: ignore[misc]
         return stand_ins.stand_in(*name)
 
     def _refuse_bytecode(self, writer: str, args: tuple[Any, ...]) -> Any:
-        name = next((arg for arg in reversed(args[8:13]) if type(arg) is str), "a function")
+        name = bytecode_version.function_name(args)
         reason = f"stored as bytecode of {writer}, which {bytecode_version.HERE} cannot run"
         self.session.names.note_missing(f"<code>.{name}", reason)
         return stand_ins.stand_in("types", "CodeType")(*args)

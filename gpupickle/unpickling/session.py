@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any, Protocol, TypeVar
 
+from gpupickle.environment.versions import Versions
 from gpupickle.errors import GPUPickleError, LoadError
 from gpupickle.files.source import Source
 from gpupickle.imports import is_importable
@@ -62,9 +63,13 @@ class Findings:
     """What the readers have learnt about a file."""
 
     containers: list[str] = field(default_factory=list)  # outermost first
-    writer: dict[str, str] = field(default_factory=dict)
+    versions: Versions = field(default_factory=Versions)
+    examples: list[tuple[Any, bytes]] = field(default_factory=list)  # each after its object
     checksums: list[str] = field(default_factory=list)  # the kinds that cover its arrays
     code: list[str] = field(default_factory=list)  # what it stores as bytecode
+
+    def example_of(self, obj: Any) -> bytes | None:
+        return next((example for owner, example in self.examples if owner is obj), None)
 
     def add(self, kind: str, name: str, instead_of: str = "") -> None:
         names = [each for each in getattr(self, kind) if each != instead_of]
