@@ -3,19 +3,26 @@
 import argparse
 import json
 import sys
+from collections import defaultdict
 from typing import Any
 
 import gpupickle
 from gpupickle.cli.arguments import add_reading_options, reading_options
-from gpupickle.cli.output import for_each_file, printable
+from gpupickle.cli.output import field, for_each_file, table
+from gpupickle.tools.inspecting.survey import CODE, MODULE, NATIVE, NESTED, SETTING
 
 SUMMARY = "list what a file holds and needs"
 EXAMPLES = ["model.pkl", "--json s3://bucket/model.pt"]
 
 _SHORT_TABLE = 12
 _SHORT_LIST = 4
-_WIDTH = 80
-_LABEL = 10
+_NEEDS = {
+    SETTING: "{path} = {what}",
+    MODULE: "{path} uses {what}",
+    CODE: "{path} has stored code that names {what}",
+    NESTED: "{path} is a nested file with arrays on {what}",
+    NATIVE: "{path} is native data that names {what}",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +38,9 @@ def run(arguments: argparse.Namespace) -> int:
     def inspect(file: str) -> None:
         reports.append(gpupickle.inspect(file, **reading_options(arguments)))
         if not arguments.json:
-            _show(reports[-1], whole=arguments.all, first=len(reports) == 1)
+            if len(reports) > 1:
+                print()
+            _show(reports[-1], whole=arguments.all)
 
     status = for_each_file(arguments.files, inspect)
     if arguments.json and reports:
@@ -47,61 +56,102 @@ def _size(nbytes: float) -> str:
     return f"{nbytes:.1f} TiB"
 
 
-def _listed(names: list[str], whole: bool) -> str:
-    more = 0 if whole else len(names) - _SHORT_LIST
-    return ", ".join(names if more <= 0 else [*names[:_SHORT_LIST], f"and {more} more"])
+def _shortened(items: list[str], whole: bool, most: int = _SHORT_LIST) -> list[str]:
+    if whole or len(items) <= most + 1:
+        return items
+    return [*items[:most], f"and {len(items) - most} more"]
 
 
-def _show(report: dict[str, Any], *, whole: bool, first: bool) -> None:
-    from rich.console import Console
-    from rich.table import Column, Table
-    from rich.text import Text
-
-    console = Console(markup=False, emoji=False, highlight=False)
-    console.width = console.width if console.is_terminal else _WIDTH
-
-    def emit(*things: Any) -> None:
-        with console.capture() as captured:
-            console.print(*things)
-        print("\n".join(line.rstrip() for line in captured.get().splitlines()))
-
-    def fields(*rows: tuple[str, str]) -> None:
-        grid = Table.grid(Column(style="bold", width=_LABEL), Column(overflow="fold"))
-        for label, value in rows:
-            if value:
-                grid.add_row(label, Text(printable(value)))
-        emit(grid)
-
-    if not first:
+def _show(report: dict[str, Any], *, whole: bool) -> None:
+    _show_summary(report, whole)
+    arrays = report["arrays"]
+    if len(arrays) > _SHORT_TABLE:
+        _show_parts(report["summary"], whole)
+    if arrays and (whole or len(arrays) <= _SHORT_TABLE):
+        _show_arrays(arrays)
+    if arrays:
         print()
+    _show_needs(report, whole)
+
+
+def _show_summary(report: dict[str, Any], whole: bool) -> None:
+    summary = report["summary"]
     size = "" if report["bytes"] is None else f" ({_size(report['bytes'])})"
     count = f", {report['objects']} objects" if report["objects"] > 1 else ""
-    fields(
-        ("file", report["file"] + size),
-        ("container", " > ".join(report["containers"]) + count),
-        ("writer", ", ".join(f"{name} {version}" for name, version in report["writer"].items())),
-    )
-    arrays = report["arrays"]
-    shown = arrays if whole else arrays[:_SHORT_TABLE]
-    table = Table(Column("name", overflow="fold"), box=None, pad_edge=False)
-    for title in "shape", "dtype", "size", "device":
-        side: Any = "right" if title == "size" else "left"
-        table.add_column(title, justify=side, overflow="fold", max_width=20)
-    for row in shown:
-        name = row["name"] + (f" (tied to {row['tied_to']})" if row["tied_to"] else "")
-        shape = "x".join(map(str, row["shape"])) or "scalar"
-        cells = name, shape, row["dtype"], _size(row["bytes"]), row["device"]
-        table.add_row(*(Text(printable(cell)) for cell in cells))
-    if shown:
-        emit("", table)
-        more = len(arrays) - len(shown)
-        print(f"and {more} more; --all lists them\n" if more else "")
+    keys = ", ".join(_shortened(summary["keys"], whole, _SHORT_TABLE))
+    is_flat = bool(report["arrays"]) and len(report["arrays"]) == len(summary["keys"])
+    if is_flat and summary["keys"] == [row["name"] for row in report["arrays"]]:
+        keys = f"{len(summary['keys'])} array{'s' * (len(summary['keys']) > 1)}"
+    values = [f"{name}={_brief(value)}" for name, value in summary["scalars"].items()]
+    field("file", report["file"] + size)
+    field("holds", summary["class"] + (f" of {keys}" if keys else ""))
+    field("values", ", ".join(_shortened(values, whole, _SHORT_TABLE)))
+    field("container", " > ".join(report["containers"]) + count)
+    field("writer", ", ".join(f"{name} {version}" for name, version in report["writer"].items()))
+
+
+def _brief(value: Any) -> str:
+    return f"{value:.6g}" if type(value) is float else repr(value)
+
+
+def _show_parts(summary: dict[str, Any], whole: bool) -> None:
+    parts = summary["parts"]
+    largest = sorted(range(len(parts)), key=lambda number: -parts[number]["bytes"])
+    shown = parts if whole else [parts[number] for number in sorted(largest[:_SHORT_TABLE])]
+    rows = [
+        (part["name"], f"{part['arrays']:,}", f"{part['parameters']:,}", _size(part["bytes"]))
+        for part in shown
+    ]
+    print()
+    table(("part", "arrays", "parameters", "size"), rows)
+    if len(shown) < len(parts):
+        print(f"and {len(parts) - len(shown)} more, none of them larger")
+
+
+def _show_arrays(arrays: list[dict[str, Any]]) -> None:
+    rows = [
+        (
+            row["name"] + (f" (tied to {row['tied_to']})" if row["tied_to"] else ""),
+            "x".join(map(str, row["shape"])) or "scalar",
+            row["dtype"],
+            _size(row["bytes"]),
+            row["device"],
+        )
+        for row in arrays
+    ]
+    print()
+    table(("name", "shape", "dtype", "size", "device"), rows)
+
+
+def _show_needs(report: dict[str, Any], whole: bool) -> None:
+    count, parameters = len(report["arrays"]), report["summary"]["total"]["parameters"]
     totals = ", ".join(f"{_size(n)} on {device}" for device, n in report["devices"].items())
-    modules = sorted({name.partition(".")[0] for name in report["names"]} - sys.stdlib_module_names)
-    fields(
-        ("arrays", f"{len(arrays)}: {totals}" if arrays else "none"),
-        ("needs", _listed(report["names"] if whole else modules, whole)),
-        ("missing", _listed(report["missing"], whole)),
-        ("runs code", _listed(report["unsafe"], whole)),
-        ("verdict", report["verdict"]),
+    hint = "--all lists them" if count > _SHORT_TABLE and not whole else ""
+    field("arrays", f"{count}, of {parameters:,} parameters: {totals}" if count else "none", hint)
+    missing, names = report["missing"], [*report["names"], *report["imports"]]
+    if whole:
+        field("needs", ", ".join(name for name in names if name not in missing))
+    else:
+        packages = {name.partition(".")[0] for name in names} - sys.stdlib_module_names
+        field("needs", ", ".join(sorted(packages)))
+    field("missing", _by_package(missing, whole))
+    field("runs code", _by_package([n for n in report["unsafe"] if n not in missing], whole))
+    needs = [_NEEDS[need["kind"]].format(**need) for need in report["may_need_gpu"]]
+    field(
+        "may need", *(["a GPU, because", *_shortened(needs, whole, _SHORT_TABLE)] if needs else [])
+    )
+    field("example", f"a call of {report['example']}" if report["example"] else "")
+    field("verdict", *report["verdict"].replace("; ", ";\n").split("\n"))
+
+
+def _by_package(names: list[str], whole: bool) -> str:
+    """List some names, with a count in place of each package that has many."""
+    groups = defaultdict(list)
+    for name in names:
+        groups[name.partition(".")[0]].append(name)
+    return ", ".join(
+        ", ".join(group)
+        if whole or len(group) <= _SHORT_LIST
+        else f"{len(group)} names of {package}"
+        for package, group in groups.items()
     )

@@ -1,11 +1,16 @@
 """What the commands share: their exit statuses, and printing text that came from a file."""
 
+import shutil
 import sys
+import textwrap
 from collections.abc import Callable, Sequence
 
 from gpupickle.errors import GPUPickleError, OptionError
 
 FAILED, MISUSED, INTERRUPTED = 1, 2, 130
+
+_WIDTH = 80
+_LABEL = 10
 
 
 def printable(text: object) -> str:
@@ -17,6 +22,32 @@ def printable(text: object) -> str:
 
 def say(message: str) -> None:
     print("gpupickle:", "\n  ".join(map(printable, message.split("\n"))), file=sys.stderr)
+
+
+def width() -> int:
+    return shutil.get_terminal_size().columns if sys.stdout.isatty() else _WIDTH
+
+
+def field(label: str, *paragraphs: str) -> None:
+    """Print text beside a label. Lines break only at spaces, so that a name can be copied."""
+    room = max(width() - _LABEL, _LABEL)
+    for paragraph in map(printable, paragraphs):
+        for line in textwrap.wrap(paragraph, room, break_long_words=False, break_on_hyphens=False):
+            print(f"{label:{_LABEL}}{line}")
+            label = ""
+
+
+def table(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    """Print names and their figures. A name that is too long for its column gets a line."""
+    cells = [list(map(printable, row)) for row in (titles, *rows)]
+    sizes = [max(map(len, column)) for column in list(zip(*cells, strict=True))[1:]]
+    room = width() - sum(size + 2 for size in sizes)
+    first = max((len(row[0]) for row in cells if len(row[0]) <= room), default=0)
+    for name, *figures in cells:
+        if len(name) > first:
+            print(name)
+            name = ""
+        print(name.ljust(first), *map(str.rjust, figures, sizes), sep="  ")
 
 
 def for_each_file(files: Sequence[str], action: Callable[[str], None]) -> int:
