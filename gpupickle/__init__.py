@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from gpupickle.registry import register_array, register_reducer, register_replacement
     from gpupickle.saving import Pickler, dump, dumps
     from gpupickle.saving.background import dump_async
+    from gpupickle.saving.example import Example
+    from gpupickle.tools.checking import check
     from gpupickle.tools.convert import convert
     from gpupickle.tools.inspect import inspect, verify
     from gpupickle.tools.weights import set_weights, weights
@@ -33,6 +35,7 @@ if TYPE_CHECKING:
 __all__ = [
     "DamagedFileError",
     "DeviceError",
+    "Example",
     "GPUPickleError",
     "GPUPickleWarning",
     "LoadError",
@@ -44,6 +47,7 @@ __all__ = [
     "Unpickler",
     "UnsafeError",
     "__version__",
+    "check",
     "convert",
     "dump",
     "dump_async",
@@ -65,6 +69,8 @@ __all__ = [
 # Each module is imported when one of its names is first used.
 _NAMES = {
     "interop.portable": ["portable"],
+    "saving.example": ["Example"],
+    "tools.checking": ["check"],
     "tools.convert": ["convert"],
     "tools.inspect": ["inspect", "verify"],
     "loading": ["Unpickler", "load", "loads"],

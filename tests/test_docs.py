@@ -12,7 +12,7 @@ from tests.support.workers import ROOT, script
 
 
 @pytest.mark.parametrize(
-    ("page", "gpus"), [("guide", 0), ("guide", 1), ("security", 0), ("backends", 0)]
+    ("page", "gpus"), [("guide", 0), ("guide", 1), ("security", 0), ("check", 0), ("backends", 0)]
 )
 def test_python_examples_run(page, gpus, tmp_path):
     assert script(examples(page) + "print('done')", gpus=gpus, cwd=tmp_path).stdout == "done\n"
@@ -28,6 +28,7 @@ def test_commands_run(tmp_path, monkeypatch):
 def test_every_public_name_is_in_the_reference():
     words = (ROOT / "docs" / "api.rst").read_text().replace("()", "").split()
     assert set(gpupickle.__all__) - {"__version__"} <= set(words)
+
 
 def test_the_readmes_model_predicts_without_a_gpu(tmp_path):
     saving, start, loading = examples("README").rpartition("import gpupickle, torch")

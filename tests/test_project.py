@@ -52,7 +52,9 @@ def test_the_quickstart_and_the_command_run_with_no_framework(installed, tmp_pat
     output = run(installed / "python", ROOT / "examples" / "quickstart.py", cwd=tmp_path)
     assert "fails: ModuleNotFoundError" in output
     assert output.count("predicts ['north', 'east', 'south']") == 2
-    assert "portable" in run(installed / "gpupickle", "inspect", "portable_model.pkl", cwd=tmp_path)
+    assert "none of its arrays" in run(
+        installed / "gpupickle", "inspect", "portable_model.pkl", cwd=tmp_path
+    )
 
 
 def test_an_absent_extra_gives_the_line_that_installs_it(installed, tmp_path):

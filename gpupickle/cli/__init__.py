@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import gpupickle
-from gpupickle.cli import convert, inspect, run, verify
+from gpupickle.cli import check, convert, inspect, run, verify
 from gpupickle.cli.output import INTERRUPTED, say
 
-_COMMANDS = {"inspect": inspect, "convert": convert, "verify": verify, "run": run}
+_COMMANDS = {"inspect": inspect, "convert": convert, "verify": verify, "check": check, "run": run}
 _SUMMARY = "Look inside, convert and check model files, or run a program that expects a GPU."
 
 

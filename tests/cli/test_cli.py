@@ -63,7 +63,8 @@ def test_inspect_prints_a_short_plain_report(run, files):
     assert "needs cuda:0, cuda:1; pickle.load will fail here; run gpupickle convert" in " ".join(
         out.split()
     )
-    assert "portable: needs no GPU" in out and f"torch {torch.__version__}" in out
+    assert "its arrays load on any device" in out
+    assert f"torch {torch.__version__}" in " ".join(out.split())
     assert max(map(len, out.splitlines())) <= 80 and out.isascii() and "\x1b" not in out
     assert json.loads(run("inspect", "--json", files / "ours")[1]) == gpupickle.inspect(
         files / "ours"
