@@ -1,5 +1,6 @@
 """The index: what the payloads are, and which values the graph takes from the table."""
 
+import functools
 import json
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -76,6 +77,7 @@ class Index:
             raise DamagedFileError(f"the index is not valid: {error}") from error
 
 
+@functools.lru_cache(maxsize=64, typed=True)  # most models have few sizes of array
 def _payload(nbytes: Any, library: Any, device: Any) -> Payload:
     if (type(nbytes), type(library), type(device)) != (int, str, str) or nbytes < 0:
         raise ValueError("a payload needs a size, a library and a device")

@@ -45,8 +45,9 @@ def load_native(source: Source, session: Session) -> Any:
         raise _damage(reader, graph, damaged)
 
     def array(view: View) -> Any:
-        library, device = places[view.payload]
-        return library.view(blocks[view.payload], view.layout, view.offset, device)
+        payload, offset, layout = view
+        library, device = places[payload]
+        return library.view(blocks[payload], layout, offset, device)
 
     return run_graph(graph, index, session, array)
 

@@ -59,8 +59,9 @@ class ArrayPlacer:
         A mere scalar goes there alone, since it mixes with the arrays of any device.
         """
         is_first = not self._locations
-        places = [self.locate(library, device) for _, library, device in index.payloads]
-        if all(is_host(target) for _, target in set(places)):
+        found = {p: self.locate(p.library, p.device) for p in dict.fromkeys(index.payloads)}
+        places = [found[payload] for payload in index.payloads]
+        if all(is_host(target) for _, target in found.values()):
             return places
         for view in (entry for entry in index.entries if isinstance(entry, View)):
             library, device = places[view.payload][0], index.payloads[view.payload].device
