@@ -6,6 +6,7 @@ The data that the code refers to stays outside those bytes, in the graph, where 
 placement and ties like any others.
 """
 
+import importlib
 import io
 import os
 import sys
@@ -107,6 +108,10 @@ class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, obj: Any) -> Any:
         self._definitions.named.append(obj)
+        # cloudpickle refuses a module that has a class of its own, as `torch.backends.cudnn` has.
+        cls: Any = type(obj)
+        if ModuleType in cls.__mro__[1:] and cls.__reduce__ is object.__reduce__:
+            return importlib.import_module, (obj.__name__,)
         return _made_portable(obj, super().reducer_override(obj))
 
     def persistent_id(self, obj: Any) -> int | None:

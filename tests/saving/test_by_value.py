@@ -77,3 +77,11 @@ def test_bytecode_of_another_python_is_never_run(monkeypatch):
             loads(data)
     function, tensor = gpupickle.loads(data, missing="stub")
     assert issubclass(function, gpupickle.Missing) and tensor.tolist() == [1, 1]
+
+
+def test_code_may_use_a_module_of_a_class_of_its_own():
+    torch = pytest.importorskip("torch")
+    cudnn = torch.backends.cudnn
+    with pytest.warns(gpupickle.GPUPickleWarning, match="stored in the file"):
+        data = gpupickle.dumps(lambda: cudnn)
+    assert gpupickle.loads(data)() is cudnn
