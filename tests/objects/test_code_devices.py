@@ -1,5 +1,6 @@
 """A script's own `device` follows the arrays, wherever stored code has it."""
 
+import inspect
 import pickle
 
 import pytest
@@ -27,6 +28,14 @@ class Net(torch.nn.Module):
 def helper(x):
     return x.to(device).to(DEVICE)
 
+class Mixed(torch.nn.Linear):
+    @torch.autocast("cuda")
+    def forward(self, x):
+        return super().forward(x)
+
+gpupickle.dump(Mixed(2, 1).cuda(), "mixed.ours")
+with open("mixed.theirs", "wb") as file:
+    cloudpickle.dump(Mixed(2, 1).cuda(), file)
 gpupickle.dump(Net().cuda(), "ours")
 with open("theirs", "wb") as file:
     cloudpickle.dump(Net().cuda(), file)
@@ -52,3 +61,13 @@ def test_globals_defaults_closures_and_class_attributes_follow(folder, name, loa
 @pytest.mark.parametrize("name", ["ours", "theirs"])
 def test_they_stay_where_the_gpu_is(folder, one_gpu, name):
     assert one_gpu(lambda: gpupickle.load(folder / name).out_device) == "cuda"
+
+
+@pytest.mark.parametrize("name", ["mixed.ours", "mixed.theirs"])
+def test_a_decorators_autocast_is_for_the_gpu_alone(folder, one_gpu, name):
+    def is_enabled():
+        forward = type(gpupickle.load(folder / name)).forward
+        return inspect.getclosurevars(forward).nonlocals["autocast_instance"]._enabled
+
+    assert gpupickle.load(folder / name)(torch.ones(2)).dtype == torch.float32
+    assert one_gpu(is_enabled)

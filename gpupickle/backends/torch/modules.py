@@ -108,6 +108,17 @@ def bind_capturable(on_host: bool, device: str, extra: None) -> bool:
     return kind_of(current_session().placer.follow(device, "torch")) in _FULL_GPUS
 
 
+@TYPE_RULES.add("device_fields", "torch.amp.autocast_mode.autocast")
+def autocast_fields(state: State) -> dict[Path, DeviceValue]:
+    """Switch a GPU's `autocast` off elsewhere, as `capturable` is, or the CPU would use half.
+
+    One is saved with each function that it decorates, when that is stored by value.
+    """
+    if state.get("_enabled") is not True or state.get("device") not in _FULL_GPUS:
+        return {}
+    return {("_enabled",): DeviceValue(False, "torch.capturable", state["device"])}
+
+
 @TYPE_RULES.add("after_load", "builtins.dict")
 def follow_capturable(state: State) -> None:
     """Give an optimizer's ``state_dict()`` the rule of the optimizer itself."""
