@@ -106,8 +106,10 @@ _PATCHER = _PicklingPatcher(_install)
 
 def _load(original: Callable[..., Any], file: Any, **options: Any) -> Any:
     # Whoever asks pickle for the start of torch's legacy stream is reading the rest by hand.
-    if not hasattr(file, "readline") or is_torch_legacy(first_bytes(file)):
+    if not hasattr(file, "readline") or is_torch_legacy(head := first_bytes(file)):
         return original(file, **options)
+    if begins_ours(head):  # to which pickle's options make no difference
+        return load_instead(file)
     if options.keys() - {"encoding"}:
         return load_and_follow(lambda _: original(file, **options))
     return load_instead(file, **options)
@@ -119,9 +121,11 @@ def _loads(original: Callable[..., Any], data: Any, /, **options: Any) -> Any:
     return _load(lambda _, **kept: original(data, **kept), io.BytesIO(data), **options)
 
 
-def _joblib_load(original: Any, filename: Any, mmap_mode: Any = None, **options: Any) -> Any:
+def _joblib_load(
+    original: Any, filename: Any, mmap_mode: Any = None, *args: Any, **options: Any
+) -> Any:
     if mmap_mode and not begins_ours(first_bytes(filename)):  # only joblib can map its arrays
-        return load_and_follow(lambda _: original(filename, mmap_mode, **options))
+        return load_and_follow(lambda _: original(filename, mmap_mode, *args, **options))
     return load_instead(filename, mmap=bool(mmap_mode))
 
 

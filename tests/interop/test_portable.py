@@ -316,3 +316,23 @@ def test_pickles_can_be_read_in_turn_from_a_compressed_stream():
     with gpupickle.portable(), gzip.open(io.BytesIO(data)) as file:
         assert [pickle.load(file) for _ in range(3)] == [[0], [1], [2]]
         assert file.read() == b"rest"
+
+
+def test_what_is_saved_comes_back_to_its_gpu_whatever_pickles_options(one_gpu):
+    def run():
+        with gpupickle.portable():
+            data = pickle.dumps(torch.ones(2).cuda())
+            return str(pickle.loads(data, fix_imports=True, buffers=[]).device)
+
+    assert one_gpu(run) == "cuda:0"
+
+
+def test_joblib_load_takes_its_arguments_by_position(tmp_path):
+    joblib.dump([1], tmp_path / "list")
+    with gpupickle.portable():
+        assert joblib.load(tmp_path / "list", None, "auto") == [1]
+
+
+def test_map_location_may_send_one_device_to_meta():
+    with gpupickle.portable():
+        assert torch.load(io.BytesIO(torch_saved(torch.ones(2))), {"cpu": "meta"}).is_meta

@@ -69,7 +69,8 @@ def _load(
     original: Any, f: Any, map_location: Any = None, pickle_module: Any = None, **options: Any
 ) -> Any:
     """Do what ``torch.load`` was asked to. Its own unpickler keeps the jobs that only it can do."""
-    if str(map_location) == "meta" or (options.get("weights_only") and pickle_module):
+    targets = map_location.values() if isinstance(map_location, dict) else [map_location]
+    if "meta" in map(str, targets) or (options.get("weights_only") and pickle_module):
         return original(f, map_location, pickle_module, **options)
     is_restricted = _is_weights_only(options.get("weights_only"), pickle_module)
     is_ours, saved_on = begins_ours(first_bytes(f)), _saved_on(map_location)
