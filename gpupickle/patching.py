@@ -20,6 +20,11 @@ if hasattr(os, "register_at_fork"):  # or a child could find it held by a thread
     )
 
 
+def own_attribute(owner: Any, name: str) -> Any:
+    """What a module, a class or a function itself has under a name, or None."""
+    return getattr(owner, name) if type(owner) is FunctionType else vars(owner).get(name)
+
+
 class Patcher:
     """A set of patches. They stand while any thread is in a block, and act only within one.
 
@@ -75,11 +80,11 @@ class Patcher:
 
     def replace(self, replacements: list[tuple[Any, str, Any]]) -> None:
         """Set each (owner, name, value). Every thread sees those, so they must suit them all."""
-        originals = [vars(owner)[name] for owner, name, _ in replacements]
+        originals = [own_attribute(owner, name) for owner, name, _ in replacements]
 
         def restore() -> None:
             for (owner, name, value), original in zip(replacements, originals, strict=True):
-                if vars(owner).get(name) is value:
+                if own_attribute(owner, name) is value:
                     setattr(owner, name, original)
 
         self.undo.callback(restore)
@@ -88,7 +93,7 @@ class Patcher:
 
     def _add(self, kind: type["_Site"], owner: Any, name: str, wrapper: Wrapper) -> None:
         site = _SITES.get((owner, name))
-        if site is None or not site.is_current():
+        if site is None or getattr(owner, name) is not site.expected:  # someone else replaced it
             site = _SITES[owner, name] = kind(owner, name)
         site.add(self, wrapper)
         self._sites.append(site)
@@ -103,17 +108,14 @@ class _Site:
         self._found = getattr(owner, name)
         self._wrappers: list[tuple[Patcher, Wrapper]] = []
         self._patch = self._make_patch()
-
-    def is_current(self) -> bool:
-        """Whether nobody else has replaced the attribute."""
-        return getattr(self._owner, self._name) is (self._patch if self._wrappers else self._found)
+        self.expected = self._found  # what the attribute is, as far as we have changed it
 
     def add(self, patcher: Patcher, wrapper: Wrapper) -> None:
         # The list is replaced, not changed, since another thread may be going through it.
         if self._wrappers:
             self._wrappers = sorted([*self._wrappers, (patcher, wrapper)], key=lambda w: w[0].rank)
         else:
-            self._wrappers = [(patcher, wrapper)]
+            self._wrappers, self.expected = [(patcher, wrapper)], self._patch
             self._apply()
 
     def remove(self, patcher: Patcher) -> None:
@@ -122,7 +124,7 @@ class _Site:
             index = [each for each, _ in self._wrappers].index(patcher)
             self._wrappers = self._wrappers[:index] + self._wrappers[index + 1 :]
             return
-        self._wrappers = []
+        self._wrappers, self.expected = [], self._found
         if getattr(self._owner, self._name) is self._patch:
             self._restore()
 

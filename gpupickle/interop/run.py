@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from gpupickle.imports import is_importable
 from gpupickle.interop.portable import portable
 from gpupickle.redirecting import redirect
-from gpupickle.redirecting.block import is_plumbing, module_of
+from gpupickle.redirecting.block import is_plumbing, module_of, start_inside
 from gpupickle.unpickling.placement import AUTO
 
 # The modules whose `get_preparation_data` says what a new interpreter is to do first.
@@ -60,21 +60,15 @@ def _cover_threads(settings: Settings) -> None:
     start, excepthook = threading.Thread.start, threading.excepthook
 
     @functools.wraps(start)
-    def start_inside(thread: Any) -> None:
-        def run() -> None:
-            vars(thread).pop("run", None)
-            with settings.block():
-                work()
-
-        work, thread.run = thread.run, run
-        start(thread)
+    def start_covered(thread: Any) -> None:
+        start_inside(settings.block, start, thread)
 
     def report(failure: Any) -> None:
         hide_our_frames(failure.exc_value)
         traceback = failure.exc_value.__traceback__
         excepthook(threading.ExceptHookArgs((*failure[:2], traceback, failure.thread)))
 
-    threading.Thread.start = start_inside  # type: ignore[method-assign,assignment]
+    threading.Thread.start = start_covered  # type: ignore[method-assign,assignment]
     threading.excepthook = report
 
 

@@ -8,6 +8,7 @@ import importlib
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from types import FrameType
 from typing import Any
 
@@ -21,6 +22,9 @@ Block = contextlib.AbstractContextManager[Any]
 
 # The packages that are patched once they have been imported.
 _PACKAGES = ("torch", "lightning", "pytorch_lightning", "lightning_fabric")
+
+# The packages whose threads outlast the call that happens to start them, and run none of its code.
+_KEEP_THREADS = {"gpupickle", "joblib", "tqdm", *sys.stdlib_module_names}
 
 _PRETEND_GPU = contextvars.ContextVar("pretend_gpu", default=False)
 
@@ -39,6 +43,7 @@ class Redirection:
     def __init__(self, device: Any = AUTO) -> None:
         self._device = BLOCK_DEVICE.get() if device is AUTO else device
         self.placement = Placement(self._device)
+        self.covers_threads = False  # whether the work that it gives to other threads enters it too
 
     @contextlib.contextmanager
     def block(self, pretend_gpu: bool) -> Iterator[None]:
@@ -161,6 +166,8 @@ def _install(patcher: RedirectPatcher) -> None:
     patcher.wrap_everywhere(importlib, "import_module", _import)
     for package in _PACKAGES:
         patcher.after_import(package, functools.partial(_install_backend, package))
+    patcher.wrap(threading.Thread, "start", _start_thread)
+    patcher.wrap(ThreadPoolExecutor, "submit", _submit)
     _install_backend("cupy", patcher)  # at once, since it may be needed for the import itself
 
 
@@ -174,6 +181,42 @@ def _import(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if _THREAD.blocks:
         _PATCHER.catch_up()
     return module
+
+
+def start_inside(block: Callable[[], Block], start: Callable[[Any], None], thread: Any) -> None:
+    """Start a thread, which does its work inside `block()`."""
+
+    def run() -> None:
+        vars(thread).pop("run", None)
+        with block():
+            work()
+
+    work, thread.run = thread.run, run
+    start(thread)
+
+
+def _start_thread(original: Callable[[Any], None], thread: Any) -> None:
+    redirection, starter = REDIRECTION.get(), module_of(calling_frame())
+    is_pool = starter == "multiprocessing.dummy"  # a `ThreadPool`, such as joblib's
+    if redirection.covers_threads and (is_pool or starter.partition(".")[0] not in _KEEP_THREADS):
+        start_inside(functools.partial(redirection.block, _PRETEND_GPU.get()), original, thread)
+    else:
+        original(thread)
+
+
+def _submit(
+    original: Callable[..., Any], pool: Any, task: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    """An executor's threads may serve others too, so each task enters the block for itself."""
+    redirection, pretend_gpu = REDIRECTION.get(), _PRETEND_GPU.get()
+    if not redirection.covers_threads:
+        return original(pool, task, *args, **kwargs)
+
+    def run() -> Any:
+        with redirection.block(pretend_gpu):
+            return task(*args, **kwargs)
+
+    return original(pool, run)
 
 
 _PATCHER = RedirectPatcher()

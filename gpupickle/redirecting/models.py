@@ -33,7 +33,13 @@ _OPERATORS = ("__call__", "__iter__", "__next__", "__enter__", "__exit__", "__ma
 _GIVE_MODELS = ("__getitem__", "__copy__", "__deepcopy__", "__sklearn_clone__")
 _DATA_PACKAGES = {"gpupickle", "numpy", "scipy", "pandas", "cupy", "cupyx", "jax"}
 _DATA_PACKAGES |= sys.stdlib_module_names
-_METHODS = (FunctionType, classmethod, staticmethod, functools.partialmethod)
+_METHODS = (
+    FunctionType,
+    classmethod,
+    staticmethod,
+    functools.partialmethod,
+    type(functools.cache(len)),
+)
 _LOOKED_AT = 200  # objects in an attribute that is read, which may be a whole vocabulary
 
 _reconstruct: Callable[..., Any] = copy._reconstruct  # type: ignore[attr-defined]
@@ -52,6 +58,7 @@ def redirected_if(wanted: bool, device: Any) -> Iterator[Callable[[Any], Any]]:
 
 def _tie(redirection: Redirection, obj: Any) -> Any:
     """Return `obj`, with it or the models that it holds now entering `redirection` when called."""
+    redirection.covers_threads = True
     if isinstance(obj, FunctionType | MethodType | functools.partial):
         return _Function(obj, redirection)
     _Ties(redirection).add(_outermost(obj))
@@ -94,8 +101,14 @@ def _public_code(cls: type) -> list[str] | None:
         name
         for base in bases
         for name, value in vars(base).items()
-        if isinstance(value, _METHODS) and (name == "__call__" or not name.startswith("_"))
+        if _is_method(value) and (name == "__call__" or not name.startswith("_"))
     ]
+
+
+def _is_method(value: Any) -> bool:
+    """Whether a class's attribute is a method, which a decorator may have made into an object."""
+    binds_in_python = type(getattr(type(value), "__get__", None)) is FunctionType
+    return isinstance(value, _METHODS) or (binds_in_python and callable(value))
 
 
 def _is_stock_layer(obj: Any) -> bool:
@@ -156,9 +169,11 @@ class _Ties:
         else:
             value = self._attribute_from_outside(cls, model, name)
         # Even from inside, since a method may be handed to another thread.
-        if type(value) is MethodType and type(value.__func__) is FunctionType:
-            return MethodType(self._entering(value.__func__), value.__self__)
-        return value
+        if type(value) is not MethodType or type(function := value.__func__) is _Function:
+            return value
+        if type(function) is FunctionType:
+            return MethodType(self._entering(function), value.__self__)
+        return MethodType(_Function(function, self._redirection), value.__self__)  # a decorator's
 
     def _attribute_from_outside(self, cls: Any, model: Any, name: str) -> Any:
         runs_code = isinstance(_defined(cls, name), property | functools.cached_property)

@@ -259,3 +259,54 @@ def test_an_absent_gpu_leads_to_one_that_is_here(one_gpu):
         return type(array) is sys.modules["cupy"].ndarray, array.device.id
 
     assert one_gpu(run) == (True, 0)
+
+
+@pytest.mark.parametrize("name", ["dot", "matmul", "trace", "subtract", "greater", "polyval"])
+def test_a_function_that_a_model_holds_is_that_of_its_name(one_gpu, no_gpu, name):
+    data = one_gpu(lambda: pickle.dumps(getattr(importlib.import_module("cupy"), name)))
+    cube = np.arange(8.0).reshape(2, 2, 2)
+    arguments = {"trace": [cube], "polyval": [W[0], X]}.get(name, [cube, cube.T])
+
+    def run():
+        with redirect():
+            return gpupickle.loads(data)(*arguments).get()
+
+    np.testing.assert_array_equal(no_gpu(run), getattr(np, name)(*arguments))
+
+
+EARLY = """
+import cupy
+pool = cupy.get_default_memory_pool()
+
+def double(x, xp=cupy):
+    pool.free_all_blocks()
+    return (2 * xp.asarray(x)).get()
+"""
+
+
+def test_a_default_argument_and_the_pool_may_be_bound_before_the_block(no_device, tmp_path):
+    (tmp_path / "early_cupy.py").write_text(EARLY)
+
+    def run():
+        sys.path.insert(0, str(tmp_path))
+        module = importlib.import_module("early_cupy")
+        with redirect():
+            doubled = module.double(X)
+        return doubled, module.double.__defaults__[0] is sys.modules["cupy"]
+
+    doubled, is_restored = no_device(run)
+    np.testing.assert_array_equal(doubled, 2 * X)
+    assert is_restored
+
+
+def test_the_default_pool_is_saved_as_that_of_whoever_loads_it(one_gpu, no_gpu):
+    def pool():
+        return importlib.import_module("cupy").get_default_memory_pool()
+
+    def used_after_saving_again():
+        again = gpupickle.dumps(gpupickle.loads(data, redirect=True))
+        return gpupickle.loads(again, redirect=True).used_bytes()
+
+    data = one_gpu(lambda: gpupickle.dumps(pool()))
+    assert one_gpu(lambda: gpupickle.loads(data) is pool())
+    assert no_gpu(used_after_saving_again) == 0

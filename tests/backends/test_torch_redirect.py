@@ -1,6 +1,7 @@
 """Each way to ask torch for a GPU gives, inside `redirect()`, what the code for a CPU gives."""
 
 import contextlib
+import enum
 import io
 import warnings
 
@@ -18,6 +19,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:This ov
 
 X = torch.arange(6.0).reshape(2, 3)
 
+Device = enum.Enum("Device", {"GPU": "cuda"}, type=str)
+
 SPELLINGS = {
     "X.cuda()": "X",
     "X.cuda(3)": "X",
@@ -28,6 +31,7 @@ SPELLINGS = {
     "X.cuda(X.device.index)": "X",
     "X.to('cuda')": "X",
     "X.to('mps')": "X",
+    "X.to(Device.GPU)": "X",
     "X.to(0)": "X",
     "X.to(X.get_device())": "X",
     "X.to(f'cuda:{X.get_device()}')": "X",
@@ -220,6 +224,31 @@ def test_a_default_device_or_type_that_names_the_gpu_is_redirected(no_gpu):
 def test_what_has_no_cpu_form_says_so(use):
     with redirect(), pytest.raises(DeviceError, match="no CPU form"):
         use()
+
+
+def test_other_modes_and_tensor_subclasses_still_see_functional_calls():
+    seen = []
+
+    class Watched(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            seen.append(function)
+            return super().__torch_function__(function, types, args, kwargs)
+
+    class Watching(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            seen.append(function)
+            return function(*args, **kwargs or {})
+
+    with redirect():
+        nn.functional.relu(X.as_subclass(Watched))
+        with Watching():
+            nn.functional.dropout(X)
+    with Watching(), redirect():
+        nn.functional.silu(X)
+    assert nn.functional.relu in seen
+    assert nn.functional.dropout in seen
+    assert nn.functional.silu in seen
 
 
 def test_the_transformer_fast_path_is_kept():

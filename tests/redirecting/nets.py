@@ -2,8 +2,11 @@
 
 import abc
 import dataclasses
+import threading
+import types
 from concurrent.futures import ThreadPoolExecutor
 
+import joblib
 import torch
 from sklearn.base import BaseEstimator
 from torch import nn
@@ -115,3 +118,47 @@ def double(x):
 
 def has_gpu():
     return torch.cuda.is_available()
+
+
+def by_default(x, make=torch.cuda.FloatTensor, *, kind=torch.cuda.DoubleTensor):
+    return 2 * make(x.tolist()).type(kind)
+
+
+class Defaults:
+    @torch.no_grad()
+    def predict(self, x, make=torch.cuda.FloatTensor):
+        return 2 * make(x.tolist())
+
+
+class timed:
+    """A decorator that is a class."""
+
+    def __init__(self, function):
+        self.function = function
+
+    def __get__(self, obj, cls=None):
+        return self if obj is None else types.MethodType(self, obj)
+
+    def __call__(self, *args):
+        return self.function(*args)
+
+
+class Decorated:
+    @timed
+    def predict(self, x):
+        return 2 * x.cuda()
+
+
+class Threaded:
+    def in_executor(self, x, pool):
+        return torch.stack(list(pool.map(double, x)))
+
+    def in_joblib(self, x):
+        return torch.stack(joblib.Parallel(2, prefer="threads")(map(joblib.delayed(double), x)))
+
+    def in_thread(self, x):
+        results = []
+        thread = threading.Thread(target=lambda: results.append(double(x)))
+        thread.start()
+        thread.join()
+        return results[0]

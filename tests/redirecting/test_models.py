@@ -5,6 +5,7 @@ import copy
 import inspect
 import io
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import cloudpickle
 import joblib
@@ -58,6 +59,31 @@ def test_every_kind_of_call_is_redirected():
     assert doubles(lambda x: torch.stack(list(net.generate(x))))
     assert net.prepare(X) is X
     assert net.zero == 0
+
+
+def test_a_method_whose_decorator_is_a_class_is_redirected():
+    assert doubles(loaded(nets.Decorated()).predict)
+
+
+def test_default_arguments_that_were_bound_earlier_are_redirected():
+    assert doubles(loaded(nets.by_default))
+    assert doubles(loaded(nets.Defaults()).predict)
+    assert nets.by_default.__defaults__[0] is torch.cuda.FloatTensor
+    assert nets.by_default.__kwdefaults__["kind"] is torch.cuda.DoubleTensor
+
+
+def test_the_threads_that_a_model_starts_are_redirected():
+    model = loaded(nets.Threaded())
+    assert doubles(model.in_thread)
+    assert doubles(model.in_joblib)
+
+
+def test_an_executor_is_redirected_only_for_the_work_of_the_model():
+    model = loaded(nets.Threaded())
+    with ThreadPoolExecutor(1) as pool:
+        assert doubles(lambda x: model.in_executor(x, pool))
+        with ON_THE_CPU:
+            pool.submit(nets.double, X).result()
 
 
 def test_other_code_is_untouched():

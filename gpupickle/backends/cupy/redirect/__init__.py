@@ -72,12 +72,15 @@ def _import_module(original: Function, name: str, *args: Any, **kwargs: Any) -> 
 
 def _install_in_cupy(patcher: RedirectPatcher) -> None:
     names, aliases = _public_names(_public_modules(state_of_imports()))
-    for owner, name, real in aliases:
+
+    def stand_in(real: Any) -> Any:
         if stands_in():  # asked only now, since asking starts the driver
             with contextlib.suppress(DeviceError):  # what has no stand-in fails as it would have
                 module, *attribute = names[id(real)]
-                stand_in = functools.reduce(getattr, attribute, stand_in_for(module))
-                patcher.replace([(owner, name, stand_in)])
+                return functools.reduce(getattr, attribute, stand_in_for(module))
+        return real
+
+    patcher.replace(aliases.replaced(stand_in))
     cuda = sys.modules["cupy"].cuda
     patcher.wrap_class(cuda, "Device", _on_gpu)
     patcher.wrap(cuda.runtime, "setDevice", _on_gpu)
@@ -103,6 +106,8 @@ def _public_names(modules: tuple[ModuleType, ...]) -> tuple[dict[int, tuple[str,
 
 
 def _is_cupys_own(name: str, obj: Any) -> bool:
+    if name == "_default_memory_pool":  # which scripts keep in a global
+        return True
     if name.startswith("_") or not callable(obj):
         return False
     return str(getattr(obj, "__module__", type(obj).__module__)).startswith("cupy")

@@ -39,6 +39,11 @@ def is_public(module: str) -> bool:
 @functools.cache
 def stand_in_for(name: str) -> ModuleType:
     """The stand-in for a module. A private one, which pickles name, is taken for its parent."""
+    if name.startswith(("cupy.linalg._", "cupy.lib._")):  # which define `cupy.dot` and its like
+        top, parent = stand_in_for("cupy"), stand_in_for(name.partition("._")[0])
+        module = ModuleType(name)
+        vars(module)["__getattr__"] = lambda key: getattr(top if hasattr(top, key) else parent, key)
+        return module
     if not is_public(name):
         return stand_in_for(name.partition("._")[0])
     counterpart = _counterpart(name)
@@ -157,10 +162,16 @@ _KERNELS = {
 class PickledUfunc(_Function):
     """One of CuPy's own functions in a file, which is known by the name of its kernel."""
 
-    def __init__(self, cls: Any, checksum: int, state: Any) -> None:
-        super().__init__(Kernel(), "cupy.ufunc")
+    def __new__(cls, *pickled: Any) -> "PickledUfunc":
+        function = super().__new__(cls)
+        _Function.__init__(function, Kernel(), "cupy.ufunc")
+        return function
 
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
+    __init__ = ignore
+
+    def __setstate__(self, state: Any) -> None:
+        if type(state) is dict:  # that of `cupy.matmul`, which is written in Python
+            state = ["cupy_matmul"] if state.get("__name__") == "matmul" else []
         names = (_UFUNC_NAME.fullmatch(field) for field in state if type(field) is str)
         if match := next(filter(None, names), None):
             for module in map(stand_in_for, ("cupy", "cupyx.scipy.special")):

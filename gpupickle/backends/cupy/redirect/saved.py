@@ -1,5 +1,7 @@
 """Load CuPy's objects as their stand-ins where those apply, and save them as CuPy's again."""
 
+import re
+import sys
 from typing import Any
 
 import numpy as np
@@ -8,7 +10,7 @@ from gpupickle.arrays.library import Library
 from gpupickle.arrays.record import Record
 from gpupickle.backends.cupy import arrays, sparse
 from gpupickle.backends.cupy.redirect.arrays import SparseMatrix, as_cupy, ndarray, sparse_class
-from gpupickle.backends.cupy.redirect.devices import Device, stands_in
+from gpupickle.backends.cupy.redirect.devices import Device, MemoryPool, stands_in
 from gpupickle.backends.cupy.redirect.modules import Kernel, PickledUfunc
 from gpupickle.format.strides import Layout
 from gpupickle.imports import dotted_name
@@ -19,6 +21,11 @@ from gpupickle.unpickling.names import REPLACED_NAMES
 from gpupickle.unpickling.session import current_session
 
 _SAVED_DEVICE = "cuda:0"
+# The classes of kernels, and the helpers that they hold.
+_KERNEL_PART = re.compile(
+    r"cupy\._core\._(kernel|reduction|gufuncs|routines_logic|routines_linalg)\."
+    r"|.*\._(\w+_error|try_fastcall_matmul)$"
+)
 
 
 class _StandInArrays(Library):
@@ -51,9 +58,9 @@ def bind_sparse(on_host: Any, device: str, name: str) -> Any:
 @BACKENDS.add("resolve", "cupy")
 def resolve_kernel(module: str, qualname: str) -> Any:
     """CuPy pickles a function such as `cupy.tanh` as it does any kernel: by its CUDA source."""
-    if module not in ("cupy._core._kernel", "cupy._core._reduction") or not stands_in():
+    if not _KERNEL_PART.match(f"{module}.{qualname}") or not stands_in():
         return NotImplemented
-    return PickledUfunc if qualname == "__pyx_unpickle_ufunc" else Kernel
+    return PickledUfunc if qualname in ("__pyx_unpickle_ufunc", "_GUFunc") else Kernel
 
 
 @TYPE_RULES.add("reduce", dotted_name(ndarray))
@@ -73,3 +80,11 @@ def reduce_sparse(matrix: Any) -> Any:
     twin = type(type(matrix).__name__, (), {})()
     vars(twin).update(state, _shape=matrix.shape)
     return sparse.reduce_sparse(twin)
+
+
+@TYPE_RULES.add("reduce", "cupy.cuda.memory.MemoryPool", dotted_name(MemoryPool))
+def reduce_default_pool(pool: Any) -> Any:
+    """Save the default pool, which scripts keep in a global, as that of whoever loads it."""
+    if isinstance(pool, MemoryPool) or pool is sys.modules["cupy"].get_default_memory_pool():
+        return Name("cupy", "get_default_memory_pool")()
+    return NotImplemented

@@ -30,9 +30,10 @@ def name_of(device: Any) -> str | None:
         device = f"cuda:{device}"
     if not isinstance(device, str | torch.device):
         return None
-    name = _NO_INDEX.sub("", str(device))
+    text = device if isinstance(device, str) else str(device)  # `str` of an enum is not its value
+    name = _NO_INDEX.sub("", text)
     kind, colon, index = name.partition(":")
-    return name if kind in ACCELERATORS and (index.isdigit() or not colon) else None
+    return kind + colon + index if kind in ACCELERATORS and (index.isdigit() or not colon) else None
 
 
 def moved(device: Any) -> Any:
@@ -41,7 +42,7 @@ def moved(device: Any) -> Any:
     if name is None or not is_redirecting():
         return device
     target = target_of(name, TORCH)
-    return device if target == str(device) else torch.device(target)
+    return device if target in (device, str(device)) else torch.device(target)
 
 
 def gpu(device: Any = None) -> Any:

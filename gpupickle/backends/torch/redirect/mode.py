@@ -6,7 +6,11 @@ from typing import Any
 
 import torch
 from torch.jit._builtins import _register_builtin
-from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch.overrides import (
+    TorchFunctionMode,
+    _get_current_function_mode,
+    _get_current_function_mode_stack,
+)
 from torch.utils._pytree import tree_flatten, tree_map_only
 
 from gpupickle.backends.torch.redirect.devices import gpu, has_cuda, is_pretending, moved, name_of
@@ -20,6 +24,7 @@ _HALVES = {torch.float16, torch.bfloat16}
 
 def install(patcher: RedirectPatcher) -> None:
     patcher.on_each_thread(_in_mode)
+    patcher.replace([(torch.nn.functional, "handle_torch_function", handle_torch_function)])
     patcher.wrap(torch.overrides, "has_torch_function", _has_torch_function)
     _register_builtin(torch.overrides.has_torch_function, "aten::has_torch_function")
     if hasattr(torch.autograd, "_engine_run_backward"):  # from torch 2.3
@@ -58,6 +63,17 @@ def _in_mode() -> Iterator[None]:
             modes.remove(_MODE)
         for mode in reversed(modes):
             torch._C._push_on_torch_function_stack(mode)
+
+
+def handle_torch_function(function: Function, tensors: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Do what torch's function of this name does for our mode, without its search for others."""
+    if not torch._C._is_torch_function_mode_enabled() or _get_current_function_mode() is not _MODE:
+        return torch.overrides.handle_torch_function(function, tensors, *args, **kwargs)
+    torch._C._pop_torch_function_stack()
+    try:
+        return _MODE.__torch_function__(function, (), args, kwargs)
+    finally:
+        torch._C._push_on_torch_function_stack(_MODE)
 
 
 def _has_torch_function(original: Function, tensors: Any) -> Any:

@@ -69,7 +69,7 @@ _ALIASES = Aliases(_STAND_INS)
 
 def install(patcher: RedirectPatcher) -> None:
     # torch's own names for them are among the aliases.
-    patcher.replace([(owner, name, _STAND_INS[real]) for owner, name, real in _ALIASES])
+    patcher.replace(_ALIASES.replaced(_STAND_INS.__getitem__))
     patcher.wrap_everywhere(torch, "set_default_tensor_type", _set_default_tensor_type)
 
 
