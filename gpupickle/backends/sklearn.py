@@ -5,6 +5,7 @@ from typing import Any
 
 from gpupickle.backends import joblib
 from gpupickle.backends.old_defaults import stored_defaults
+from gpupickle.imports import imported
 from gpupickle.registry import BACKENDS, TYPE_RULES
 from gpupickle.unpickling.session import current_session
 
@@ -26,7 +27,9 @@ def resolve(module: str, qualname: str) -> Any:
 
 @TYPE_RULES.add("repair", "sklearn.base.BaseEstimator")
 def repair_estimator(estimator: Any, state: Any) -> Any:
-    if type(state) is not dict:
+    """Add the options that an estimator from another version of scikit-learn lacks."""
+    here = imported("sklearn", "__version__")
+    if type(state) is not dict or (here and state.get("_sklearn_version") == here):
         return state
     added = stored_defaults(type(estimator), "sklearn")
     return {**state, **{name: added[name] for name in added if name not in state}}

@@ -285,3 +285,12 @@ def test_a_save_in_inference_mode_does_not_spoil_the_next():
         return first, gpupickle.dumps(grid().cuda())
 
     assert all(gpupickle.loads(data).equal(grid()) for data in fresh(run, gpus=1))
+
+
+@pytest.mark.filterwarnings("ignore:enable_nested_tensor")
+def test_a_current_module_gains_no_attribute():
+    data = pickle.dumps(nn.Transformer(4, 2, 1, 1, 4))
+    for ours, theirs in zip(
+        gpupickle.loads(data).modules(), pickle.loads(data).modules(), strict=True
+    ):
+        assert vars(ours).keys() == vars(theirs).keys()

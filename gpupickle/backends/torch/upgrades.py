@@ -15,7 +15,8 @@ _ADDED: dict[str, dict[str, Any]] = {
     "CrossEntropyLoss": {"label_smoothing": 0.0},
     "GELU": {"approximate": "none"},
     "MultiheadAttention": {"batch_first": False},
-    "Transformer": {"norm_first": False},
+    "TransformerDecoderLayer": {"norm_first": False},
+    "TransformerEncoderLayer": {"norm_first": False},
 }
 
 
