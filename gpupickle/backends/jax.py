@@ -9,7 +9,7 @@ from gpupickle.arrays.devices import is_host, normalize
 from gpupickle.arrays.library import Library, OutOfMemoryError
 from gpupickle.arrays.memory import Deferred
 from gpupickle.arrays.record import Record
-from gpupickle.backends.numpy import array_from
+from gpupickle.backends.numpy.loading import array_from
 from gpupickle.errors import SaveError, warn
 from gpupickle.format.strides import Array, Layout, dtype_name, view
 from gpupickle.objects.recipes import DeviceValue

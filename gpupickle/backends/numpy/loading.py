@@ -1,4 +1,4 @@
-"""NumPy. Arrays and scalars are saved by public names that hold from 1.22 to 2.x."""
+"""Load the arrays, scalars and dtypes of any NumPy's pickles, and check untrusted ones."""
 
 import math
 import sys
@@ -7,81 +7,14 @@ from typing import Any
 import numpy as np
 
 from gpupickle.arrays.lazy import LazyArray
-from gpupickle.arrays.library import KeyArray
-from gpupickle.arrays.record import Record
-from gpupickle.format.strides import Array, dtype_name, numpy_dtype
-from gpupickle.imports import dotted_name
-from gpupickle.objects.recipes import Name
+from gpupickle.format.strides import Array, numpy_dtype
 from gpupickle.objects.stand_ins import is_stand_in, stand_in
-from gpupickle.registry import BACKENDS, NAME_RULES, TYPE_RULES, Accessor, Placeholder, ReplaceWith
+from gpupickle.registry import BACKENDS, NAME_RULES, TYPE_RULES, Placeholder, ReplaceWith
 from gpupickle.unpickling.loop import raw_bytes
 from gpupickle.unpickling.session import current_session
 
-_VIEW = Name("numpy", "ndarray.view")
-_TAKE = Name("numpy", "take")
-_BOOL = Name("numpy", "bool_")  # NumPy 2 calls it `bool`, which NumPy 1 does not know
 _CORE = "numpy._core" if hasattr(np, "_core") and np.__version__ >= "2" else "numpy.core"
 _ALIGNED = 0x80  # among the flags of a structured dtype
-_PICKLING_METHODS = ("__reduce__", "__reduce_ex__", "__setstate__")
-
-# Saving
-
-
-@TYPE_RULES.add("reduce", "numpy.ndarray")
-def reduce_array(array: Array) -> Any:
-    cls = type(array)
-    if any(getattr(cls, name) is not getattr(np.ndarray, name) for name in _PICKLING_METHODS):
-        return NotImplemented
-    cls = np.ndarray if cls in (np.memmap, KeyArray) else cls
-    if array.dtype.hasobject or array.dtype.kind == "T":  # pointers, not values
-        empty = np.ndarray, ((0,), "b")
-        make = empty if cls is np.ndarray else (_VIEW, (Name("numpy", "ndarray")(*empty[1]), cls))
-        return *make, np.ndarray.__reduce__(array)[2]
-    if cls is not np.ndarray:
-        return _VIEW, (np.asarray(array), cls)
-    if not array.dtype.itemsize:
-        return np.ndarray, (array.shape, array.dtype)
-    return _typed(Record.of(array, "numpy", "cpu", array), array.dtype)
-
-
-@TYPE_RULES.add("reduce", dotted_name(LazyArray))
-def reduce_lazy(array: LazyArray) -> Any:
-    return _typed(array.record, array.dtype)
-
-
-def _typed(record: Record, dtype: np.dtype[Any]) -> Any:
-    if numpy_dtype(record.layout.dtype) == dtype and not dtype.metadata:
-        return record
-    return _VIEW, (record, dtype)  # such as a structured one, which a name cannot describe
-
-
-@TYPE_RULES.add("reduce", "numpy.generic")
-def reduce_scalar(scalar: Any) -> Any:
-    cls, dtype = type(scalar), scalar.dtype
-    if cls is not dtype.type or dtype.hasobject:
-        return NotImplemented
-    if cls.__module__ == "numpy" and dtype_name(dtype)[0] not in "<>|" and scalar == scalar:
-        return _BOOL if cls is np.bool_ else cls, (scalar.item(),)
-    if dtype.kind in "SU":
-        return cls, (scalar.item(),)
-    return _TAKE, (np.array(scalar, ndmin=1), 0)
-
-
-@TYPE_RULES.add("reduce", "builtins.type")
-def reduce_type(cls: type) -> Any:
-    return _BOOL if cls is np.bool_ else NotImplemented
-
-
-@TYPE_RULES.add("reduce", "numpy.random.mtrand.RandomState", "numpy.random._mtrand.RandomState")
-def reduce_random_state(random: Any) -> Any:
-    """Save a `RandomState` by public names. Its own pickles differ between versions."""
-    state = random.get_state(legacy=False)
-    if type(random) is not np.random.RandomState or state["bit_generator"] != "MT19937":
-        return NotImplemented
-    return Name("numpy.random", "RandomState"), (), state
-
-
-# Loading
 
 
 @BACKENDS.add("resolve", "numpy")
@@ -232,21 +165,3 @@ def resolve_extra_dtype(module: str, qualname: str) -> Any:
         return numpy_dtype(qualname).type if module == "ml_dtypes" else NotImplemented
     except ValueError:
         return NotImplemented
-
-
-# Weights
-
-TYPE_RULES.add("accessor", dotted_name(LazyArray))(Accessor(np.asarray))
-
-
-def _assign(array: Array, values: Array) -> None:
-    np.copyto(array, values, casting="unsafe")
-
-
-TYPE_RULES.add("accessor", "numpy.ndarray")(
-    Accessor(
-        get=np.array,
-        assign=_assign,
-        refusal=lambda array: None if array.flags.writeable else "is read-only",
-    )
-)
