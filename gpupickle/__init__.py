@@ -66,6 +66,8 @@ __all__ = [
     "weights",
 ]
 
+DEFAULT_PROTOCOL = 5
+
 # Each module is imported when one of its names is first used.
 _NAMES = {
     "interop.portable": ["portable"],
@@ -83,6 +85,21 @@ _NAMES = {
     "saving.background": ["dump_async"],
     "stored": ["open_parcel"],  # not public: files of 0.1.0 reach it through `old_names`
     "objects.unwrap": ["unwrap"],
+}
+# What a program may ask of the module that it has put in the place of one of these.
+_BORROWED = {
+    "pickle": [
+        "HIGHEST_PROTOCOL",
+        "PickleBuffer",
+        "PickleError",
+        "PicklingError",
+        "UnpicklingError",
+    ],
+    "cloudpickle": [
+        "list_registry_pickle_by_value",
+        "register_pickle_by_value",
+        "unregister_pickle_by_value",
+    ],
 }
 
 
@@ -102,9 +119,13 @@ for _name in __all__:
 def __getattr__(name: str) -> Any:
     if name in ("keras", "dask", "ray"):
         return importlib.import_module(f"{__name__}.{name}")
+    name = "Pickler" if name == "CloudPickler" else name
     for module, names in _NAMES.items():
         if name in names:
             return _publish(getattr(importlib.import_module(f"{__name__}.{module}"), name))
+    for module, names in _BORROWED.items():
+        if name in names:
+            return getattr(importlib.import_module(module), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

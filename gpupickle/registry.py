@@ -22,6 +22,7 @@ F = TypeVar("F")
 _BACKEND_OF = {
     **{name: name for name in ("accelerate", "chainer", "cloudpickle", "cuml", "dill", "gnumpy")},
     **{name: name for name in ("implicit", "joblib", "sklearn", "skorch", "thinc")},
+    "pandas": "pandas",
     **dict.fromkeys(("numpy", "ml_dtypes"), "numpy"),
     **dict.fromkeys(("torch", "torch_utils"), "torch"),
     **dict.fromkeys(("cupy", "cupyx"), "cupy"),
@@ -109,6 +110,9 @@ class TypeRule(NamedTuple):
     fit: Callable[[Any, dict[str, Array], object], dict[str, Array]] | None = None
     # A wrapper or its stand-in -> what it wraps.
     inner: Callable[[Any], Any] | None = None
+    # (obj, the `PlainSave`) -> a reduce tuple for an ordinary pickle, in place of `reduce`.
+    reduce_plainly: Callable[[Any, Any], Any] | None = None
+    copies_on_write: bool = False  # whether its arrays share memory only until they are written
     is_users: bool = False  # whether a user has registered the class
 
 
@@ -129,6 +133,8 @@ class Backend(NamedTuple):
     library: Library | None = None  # makes its arrays
     resolve: Callable[[str, str], Any] | None = None  # (module, qualname) -> it, or NotImplemented
     readers: Mapping[str, Callable[..., Any]] = {}  # of its own kinds of file, by their names
+    # (a persistent id of the library's own loader) -> the same, with its array placed.
+    place_persistent_id: Callable[[Any], Any] | None = None
     patch: Callable[[Any], None] | None = None  # (patcher) -> None, for `portable()`
     patch_load: Callable[[Any], None] = lambda _: None  # the same, for calls within a load
     redirect: Callable[[Any], None] | None = None  # the same, for `redirect()`

@@ -4,7 +4,6 @@ import contextlib
 import errno
 import io
 import os
-import weakref
 from collections.abc import Iterator, Mapping
 from typing import IO, Any
 
@@ -16,8 +15,6 @@ from gpupickle.files.source import Source
 
 File = str | os.PathLike[str] | IO[bytes]
 StorageOptions = Mapping[str, Any] | None
-
-_SUSPENDED: "weakref.WeakKeyDictionary[Any, tuple[Source, Source]]" = weakref.WeakKeyDictionary()
 
 
 def is_path(file: object) -> bool:
@@ -89,24 +86,6 @@ def _whereabouts(file: object) -> tuple[str, str | None]:
     if isinstance(name, str) and os.path.isfile(name):
         return name, os.path.dirname(os.path.abspath(name))
     return "the data" if isinstance(file, io.BytesIO) else "the file", None
-
-
-def suspend(source: Source, rest: Source) -> None:
-    """Keep what has been decompressed beyond one object, for the next load from the same file."""
-    if rest.allowance is not None and rest.head():
-        with contextlib.suppress(TypeError):  # a file that cannot be weakly referenced
-            _SUSPENDED[source.file] = source, rest
-            source.file = None  # or the entry would keep its own key alive
-
-
-def resume(source: Source) -> tuple[Source, Source]:
-    """The file's source and the one to read from: as last left, unless the file has been moved."""
-    with contextlib.suppress(KeyError, TypeError):
-        earlier, rest = _SUSPENDED.pop(source.file)
-        if source.size is None or source.position == earlier.position:
-            earlier.file = source.file
-            return earlier, rest
-    return source, source
 
 
 _COPYING_FILES = (NewFile, io.BufferedWriter, io.BufferedRandom, io.BytesIO, io.FileIO)

@@ -33,6 +33,7 @@ class Reader:
         self.source = source
         self.start = source.position
         self.header = header = Header.decode(source.read(framing.HEADER_SIZE))
+        source.declare(header.total)
         source.need(header.total - framing.HEADER_SIZE)
         part = source.read(header.index_size)
         _check(part, header.index_checksum, "index")

@@ -93,7 +93,7 @@ def _items(obj: Any) -> Iterator[tuple[bool, Iterable[tuple[Any, Any]]]]:
     cls = type(obj)
     if issubclass(cls, dict) and dict.__len__(obj) <= _LARGEST:
         yield False, list(dict.items(obj))
-    elif cls in (list, tuple) and len(obj) <= _LARGEST:
+    elif cls in {list, tuple} and len(obj) <= _LARGEST:
         yield False, enumerate(obj)
     if cls not in _CONTAINERS:
         yield True, named_values(obj).items()

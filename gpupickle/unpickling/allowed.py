@@ -36,7 +36,7 @@ _STANDARD = {
     "fractions": "Fraction",
     "pathlib": _PATHS,
     "types": "SimpleNamespace",
-    "gpupickle.stored": "Definition use",
+    "gpupickle.stored": "Definition use restore_net unpack_values",
     "gpupickle.mixin": "PortableNet",
 }
 _SPARSE = ("csr", "csc", "coo", "dia")

@@ -52,7 +52,7 @@ class OpcodeLoop(_PythonUnpickler):  # type: ignore[misc]
         index: Index | None = None,
     ) -> None:
         """With an `index`, the pickle is a graph of ours, whose device fields are marked."""
-        super().__init__(source)
+        super().__init__(source, buffers=session.options.buffers)
         self.source = source
         self.session = session
         self._is_ours = index is not None
@@ -100,7 +100,7 @@ class OpcodeLoop(_PythonUnpickler):  # type: ignore[misc]
     # What a pickle can do
 
     def find_class(self, module: str, qualname: str) -> Any:
-        if self.proto < 3:
+        if self.proto < 3 and self.session.options.fix_imports:
             modern = _compat_pickle.IMPORT_MAPPING.get(module, module), qualname
             module, qualname = _compat_pickle.NAME_MAPPING.get((module, qualname), modern)
         return self.session.names.find_class(module, qualname)
@@ -222,7 +222,7 @@ class OpcodeLoop(_PythonUnpickler):  # type: ignore[misc]
         """Set the items of a mapping from a list in which keys and values alternate."""
         if isinstance(obj, Missing):
             obj = obj.__dict__.setdefault(ENTRIES, {})
-        elif type(obj) not in (dict, OrderedDict):
+        elif type(obj) not in {dict, OrderedDict}:
             self._note(obj, items[1::2])
         for key, value in zip(items[::2], items[1::2], strict=True):
             obj[key.view(KeyArray) if type(key) is np.ndarray else key] = value  # once a tensor
@@ -244,9 +244,11 @@ class OpcodeLoop(_PythonUnpickler):  # type: ignore[misc]
 
     def _decode_string(self, data: bytes) -> str | bytes:
         """Decode a Python 2 `str`, which may be text or binary. Latin-1 keeps what is not text."""
-        encoding = self.session.options.encoding
+        encoding, errors = self.session.options.encoding, self.session.options.errors
         if encoding == "bytes":
             return data
+        if errors != "strict":
+            return data.decode(encoding or "ascii", errors)
         try:
             text = data.decode(encoding or "utf-8")
         except UnicodeDecodeError:

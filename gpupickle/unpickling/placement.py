@@ -94,6 +94,11 @@ class Placement:
         return "cpu" in (self._rule, self._mapping.get("cuda"))
 
     @property
+    def has_placed(self) -> bool:
+        """Whether there has been an array of any library but NumPy."""
+        return bool(self._held)
+
+    @property
     def has_moved(self) -> bool:
         return any(device != target for (device, _), target in self._targets.items())
 

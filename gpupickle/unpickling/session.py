@@ -95,7 +95,6 @@ class Session:
         self.follower = DeviceFollower(self.placer, self.is_inert)
         self.findings = Findings()
         self.opcode_budget: Iterator[None] = itertools.repeat(None)  # each opcode takes one
-        self.memo: dict[int, Any] = {}  # as the last pickle of the file left it
         self._loops: list[_Loop] = []  # those that are running, outermost first
         self._locals: dict[type, Any] = {}
         self._later: deque[Callable[[], object]] = deque()
@@ -176,7 +175,7 @@ class Session:
         """Bound the work that an untrusted file can ask for."""
         if not self.runs_code:
             self.opcode_budget = self.options.limits.opcode_budget(
-                lambda: file.size or file.position
+                lambda: (file.size or file.position) + file.declared
             )
 
     @contextlib.contextmanager

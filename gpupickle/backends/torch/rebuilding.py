@@ -120,7 +120,7 @@ def _known(storage: Any) -> _Storage:
         (imported("torch", "TypedStorage") or (), imported("torch", "UntypedStorage") or ()),
     ):
         raise ValueError(f"expected a storage, not a {type(storage).__name__}")
-    untyped = storage.untyped()
+    untyped = getattr(storage, "_untyped_storage", storage)  # `untyped()` warns
     name = str(getattr(storage, "dtype", "uint8")).removeprefix("torch.")
     block = Block(TORCH, untyped, str(untyped.device), untyped.nbytes())
     return _Storage(block, StorageType.named(name), 0, block.nbytes, storage)  # in a file of ours
