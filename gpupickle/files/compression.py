@@ -1,111 +1,45 @@
-"""Standard compressed streams, told by their first bytes."""
+"""Write and read compressed files."""
 
-import importlib
+import contextlib
 import io
+import weakref
 import zlib
 from collections.abc import Callable
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
-from gpupickle.errors import OptionError, as_damage, require
+from gpupickle.errors import OptionError, as_damage
+from gpupickle.files.codecs import CODECS as CODECS
+from gpupickle.files.codecs import codec_of as codec_of
+from gpupickle.files.codecs import skip_filler
 from gpupickle.files.open import write_all
-from gpupickle.files.source import Source, Window
+from gpupickle.files.source import Source
 
-_CHUNK = 1 << 20
+Compress = str | int | None
 
-
-class _ZlibReader(io.RawIOBase):
-    """The one codec for which the standard library has no file class."""
-
-    def __init__(self, file: Any) -> None:
-        self._file = file
-        self._codec = zlib.decompressobj()
-
-    def readinto(self, buffer: Any) -> int:
-        while True:
-            compressed = self._codec.unconsumed_tail
-            if self._codec.eof:  # another stream may follow, as it may for every other codec
-                compressed = self._codec.unused_data or self._file.read(_CHUNK)
-                if not compressed.startswith(b"x"):
-                    return 0
-                self._codec = zlib.decompressobj()
-            compressed = compressed or self._file.read(_CHUNK)
-            if data := self._codec.decompress(compressed, len(buffer)):
-                buffer[: len(data)] = data
-                return len(data)
-            if not compressed and not self._codec.eof:
-                raise EOFError("the stream ends early")
+_BUFFER = 1 << 20
+_DEFAULT_LEVEL = 3  # joblib's, for `compress=True`
+_SUSPENDED: "weakref.WeakKeyDictionary[Any, tuple[Source, Source]]" = weakref.WeakKeyDictionary()
 
 
-def _zstd_compressor() -> Any:
-    zstandard = require("zstandard", "zstd compression")
-    return zstandard.ZstdCompressor(threads=-1, write_checksum=True).compressobj()
+def codec_for(compress: Compress) -> str | None:
+    """The codec that `compress=` asks for. As in joblib, True or a level means zlib."""
+    if compress is None or (isinstance(compress, str) and compress in CODECS):
+        return compress
+    if isinstance(compress, int) and 0 <= compress <= 9:
+        return "zlib" if compress else None
+    choices = ", ".join(map(repr, CODECS))
+    raise OptionError(
+        f"compress must be None, True, False, a level from 0 to 9 or one of {choices}, "
+        f"not {compress!r}"
+    )
 
 
-def _zstd_reader(file: Any) -> Any:
-    zstandard = require("zstandard", "a zstd file")
-    return zstandard.ZstdDecompressor().stream_reader(file, read_across_frames=True)
-
-
-class _LZ4Compressor:
-    def __init__(self) -> None:
-        frame = require("lz4.frame", "lz4 compression")
-        self._codec = frame.LZ4FrameCompressor(content_checksum=True)
-        self._header = self._codec.begin()
-        self.flush = self._codec.flush
-
-    def compress(self, data: bytes) -> bytes:
-        header, self._header = self._header, b""
-        return bytes(header + self._codec.compress(data))
-
-
-class Codec(NamedTuple):
-    magics: tuple[bytes, ...]
-    reader: Callable[[Any], Any]
-    compressor: Callable[[], Any]
-
-
-_module = importlib.import_module  # bz2 and lzma are absent from some builds of Python
-
-CODECS = {
-    "zstd": Codec((b"\x28\xb5\x2f\xfd",), _zstd_reader, _zstd_compressor),
-    "gzip": Codec(
-        (b"\x1f\x8b\x08",),
-        lambda file: _module("gzip").open(file),
-        lambda: zlib.compressobj(wbits=31),  # unlike GzipFile, it writes no time and no name
-    ),
-    "bz2": Codec(
-        (b"BZh",), lambda file: _module("bz2").open(file), lambda: _module("bz2").BZ2Compressor()
-    ),
-    "xz": Codec(
-        (b"\xfd7zXZ\0",),
-        lambda file: _module("lzma").open(file),
-        lambda: _module("lzma").LZMACompressor(),
-    ),
-    "lzma": Codec(
-        (b"]\0\0",),
-        lambda file: _module("lzma").open(file),
-        lambda: _module("lzma").LZMACompressor(_module("lzma").FORMAT_ALONE),
-    ),
-    "zlib": Codec((b"x\x01", b"x\x5e", b"x\x9c", b"x\xda"), _ZlibReader, zlib.compressobj),
-    "lz4": Codec(
-        (b"\x04\x22\x4d\x18",),
-        lambda file: require("lz4.frame", "an lz4 file").open(file),
-        _LZ4Compressor,
-    ),
-}
-
-
-def codec_of(head: bytes) -> str | None:
-    """The codec that a file beginning with `head` was compressed by, if any."""
-    return next((name for name, codec in CODECS.items() if head.startswith(codec.magics)), None)
-
-
-def compressor(name: str) -> Any:
-    """A new object with `compress` and `flush`, or an error that lists the choices."""
-    if not isinstance(name, str) or name not in CODECS:
-        choices = ", ".join(map(repr, CODECS))
-        raise OptionError(f"compress must be None or one of {choices}, not {name!r}")
-    return CODECS[name].compressor()
+def compressor(compress: Compress) -> Any:
+    """A new object with `compress` and `flush`, or None if no compression is asked for."""
+    name = codec_for(compress)
+    if name and isinstance(compress, int):
+        return zlib.compressobj(_DEFAULT_LEVEL if compress is True else compress)
+    return CODECS[name].compressor() if name else None
 
 
 class Compressing:
@@ -123,11 +57,14 @@ class Compressing:
 
 
 class _Decompressing(io.RawIOBase):
-    """A codec's reader, with its many kinds of error made into ours."""
+    """What a run of streams of one codec expands to. It reads no further than it is asked to."""
 
     def __init__(self, name: str, source: Source) -> None:
+        self.stays = False  # whether the end of the present stream counts as the end of the file
         self._name = name
-        self._reader = CODECS[name].reader(Window(source))
+        self._source = source
+        self._chunks = CODECS[name].expand(source)
+        self._ready = memoryview(b"")
         self._ended = False  # or each of many nested streams would ask the next again and again
 
     def readable(self) -> bool:
@@ -135,12 +72,54 @@ class _Decompressing(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         with as_damage(f"its {self._name} stream is truncated or damaged"):
-            count = 0 if self._ended else self._reader.readinto(memoryview(buffer)[: 2 * _CHUNK])
-        self._ended = not count
-        return int(count)
+            while not (self._ready or self._ended):
+                if (chunk := next(self._chunks, None)) is not None:
+                    self._ready = memoryview(chunk)
+                elif self.stays:
+                    break
+                else:
+                    self._begin_next_stream()
+        count = min(len(buffer), len(self._ready))
+        buffer[:count], self._ready = self._ready[:count], self._ready[count:]
+        return count
+
+    def _begin_next_stream(self) -> None:
+        skip_filler(self._source)
+        self._ended = codec_of(self._source.head()) != self._name
+        self._chunks = CODECS[self._name].expand(self._source)
 
 
-def decompressed(name: str, source: Source, limit: Callable[[int], int]) -> Source:
-    """What the rest of `source` decompresses to, up to `limit(its compressed size)`."""
-    file = io.BufferedReader(_Decompressing(name, source), _CHUNK)
-    return Source(file, source.name, source.folder, lambda: limit(source.size or source.position))
+def decompressed(name: str, source: Source, limit: Callable[[int, int], int]) -> Source:
+    """What the rest of `source` decompresses to, up to `limit(its size, its declared size)`."""
+    file = io.BufferedReader(_Decompressing(name, source), _BUFFER)
+    inner = Source(
+        file,
+        source.name,
+        source.folder,
+        lambda: limit(source.size or source.position, source.declared),
+    )
+    inner.outer = source
+    return inner
+
+
+def suspend(source: Source, rest: Source) -> None:
+    """Test a stream's closing checksum, and keep what was read too far for the file's next load."""
+    if rest.outer is source and source.size is None:
+        rest.file.raw.stays = True  # the writer of a pipe may have nothing more to say yet
+        rest.head()
+        rest.file.raw.stays = False
+    elif not (source.has_read_ahead or (rest.outer and rest.head())):
+        return
+    with contextlib.suppress(TypeError):  # a file that cannot be weakly referenced
+        _SUSPENDED[source.file] = source, rest
+        source.file = None  # or the entry would keep its own key alive
+
+
+def resume(source: Source) -> tuple[Source, Source]:
+    """The file's source and the one to read from: as last left, unless the file has been moved."""
+    with contextlib.suppress(KeyError, TypeError):
+        earlier, rest = _SUSPENDED.pop(source.file)
+        if source.size is None or source.position == earlier.position:
+            earlier.file = source.file
+            return earlier, rest if rest.head() else earlier
+    return source, source

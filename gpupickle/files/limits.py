@@ -36,11 +36,11 @@ class Limits:
             raise OptionError(f"limits must map some of {names} to whole numbers, not {limits!r}")
         return cls(**(limits or {}))
 
-    def decompressed(self, compressed: int) -> int:
-        """The most that `compressed` bytes may expand to."""
+    def decompressed(self, compressed: int, declared: int = 0) -> int:
+        """The most that `compressed` bytes may expand to. A file of ours declares its own size."""
         if self.decompressed_bytes is not None:
             return self.decompressed_bytes
-        return _FREE_BYTES + _FREE_RATIO * compressed
+        return _FREE_BYTES + _FREE_RATIO * compressed + declared
 
     def opcode_budget(self, size: Callable[[], int] = int) -> Iterator[None]:
         """One item for each opcode that a file may run. A stream's `size` grows as it is read."""

@@ -13,9 +13,11 @@ from collections.abc import Callable
 from typing import Any
 
 from gpupickle.errors import TooLargeError, TruncatedError
+from gpupickle.files.codecs import codec_of, is_compressed_pickle
 
 HEAD = 512  # enough to tell any container, tar being the last to show itself
 _GULP = 8 << 20
+_SIP = 64 << 10
 _LOCAL_FILES = (io.BufferedReader, io.BufferedRandom, io.FileIO)
 # These claim to seek, but do it by decompressing everything again.
 _SLOW_TO_SEEK = ("gzip", "bz2", "lzma", "zipfile", "lz4", "compression")
@@ -39,6 +41,8 @@ class Source:
         self.name = name
         self.folder = folder
         self.allowance = allowance
+        self.outer: Source | None = None  # the source that this one is decompressed from
+        self.declared = 0  # what the files of ours that are compressed in this one say they hold
         self.position = 0
         self.size: int | None = None
         self.descriptor = _descriptor(file)
@@ -56,17 +60,43 @@ class Source:
         return cls(io.BytesIO(data), name)
 
     def head(self, nbytes: int = HEAD) -> bytes:
-        """The next bytes, left unread. A stream gives `HEAD` at most, or one short pickle."""
+        """The next bytes, left unread. A stream gives `HEAD` at most, or enough of a pickle."""
         if self.size is not None:
             head = self.read_some(nbytes)
             self.seek(self.position - len(head))
             return head
-        while len(self._ahead) < HEAD and not _is_whole_pickle(self._ahead):
+        while len(self._ahead) < HEAD and not _is_enough(self._ahead):
             byte = self.file.read(1)
             if not byte:
                 break
             self._ahead += byte
         return self._ahead
+
+    @property
+    def has_read_ahead(self) -> bool:
+        """Whether this holds bytes that the file itself cannot give again."""
+        return bool(self._ahead)
+
+    def declare(self, nbytes: int) -> None:
+        """Have the default limits make room for a file of ours, if it is compressed just once."""
+        if self.outer and not self.outer.outer:
+            self.outer.declared += nbytes
+
+    def read_ready(self) -> bytes:
+        """Read at least one byte, unless the file has ended, and wait for no more than that."""
+        read = getattr(self.file, "read1", self.file.read)
+        data, self._ahead = self._ahead or read(_SIP) or b"", b""
+        self.position += len(data)
+        self.need(0)
+        return data
+
+    def unread(self, data: bytes) -> None:
+        """Put back the bytes that were read last."""
+        self.position -= len(data)
+        if self.size is None:
+            self._ahead = data + self._ahead
+        else:
+            self.file.seek(self.position)
 
     def need(self, nbytes: int) -> None:
         """Refuse a declared size that the file cannot hold, or that is past the limit."""
@@ -268,11 +298,14 @@ def _descriptor(file: Any) -> int | None:
     return descriptor if stat.S_ISREG(os.fstat(descriptor).st_mode) else None
 
 
-def _is_whole_pickle(data: bytes) -> bool:
+def _is_enough(data: bytes) -> bool:
+    """Whether a head shows a pickle, which may be all that a pipe has for now."""
+    if codec := codec_of(data):
+        return is_compressed_pickle(codec, Source.of(data))
     if len(data) < 2 or not data.endswith(b"."):
         return False
     try:
-        return [position for _, _, position in pickletools.genops(data)][-1] == len(data) - 1
+        return bool(list(pickletools.genops(data)))
     except (ValueError, DeprecationWarning):
         return False
 
