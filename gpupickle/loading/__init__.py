@@ -5,19 +5,24 @@ import dataclasses
 import gc
 import io
 import pickle
+import sys
 import traceback
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import IO, Any
 
 from gpupickle.arrays.library import OutOfMemoryError
 from gpupickle.errors import OptionError, warn
-from gpupickle.files.open import File, StorageOptions, is_path, open_source, resume, suspend
+from gpupickle.files.compression import resume, suspend
+from gpupickle.files.open import File, StorageOptions, is_path, open_source
 from gpupickle.files.source import Source
+from gpupickle.imports import package_of
 from gpupickle.loading import detect
+from gpupickle.loading.memo import FileMemo, SharedMemo
 from gpupickle.objects.unwrap import unwrap as without_wrappers
 from gpupickle.redirecting.models import redirected_if
+from gpupickle.registry import BACKENDS
 from gpupickle.unpickling.adapt import adapt
-from gpupickle.unpickling.options import LoadOptions
+from gpupickle.unpickling.options import LoadOptions, refuse_unknown
 from gpupickle.unpickling.placement import AUTO
 from gpupickle.unpickling.session import Session, active_session
 
@@ -37,6 +42,10 @@ def load(
     storage_options: StorageOptions = None,
     limits: Mapping[str, int] | None = None,
     redirect: bool = False,
+    errors: str = "strict",
+    fix_imports: bool = True,
+    buffers: Iterable[Any] | None = None,
+    **unknown: Any,
 ) -> Any:
     """Load a file that `dump`, pickle, joblib, ``torch.save`` or another tool wrote.
 
@@ -56,7 +65,12 @@ def load(
     :param storage_options: for fsspec, when `file` is a URL.
     :param limits: other values for "nesting", "decompressed_bytes" and "opcodes".
     :param redirect: load inside `redirect`, and have the model enter it for each call.
+    :param errors: as for ``pickle.load``, and so are `fix_imports` and `buffers`.
     """
+    refuse_unknown(unknown)
+    if sys._getframe(1).f_globals.get("__name__") == "torch.serialization":
+        # As its `pickle_module`, we are asked for the small pickles of a legacy file one by one.
+        return pickle.load(file, encoding=encoding or "utf-8")  # type: ignore[arg-type]
     options = LoadOptions.of(
         device=device,
         mmap=mmap,
@@ -67,6 +81,9 @@ def load(
         encoding=encoding,
         progress=progress,
         limits=limits,
+        errors=errors,
+        fix_imports=fix_imports,
+        buffers=buffers,
     )
     with redirected_if(redirect, device) as tie, open_source(file, storage_options) as source:
         obj = load_source(source, options, whole=is_path(file))
@@ -75,9 +92,12 @@ def load(
 
 def loads(data: bytes | bytearray | memoryview, /, **options: Any) -> Any:
     """Load from bytes. The options are those of `load`."""
-    if not isinstance(data, bytes | bytearray | memoryview):
-        raise OptionError(f"loads takes bytes, not {type(data).__name__}; for a file there is load")
-    return load(io.BytesIO(data), **options)
+    try:
+        file = io.BytesIO(data if type(data) is bytes else memoryview(data))
+    except TypeError:
+        kind = type(data).__name__
+        raise OptionError(f"loads takes bytes, not {kind}; for a file there is load") from None
+    return load(file, **options)
 
 
 class Unpickler(pickle.Unpickler):
@@ -99,11 +119,16 @@ class Unpickler(pickle.Unpickler):
         encoding: str | None = None,
         limits: Mapping[str, int] | None = None,
         redirect: bool = False,
+        errors: str = "strict",
+        fix_imports: bool = True,
+        buffers: Iterable[Any] | None = None,
+        **unknown: Any,
     ) -> None:
+        refuse_unknown(unknown)
         super().__init__(file)
         self._file = file
         self._redirect = redirect
-        self._memo: dict[int, Any] = {}
+        self._memo = SharedMemo(is_expected=True)
         self._options = LoadOptions.of(
             device=device,
             mmap=mmap,
@@ -113,6 +138,9 @@ class Unpickler(pickle.Unpickler):
             trusted=trusted,
             encoding=encoding,
             limits=limits,
+            errors=errors,
+            fix_imports=fix_imports,
+            buffers=buffers,
         )
 
     def find_class(self, module: str, name: str) -> Any:
@@ -123,9 +151,10 @@ class Unpickler(pickle.Unpickler):
 
     def load(self) -> Any:
         """Read the next object from the file."""
-        fetch = getattr(self, "persistent_load", None)
         options = dataclasses.replace(
-            self._options, find_class=self.find_class, persistent_load=fetch
+            self._options,
+            find_class=self.find_class,
+            persistent_load=self._placing_persistent_load(),
         )
         with (
             redirected_if(self._redirect, options.device) as tie,
@@ -133,9 +162,15 @@ class Unpickler(pickle.Unpickler):
         ):
             return tie(load_source(source, options, memo=self._memo))
 
+    def _placing_persistent_load(self) -> Callable[[Any], Any] | None:
+        """The `persistent_load`. In a subclass of torch's own, it is told the device."""
+        fetch = getattr(self, "persistent_load", None)
+        place = BACKENDS.named(package_of(type(self))).place_persistent_id
+        return (lambda pid: fetch(place(pid))) if fetch and place else fetch
+
 
 def load_source(
-    source: Source, options: LoadOptions, *, whole: bool = False, memo: dict[int, Any] | None = None
+    source: Source, options: LoadOptions, *, whole: bool = False, memo: SharedMemo | None = None
 ) -> Any:
     """Load the next object. Every load comes through here.
 
@@ -144,7 +179,7 @@ def load_source(
     outer = active_session()
     session = Session(outer.options.for_nested_load(options) if outer else options)
     if memo is not None:
-        session.memo = memo
+        session.local(FileMemo).memo = memo
     try:
         with session.findings.versions.explaining_errors(), session:
             source, rest = resume(source)

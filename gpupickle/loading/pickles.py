@@ -1,12 +1,13 @@
 """Plain pickles: how to know one, and how to undo what Windows' text mode did to it."""
 
-import contextlib
 import pickle
 import warnings
+from collections import defaultdict
 from typing import Any
 
 from gpupickle.errors import LoadError, TruncatedError
 from gpupickle.files.source import HEAD, Source
+from gpupickle.loading.memo import FileMemo
 from gpupickle.unpickling.safe_loop import loop_for
 from gpupickle.unpickling.scanner import Scanner
 from gpupickle.unpickling.session import Session
@@ -16,8 +17,10 @@ _LONG_VALUES = (b"S'", b'S"', b"V", b"X", b"T", b"L")
 _LINE_ENDS_WITHIN = 64 << 10
 
 
-def _scan(head: bytes) -> tuple[Scanner, LoadError | None]:
+def _scan(head: bytes, *, may_refer_back: bool = False) -> tuple[Scanner, LoadError | None]:
     scanner = Scanner(Source.of(head))
+    if may_refer_back:  # to the memo of an earlier pickle
+        scanner.memo = defaultdict(str)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about escapes in what may be any kind of file
@@ -39,8 +42,8 @@ def may_be_pickle(head: bytes) -> bool:
     """Whether the first bytes are the start of a pickle, but too little of it to be sure."""
     if head == pickle.PROTO or (len(head) == HEAD and head.startswith(_LONG_VALUES)):
         return True
-    scanner, error = _scan(head)
-    return isinstance(error, TruncatedError) and bool(scanner.metastack)
+    scanner, error = _scan(head, may_refer_back=True)
+    return error is None or (isinstance(error, TruncatedError) and bool(scanner.metastack))
 
 
 def read_pickle(source: Source, session: Session) -> Any:
@@ -49,36 +52,9 @@ def read_pickle(source: Source, session: Session) -> Any:
     session.findings.versions.writer.setdefault("pickle protocol", protocol)
     if _was_written_as_text(head):
         source = Source(_UnixLines(source), source.name, source.folder)
-    loop = loop_for(source, session)
     if session.is_nested:
-        return loop.load()
-    earlier = session.memo
-    loop.memo = dict(earlier) if earlier and _needs_earlier_memo(source, session) else {}
-    obj = loop.load()
-    earlier.clear()
-    earlier.update(loop.memo)
-    return obj
-
-
-class _WatchedMemo(dict[int, Any]):
-    is_incomplete = False
-
-    def __getitem__(self, slot: int) -> Any:
-        # A root container that seems to hold itself is far likelier to hold the last root.
-        self.is_incomplete |= slot not in self or (slot == 0 and type(self.get(0)) in (list, dict))
-        return super().__getitem__(slot)
-
-
-def _needs_earlier_memo(source: Source, session: Session) -> bool:
-    """Whether the next pickle came from the same `Pickler` as the last, and refers back to it."""
-    if source.size is None:
-        return False
-    start, scanner = source.position, Scanner(source, session.opcode_budget)
-    scanner.memo = memo = _WatchedMemo()
-    with contextlib.suppress(LoadError):
-        scanner.load()
-    source.seek(start)
-    return memo.is_incomplete
+        return loop_for(source, session).load()
+    return session.local(FileMemo).memo.read(source, session)
 
 
 def _has_only_crlf(data: bytes) -> bool:

@@ -1,14 +1,32 @@
 """The caller's choices for a load, checked once."""
 
+import codecs
 import dataclasses
 import enum
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from gpupickle.errors import OptionError
 from gpupickle.files.limits import Limits
 from gpupickle.unpickling.placement import AUTO
+
+_INSTEAD = {
+    "map_location": 'device=, as in device="cpu" or device={"cuda:1": "cuda:0"}',
+    "weights_only": "safe=True, or gpupickle.weights(file) for the arrays alone",
+    "mmap_mode": "mmap=True",
+}
+
+
+class _UnknownOptionError(OptionError, TypeError):
+    """A keyword is not one of ours."""
+
+
+def refuse_unknown(options: Mapping[str, Any]) -> None:
+    """Raise for any of these keywords. For another loader's, say which of ours does its job."""
+    for name in options:
+        advice = f": use {_INSTEAD[name]}" if name in _INSTEAD else ""
+        raise _UnknownOptionError(f"gpupickle has no option {name!r}{advice}")
 
 
 class Imports(enum.Enum):
@@ -30,6 +48,9 @@ class LoadOptions:
     imports: Imports = Imports.ANY
     trusted: Collection[Any] = ()
     encoding: str | None = None
+    errors: str = "strict"
+    fix_imports: bool = True
+    buffers: Iterator[Any] | None = None
     progress: bool = False
     limits: Limits = field(default_factory=Limits)
     find_class: Callable[[str, str], Any] | None = None  # these two are an `Unpickler`'s
@@ -39,11 +60,18 @@ class LoadOptions:
 
     @classmethod
     def of(
-        cls, *, safe: bool = False, rename: Any = None, limits: Any = None, **rest: Any
+        cls,
+        *,
+        safe: bool = False,
+        rename: Any = None,
+        limits: Any = None,
+        buffers: Any = None,
+        **rest: Any,
     ) -> "LoadOptions":
         """The options for the arguments of a public function."""
         rest.setdefault("imports", Imports.ALLOWED if safe else Imports.ANY)
-        return cls(rename=rename or {}, limits=Limits.of(limits), **rest)
+        buffers = None if buffers is None else iter(buffers)
+        return cls(rename=rename or {}, limits=Limits.of(limits), buffers=buffers, **rest)
 
     def __post_init__(self) -> None:
         if self.missing not in ("error", "stub"):
@@ -55,11 +83,12 @@ class LoadOptions:
             )
         if self.trusted and self.imports is not Imports.ALLOWED:
             raise OptionError("trusted has no effect without safe=True")
-        if self.encoding not in (None, "bytes"):
-            try:
+        try:
+            codecs.lookup_error(self.errors)
+            if self.encoding not in (None, "bytes"):
                 "".encode(str(self.encoding))
-            except LookupError:
-                raise OptionError(f"unknown encoding {self.encoding!r}") from None
+        except LookupError as error:
+            raise OptionError(str(error)) from None
 
     def for_nested_load(self, own: "LoadOptions") -> "LoadOptions":
         """The options of a load that a `__setstate__` makes within this one.
@@ -69,7 +98,7 @@ class LoadOptions:
         if not self.uses_backends:  # a module that stored code imports is no part of the file
             return own
         defaults = LoadOptions()
-        names = ("missing", "encoding", "limits", "find_class")
+        names = ("missing", "encoding", "errors", "fix_imports", "limits", "find_class")
         inherited = {n: getattr(self, n) for n in names if getattr(own, n) == getattr(defaults, n)}
         if own.device is AUTO:
             inherited["device"] = self.device
