@@ -1,6 +1,7 @@
 """Decide which records share a payload, and how each payload's bytes are fetched."""
 
 import ctypes
+import functools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -89,13 +90,19 @@ def overlapping(records: Sequence[Record]) -> Iterator[Overlap]:
 
 
 def _fetch(memory: Memory, low: int, high: int, before: int, total: int) -> Fetch:
-    def plain(start: int, address: int, nbytes: int) -> None:
-        memory.read(low + start, address, nbytes)
+    if 0 < total == high - low:
+        return functools.partial(_fetch_plain, memory, low)
+    return functools.partial(_fetch_padded, memory, low, high, before)
 
-    def padded(start: int, address: int, nbytes: int) -> None:
-        ctypes.memset(address, 0, nbytes)
-        first, last = max(start, before), min(start + nbytes, before + high - low)
-        if first < last:
-            memory.read(low + first - before, address + first - start, last - first)
 
-    return plain if 0 < total == high - low else padded
+def _fetch_plain(memory: Memory, low: int, start: int, address: int, nbytes: int) -> None:
+    memory.read(low + start, address, nbytes)
+
+
+def _fetch_padded(
+    memory: Memory, low: int, high: int, before: int, start: int, address: int, nbytes: int
+) -> None:
+    ctypes.memset(address, 0, nbytes)
+    first, last = max(start, before), min(start + nbytes, before + high - low)
+    if first < last:
+        memory.read(low + first - before, address + first - start, last - first)

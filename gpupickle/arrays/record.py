@@ -2,10 +2,15 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from gpupickle.arrays.allocate import allocate
 from gpupickle.arrays.memory import HOST, Memory, Packed, address_of
 from gpupickle.format.framing import PIECE
 from gpupickle.format.strides import Array, Layout, extent, view
+
+READ_ONLY = object()  # a record's `array`, if that is still in a file, and is read-only there
+_WRITEABLE = 0x400  # asking NumPy for this flag by name warns, for what `broadcast_arrays` gives
 
 
 class Record(NamedTuple):
@@ -23,6 +28,13 @@ class Record(NamedTuple):
     def of(cls, host: Array, library: str, device: str, array: Any) -> "Record":
         """The record of an array whose values are those of a NumPy array."""
         return cls(Layout.of(host), library, device, HOST, address_of(host), array, host)
+
+    @property
+    def is_read_only(self) -> bool:
+        """Whether it is of a NumPy array that refuses a write."""
+        if isinstance(self.array, np.ndarray):
+            return not self.array.flags.num & _WRITEABLE
+        return self.array is READ_ONLY
 
     def to_numpy(self) -> Array:
         """A copy of the values on the host."""

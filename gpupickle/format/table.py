@@ -7,6 +7,7 @@ as frozen as the rest of the format.
 import functools
 import pickle as op
 import struct
+from collections.abc import Iterable
 
 from gpupickle.format.index import Global, Index, View
 from gpupickle.format.strides import NUMPY_DTYPES, Layout, is_numpy_dtype, itemsize
@@ -112,3 +113,12 @@ def encode(index: Index) -> bytes:
             parts.append(_text("cpu" if entry.partition(":")[0] in kinds else entry))
     parts += [op.LIST, _put(TABLE), op.POP]
     return b"".join(parts)
+
+
+def set_read_only(entries: Iterable[int]) -> bytes:
+    """Opcodes with which a graph begins, to make these arrays refuse a write. They use no slot."""
+    function = _global("numpy", "ndarray.setflags")
+    arrays = (_get(ENTRY) + _get(TABLE) + _int(entry) + op.TUPLE2 + op.REDUCE for entry in entries)
+    return b"".join(
+        function + array + op.NEWFALSE + op.TUPLE2 + op.REDUCE + op.POP for array in arrays
+    )

@@ -1,7 +1,9 @@
 """`dump`, `dumps` and `Pickler`."""
 
+import functools
 import io
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Sequence
 from typing import IO, Any
 
 import cloudpickle
@@ -10,6 +12,7 @@ from gpupickle.arrays.payloads import Packing
 from gpupickle.arrays.record import Record
 from gpupickle.errors import OptionError, warn
 from gpupickle.files import compression
+from gpupickle.files.compression import Compress
 from gpupickle.files.open import File, StorageOptions, open_sink
 from gpupickle.files.progress import progress_bar
 from gpupickle.format.framing import with_example
@@ -18,12 +21,16 @@ from gpupickle.format.writer import Fetch, Writer
 from gpupickle.objects.gc_pause import gc_paused
 from gpupickle.objects.recipes import Name
 from gpupickle.objects.unwrap import unwrap as without_wrappers
+from gpupickle.saving.builder import Graph, Hooks
+from gpupickle.saving.by_value import name_of
 from gpupickle.saving.example import record
 from gpupickle.saving.named import versions_of
-from gpupickle.saving.pending import write_in_turn
-from gpupickle.saving.pickler import Graph, Hooks, pickle_graph
+from gpupickle.saving.pending import Pending, write_in_turn
+from gpupickle.saving.pickler import pickle_graph
+from gpupickle.saving.plain import BufferCallback, PlainWriter, pickle_plainly
 from gpupickle.saving.reducer import PROTOCOL
 from gpupickle.saving.sharded import save_gathered
+from gpupickle.saving.suffixes import check_suffix
 
 
 def dump(
@@ -31,7 +38,7 @@ def dump(
     file: File,
     protocol: int | None = None,
     *,
-    compress: str | None = None,
+    compress: Compress = None,
     fsync: bool | None = None,
     by_value: bool = True,
     unwrap: bool = False,
@@ -39,12 +46,14 @@ def dump(
     progress: bool = False,
     storage_options: StorageOptions = None,
     example: Any = None,
+    fix_imports: bool = True,
+    buffer_callback: BufferCallback | None = None,
 ) -> None:
     """Save `obj` as a pickle that loads on any machine, with or without a GPU.
 
     :param file: a path, an fsspec URL or a binary file. A path is replaced atomically.
-    :param protocol: None, -1 or 5, which all mean 5.
-    :param compress: "zstd", "lz4", "gzip", "zlib", "bz2", "xz" or "lzma".
+    :param protocol: None, -1 or 5 for our own format. A lower one gives an ordinary pickle.
+    :param compress: "zstd", "lz4", "gzip", "zlib", "bz2", "xz" or "lzma". True or a level is zlib.
     :param fsync: whether to wait for the disk. None waits only when a file is replaced.
     :param by_value: store the code of lambdas and of classes from ``__main__``, with a warning.
         False stores names only.
@@ -54,20 +63,28 @@ def dump(
     :param storage_options: for fsspec, when `file` is a URL.
     :param example: an `Example`, or an input for ``predict`` or else for a call of `obj`. The call
         is made now, and stored with its outputs for `check`.
+    :param buffer_callback: as for ``pickle.dump``, and so is `fix_imports`. With a callback the
+        file is an ordinary pickle.
     """
-    _check_protocol(protocol)
+    pickle_with = _choose_pickler(protocol, fix_imports, buffer_callback)
     if unwrap:
         obj = without_wrappers(obj)
 
     def take_apart() -> Graph:
         recorded = record(obj, example, dumps)
-        graph = _take_apart(obj, Hooks(by_value=by_value))
+        graph = _warning_of_code(pickle_with(obj, Hooks(by_value=by_value)))
         graph.opcodes = with_example(recorded, graph.opcodes)
         return graph
 
     def write(graph: Graph) -> None:
         write_graph(graph, file, compress, fsync, progress, storage_options)
 
+    if isinstance(path := file.file if isinstance(file, Pending) else file, str | os.PathLike):
+        check_suffix(path, compression.codec_for(compress))
+    if (gather or example is not None) and pickle_with is not pickle_graph:
+        raise OptionError(
+            "gather and example need our own format: leave protocol and buffer_callback out"
+        )
     if gather:
         save_gathered(take_apart, write)
     else:
@@ -78,11 +95,13 @@ def dumps(
     obj: Any,
     protocol: int | None = None,
     *,
-    compress: str | None = None,
+    compress: Compress = None,
     by_value: bool = True,
     unwrap: bool = False,
     progress: bool = False,
     example: Any = None,
+    fix_imports: bool = True,
+    buffer_callback: BufferCallback | None = None,
 ) -> bytes:
     """Return the bytes that `dump` would write."""
     buffer = io.BytesIO()
@@ -95,6 +114,8 @@ def dumps(
         unwrap=unwrap,
         progress=progress,
         example=example,
+        fix_imports=fix_imports,
+        buffer_callback=buffer_callback,
     )
     return buffer.getvalue()
 
@@ -108,8 +129,16 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     dispatch_table: Any = None
 
-    def __init__(self, file: IO[bytes], protocol: int | None = None, *, by_value: bool = True):
-        _check_protocol(protocol)
+    def __init__(
+        self,
+        file: IO[bytes],
+        protocol: int | None = None,
+        buffer_callback: BufferCallback | None = None,
+        *,
+        by_value: bool = True,
+        fix_imports: bool = True,
+    ):
+        self._pickle_with = _choose_pickler(protocol, fix_imports, buffer_callback)
         super().__init__(file, PROTOCOL)
         self._file = file
         self._by_value = by_value
@@ -122,34 +151,32 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         """Write `obj` to the file."""
         persistent_id = getattr(self, "persistent_id", None)
         hooks = Hooks(self.reducer_override, persistent_id, self.dispatch_table, self._by_value)
-        write_graph(_take_apart(obj, hooks), self._file)
-
-
-def _take_apart(obj: Any, hooks: Hooks) -> Graph:
-    graph = pickle_graph(obj, hooks)
-    if graph.code:
-        _warn_of_code(graph)
-    return graph
+        write_graph(_warning_of_code(self._pickle_with(obj, hooks)), self._file)
 
 
 def write_graph(
     graph: Graph,
     file: File,
-    compress: str | None = None,
+    compress: Compress = None,
     fsync: bool | None = None,
     progress: bool = False,
     storage_options: StorageOptions = None,
 ) -> None:
     """Write a graph and its arrays as a file. Every save comes through here."""
-    codec = None if compress is None else compression.compressor(compress)
+    codec = compression.compressor(compress)
     with gc_paused():
         index, packing = index_of(graph)
     packing.synchronize()
-    opcodes = graph.opcodes  # `write` may outlive this call, and the graph holds the live arrays
+    # `write` may outlive this call, and the graph holds the live arrays.
+    opcodes, is_plain = graph.opcodes, graph.is_plain
 
     def write(file: File, fetches: Sequence[Fetch], ordered: bool) -> None:
         with gc_paused():
-            writer = Writer(index, opcodes, fetches, ordered=ordered)
+            writer = (
+                PlainWriter(opcodes)
+                if is_plain
+                else Writer(index, opcodes, fetches, ordered=ordered)
+            )
         with (
             open_sink(file, fsync, storage_options) as sink,
             progress_bar(progress, "Saving", writer.total) as bar,
@@ -179,16 +206,31 @@ def index_of(graph: Graph) -> tuple[Index, Packing]:
     return Index(packing.payloads, entries, versions_of(graph), graph.has_stand_ins), packing
 
 
-def _warn_of_code(graph: Graph) -> None:
-    first, *others = graph.code
-    more = f", and {len(others)} more," if others else ""
-    warn(
-        f"the code of {first.__module__}.{first.__qualname__} (at {graph.code_path})"
-        f"{more} was stored in the file, and runs only on this version of Python. Move it into "
-        "a module that the loading program can import, or pass by_value=False to store names only"
+def _warning_of_code(graph: Graph) -> Graph:
+    """Return the graph, with a warning if it stores code that the caller did not ask it to."""
+    if graph.code:
+        first, *others = graph.code
+        more = f", and {len(others)} more," if others else ""
+        warn(
+            f"the code of {'.'.join(name_of(first))} (at {graph.code_path})"
+            f"{more} was stored in the file, and runs only on this version of Python. Move it "
+            "into a module that the loading program can import, or pass by_value=False to "
+            "store names only"
+        )
+    return graph
+
+
+def _choose_pickler(
+    protocol: int | None, fix_imports: bool, buffer_callback: BufferCallback | None
+) -> Callable[[Any, Hooks], Graph]:
+    """The function that takes an object apart: for our own format, or as an ordinary pickle."""
+    if not (protocol is None or (isinstance(protocol, int) and protocol <= PROTOCOL)):
+        raise OptionError(f"protocol must be None or a whole number up to 5, not {protocol!r}")
+    number = PROTOCOL if protocol is None or protocol < 0 else int(protocol)
+    if buffer_callback is None and number == PROTOCOL:
+        return pickle_graph
+    if buffer_callback is not None and number < PROTOCOL:
+        raise OptionError("buffer_callback needs protocol 5")
+    return functools.partial(
+        pickle_plainly, protocol=number, fix_imports=fix_imports, buffer_callback=buffer_callback
     )
-
-
-def _check_protocol(protocol: int | None) -> None:
-    if protocol not in (None, -1, PROTOCOL):
-        raise OptionError(f"protocol must be None, -1 or 5, which all mean 5; not {protocol!r}")

@@ -8,9 +8,11 @@ placement and ties like any others.
 
 import importlib
 import io
+import operator
 import os
 import sys
-from types import FunctionType, ModuleType
+from collections.abc import Hashable
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -21,7 +23,7 @@ from gpupickle.objects.code_devices import with_devices
 from gpupickle.objects.recipes import Call, DeviceText, Name
 from gpupickle.saving.reducer import PROTOCOL
 
-_CONTAINERS = (list, dict, set)
+_CONTAINERS = {list, dict, set}
 _CODE_PACKAGES = {*sys.stdlib_module_names, "cloudpickle", "typing_extensions"}
 
 
@@ -48,11 +50,15 @@ class Definitions:
         self._cloud: Any = None
 
     def close(self) -> list[Any]:
-        """Return what was stored, and break the cycles that would keep its data alive."""
+        """Return what was stored unasked, and break the cycles that would keep its data alive."""
         stored_code = [reference.obj for reference in self.references.values()]
         while self.references:
             vars(self.references.popitem()[1]).clear()
-        return stored_code
+        return [code for code in stored_code if not is_registered(name_of(code)[0])]
+
+    def culprit(self, obj: Any) -> Any:
+        """What could not be saved, given the object at which the graph's pickler failed."""
+        return self.named[-1] if type(obj) is _Reference else obj
 
     def reduce(self, obj: Any) -> Any:
         """The reduction of a class or function, or NotImplemented if its name will do."""
@@ -71,6 +77,7 @@ class Definitions:
         return reduced is not NotImplemented and len(reduced) > 2
 
     def define(self, obj: Any) -> tuple[Any, ...]:
+        self.named.append(obj)
         make, args, state, _, _, fill = self._take_apart(obj)
         token = None
         if isinstance(obj, type):
@@ -79,10 +86,19 @@ class Definitions:
             args = (*args[:-2], None, args[-1])
         skeleton = _CodePickler(obj, self).pickle((make, args))
         body = _CodePickler(obj, self).pickle((fill, state))
-        name = str(obj.__module__), obj.__qualname__
-        return stored.Definition, (*name, stored.PYTHON, token, *skeleton), body
+        return stored.Definition, (*name_of(obj), stored.PYTHON, token, *skeleton), body
 
     def _take_apart(self, obj: Any) -> Any:
+        if type(obj) is CodeType:
+            return (
+                *cloudpickle.Pickler.dispatch_table[CodeType](obj),
+                None,
+                None,
+                None,
+                operator.is_,
+            )
+        if _is_unhashable_class(obj):
+            return NotImplemented
         if self._cloud is None:
             self._cloud = cloudpickle.Pickler(io.BytesIO(), PROTOCOL)
             self._cloud.globals_ref = self.namespaces
@@ -112,13 +128,15 @@ class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         cls: Any = type(obj)
         if ModuleType in cls.__mro__[1:] and cls.__reduce__ is object.__reduce__:
             return importlib.import_module, (obj.__name__,)
+        if _is_unhashable_class(obj):
+            return NotImplemented
         return _made_portable(obj, super().reducer_override(obj))
 
     def persistent_id(self, obj: Any) -> int | None:
         if obj is self._subject:
             return stored.SELF
         definitions = self._definitions
-        if id(obj) in definitions.references:
+        if id(obj) in definitions.references and type(obj) is not CodeType:
             obj = definitions.refer(obj)
         elif isinstance(obj, type):
             if not definitions.is_by_value(obj):
@@ -145,6 +163,20 @@ class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             self._captured.update(id(_contents(cell)) for cell in obj.__closure__ or ())
 
 
+def name_of(code: Any) -> tuple[str, str]:
+    """The module and the qualified name of a class, a function or a code object."""
+    if type(code) is CodeType:
+        return "<code>", code.co_name
+    return str(code.__module__), code.__qualname__
+
+
+def is_registered(module: str) -> bool:
+    """Whether a module is to be stored by value, by cloudpickle's ``register_pickle_by_value``."""
+    return any(
+        f"{module}.".startswith(f"{name}.") for name in cloudpickle.list_registry_pickle_by_value()
+    )
+
+
 def _made_portable(obj: Any, reduced: Any) -> Any:
     """Mark the device fields in cloudpickle's reduction of code, and drop its imports of ours.
 
@@ -156,6 +188,11 @@ def _made_portable(obj: Any, reduced: Any) -> Any:
     if modules := state[1].get("_cloudpickle_submodules"):
         modules[:] = [module for module in modules if not module.__name__.startswith("gpupickle.")]
     return *reduced[:2], state, *reduced[3:]
+
+
+def _is_unhashable_class(obj: Any) -> bool:
+    """Whether a metaclass defines `__eq__` alone. Such a class can be saved only by name."""
+    return issubclass(type(obj), type) and not isinstance(obj, Hashable)
 
 
 def _contents(cell: Any) -> Any:

@@ -10,7 +10,15 @@ from gpupickle.objects.attributes import ATOMS
 MAX_DEPTH = 1_000_000
 
 _PythonPickler: Any = pickle._Pickler
-_WITH_OPCODES = (ATOMS - {complex}) | {dict, list, tuple, set, frozenset, bytearray}
+_WITH_OPCODES = (ATOMS - {complex}) | {
+    dict,
+    list,
+    tuple,
+    set,
+    frozenset,
+    bytearray,
+    pickle.PickleBuffer,
+}
 
 
 class DeepPickler(_PythonPickler):  # type: ignore[misc]
@@ -20,13 +28,16 @@ class DeepPickler(_PythonPickler):  # type: ignore[misc]
     them in order. Raising the recursion limit would affect the whole program.
     """
 
-    def __init__(self, file: Any, protocol: int, reduce: Callable[[Any], Any]) -> None:
-        super().__init__(file, protocol)
+    def __init__(
+        self, file: Any, protocol: int, reduce: Callable[[Any], Any], **options: Any
+    ) -> None:
+        super().__init__(file, protocol, **options)
         self._write_now, self._reduce = file.write, reduce
         self._steps: list[tuple[Any, ...]] = []
 
     def dump(self, obj: Any) -> None:
-        self._write_now(pickle.PROTO + bytes([self.proto]))
+        if self.proto >= 2:
+            self._write_now(pickle.PROTO + bytes([self.proto]))
         self.write = self._write_large_bytes = self._write_later
         pending: list[tuple[int, tuple[Any, ...]]] = [(0, (super().save, obj))]
         try:

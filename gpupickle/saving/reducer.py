@@ -1,11 +1,18 @@
 """Take one object apart, as pickle would, but by the registry's reducers first."""
 
+import ast
 import copyreg
+import logging
 import sys
+import typing
 from collections import deque
-from collections.abc import Callable, Mapping
-from types import FunctionType
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from types import CodeType, FunctionType, MethodType
 from typing import Any
+
+import cloudpickle
+import numpy as np
 
 from gpupickle.imports import package_of
 from gpupickle.objects.attributes import has_slots, split_slots
@@ -15,6 +22,9 @@ from gpupickle.registry import TypeRule, has_backend, rule_for
 
 PROTOCOL = 5
 
+# `isinstance` recurses through this, which shows whether the stack has room for a `__getstate__`.
+_NESTED = ast.literal_eval("(" * 80 + "()" + ",)" * 80)
+_DEEPEST_ARRAY = 7  # levels within a reduce tuple; the bound also ends a cycle
 _PICKLING_METHODS = (
     "__getstate__",
     "__reduce__",
@@ -22,6 +32,22 @@ _PICKLING_METHODS = (
     "__getnewargs__",
     "__getnewargs_ex__",
 )
+
+# What cloudpickle can save and pickle cannot, such as a property or a dict's keys. Code objects
+# are left to `by_value`.
+BEYOND_PICKLE = {
+    cls: reduce
+    for cls, reduce in cloudpickle.Pickler._dispatch_table.items()
+    if cls not in (logging.Logger, logging.RootLogger, MethodType, CodeType)
+}
+
+
+@dataclass
+class PlainSave:
+    """A save as an ordinary pickle, for a `TypeRule.reduce_plainly`."""
+
+    protocol: int
+    copies: dict[Any, Any] = field(default_factory=dict)  # a backend's copies on the host
 
 
 class Reducer:
@@ -34,25 +60,42 @@ class Reducer:
         self,
         override: Callable[[Any], Any] | None = None,
         dispatch_table: Mapping[type, Callable[[Any], Any]] | None = None,
+        plain: PlainSave | None = None,
     ) -> None:
         self.rules: dict[type, TypeRule] = {}
+        self.unshared: set[int] = set()  # the ids of the arrays that are copied on a write
+        self.has_met_users_code = False  # which may change an array that was met before
+        self._plain = plain
         self._override = override
         self._dispatch_table = dispatch_table or {}
         self._done: dict[int, tuple[Any, Any]] = {}
+        self._earlier: dict[int, tuple[Any, Any]] = {}  # those that no running pickler has had
 
-    def __call__(self, obj: Any) -> Any:
-        """Return a reduce tuple, a name, a `Record`, a recipe, or NotImplemented for code."""
-        if id(obj) not in self._done:
-            self._done[id(obj)] = obj, self._reduce(obj)
-        return _with_contents(iter, self._done[id(obj)][1])
+    def begin(self) -> None:
+        """Note that a pickler starts, which may be the second one for this object."""
+        self._earlier |= self._done
+        self._done = {}
+
+    def for_pickler(self, obj: Any) -> Any:
+        """Return a reduce tuple, a name, a `Record`, a recipe, or NotImplemented for code.
+
+        A pickler asks twice when an object's arguments hold the object. It then gets new ones,
+        since the first are half written, and would load as empty.
+        """
+        key = id(obj)
+        known = self._earlier.pop(key, None)
+        _, reduced = self._done[key] = known or (obj, self._reduce(obj))
+        return with_contents(iter, reduced) if type(reduced) is tuple else reduced
 
     def peek(self, obj: Any) -> Any:
         """Reduce an object without running a user's code: where that would run, list its parts."""
         rule = self.rule(type(obj))
-        if id(obj) in self._done or not (rule.is_users or _has_users_pickling(type(obj))):
-            return self(obj)
-        if rule.accessor and rule.reduce:  # an array, whose device its attributes do not show
-            return self(obj)
+        known = self._done.get(id(obj)) or self._earlier.get(id(obj))
+        is_array = rule.accessor and rule.reduce  # whose device its attributes do not show
+        if not known and (is_array or not (rule.is_users or _has_users_pickling(type(obj)))):
+            known = self._earlier[id(obj)] = obj, self._reduce(obj)
+        if known:
+            return with_contents(iter, known[1])
         items = list(obj) if isinstance(obj, list | tuple | set | frozenset | deque) else None
         entries = list(dict.items(obj)) if isinstance(obj, dict) else None
         return mark_devices(
@@ -64,26 +107,51 @@ class Reducer:
             rule = rule_for(cls)
             own: Any = (self._dispatch_table[cls],) if cls in self._dispatch_table else ()
             if not issubclass(cls, Missing):  # which only bears a class's name
-                own += (*rule.reduce, *filter(None, [rule.as_device_value]))
+                own += (*self._reducers(rule), *filter(None, [rule.as_device_value]))
+            self.has_met_users_code |= (
+                rule.is_users or cls in self._dispatch_table or _has_users_pickling(cls)
+            )
             self.rules[cls] = rule._replace(reduce=own)
         return self.rules[cls]
 
+    def _reducers(self, rule: TypeRule) -> tuple[Callable[[Any], Any], ...]:
+        plain, reduce_plainly = self._plain, rule.reduce_plainly
+        if plain and reduce_plainly and not rule.is_users:
+            return (lambda obj: reduce_plainly(obj, plain),)
+        return rule.reduce
+
     def _reduce(self, obj: Any) -> Any:
-        reduced = self._override(obj) if self._override else NotImplemented
-        if reduced is not NotImplemented or type(obj) is FunctionType:
-            return _with_contents(list, reduced)
-        rule = self.rule(type(obj))
+        cls = type(obj)
+        rule = self.rules.get(cls) or self.rule(cls)
+        if self.has_met_users_code or self._override:
+            isinstance(None, _NESTED)
+        if self._override and (reduced := self._override(obj)) is not NotImplemented:
+            self.has_met_users_code = True
+            return with_contents(list, reduced)
+        if cls is FunctionType or cls is CodeType:
+            return NotImplemented
         for reduce in rule.reduce:
             if (reduced := reduce(obj)) is not NotImplemented:
                 break
         else:
-            if isinstance(obj, type):
-                return NotImplemented
-            standard = copyreg.dispatch_table.get(type(obj))
-            reduced = standard(obj) if standard else obj.__reduce_ex__(PROTOCOL)
+            reduced = self._reduce_as_pickle_does(obj)
         if type(reduced) is not tuple or (rule.accessor and len(reduced) == 2):  # a bare array
             return reduced
-        return edited(obj, _with_contents(list, reduced), rule)
+        if rule.copies_on_write:
+            self.unshared.update(map(id, _arrays_in(reduced)))
+        return edited(obj, with_contents(list, reduced), rule)
+
+    def _reduce_as_pickle_does(self, obj: Any) -> Any:
+        cls = type(obj)
+        if standard := copyreg.dispatch_table.get(cls):
+            return standard(obj)
+        if issubclass(cls, type):
+            return NotImplemented
+        if cls in BEYOND_PICKLE:
+            reduced = BEYOND_PICKLE[cls](obj)
+            if cls is not typing.TypeVar or reduced[0] is not getattr:  # or its name will do
+                return reduced
+        return obj.__reduce_ex__(self._plain.protocol if self._plain else PROTOCOL)
 
 
 def edited(obj: Any, reduced: tuple[Any, ...], rule: TypeRule) -> tuple[Any, ...]:
@@ -98,12 +166,21 @@ def edited(obj: Any, reduced: tuple[Any, ...], rule: TypeRule) -> tuple[Any, ...
     return mark_devices(obj, reduced, rule.device_fields)
 
 
-def _with_contents(convert: Callable[[Any], Any], reduced: Any) -> Any:
+def with_contents(convert: Callable[[Any], Any], reduced: Any) -> Any:
     """Convert a reduce tuple's items and entries. Pickle wants iterators, which get used up."""
     if type(reduced) is not tuple or len(reduced) < 4:
         return reduced
     contents = (None if part is None else convert(part) for part in reduced[3:5])
     return *reduced[:3], *contents, *reduced[5:]
+
+
+def _arrays_in(part: Any, levels: int = _DEEPEST_ARRAY) -> Iterator[Any]:
+    """The NumPy arrays in nested tuples, lists and dicts."""
+    if isinstance(part, np.ndarray):
+        yield part
+    elif levels and type(part) in {tuple, list, dict}:
+        for item in part.values() if type(part) is dict else part:
+            yield from _arrays_in(item, levels - 1)
 
 
 def _has_users_pickling(cls: type) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gpupickle.errors import SaveError
-from gpupickle.saving.pickler import Graph
+from gpupickle.saving.builder import Graph
 
 ACTIVE: contextvars.ContextVar["Gathering | None"] = contextvars.ContextVar("gather", default=None)
 

@@ -32,9 +32,9 @@ print(*sys.modules)
     assert not imported & {"torch", "cupy", "jax", "rich", "h5py", "fsspec", "sklearn", "scipy"}
 
 
-@pytest.mark.parametrize("protocol", [0, 2, 4, 6, "5"])
+@pytest.mark.parametrize("protocol", [6, "5"])
 def test_other_protocols_are_refused(protocol):
-    with pytest.raises(gpupickle.GPUPickleError, match="protocol must be None, -1 or 5"):
+    with pytest.raises(gpupickle.GPUPickleError, match="protocol must be None or a whole number"):
         gpupickle.dumps(1, protocol)
 
 
@@ -193,7 +193,7 @@ def test_a_compressed_file_is_a_standard_stream_around_the_same_pickle(codec):
 
 def test_an_unknown_codec_lists_the_choices():
     with pytest.raises(gpupickle.GPUPickleError, match="one of 'zstd', 'gzip'"):
-        gpupickle.dumps(1, compress=3)
+        gpupickle.dumps(1, compress=10)
 
 
 def test_progress_goes_to_the_error_stream(capsys):

@@ -6,11 +6,12 @@ import numpy as np
 
 from gpupickle.arrays.lazy import LazyArray
 from gpupickle.arrays.library import KeyArray
-from gpupickle.arrays.record import Record
+from gpupickle.arrays.record import READ_ONLY, Record
 from gpupickle.format.strides import Array, dtype_name, numpy_dtype
 from gpupickle.imports import dotted_name
 from gpupickle.objects.recipes import Name
-from gpupickle.registry import TYPE_RULES
+from gpupickle.registry import NAME_RULES, TYPE_RULES
+from gpupickle.saving.reducer import PlainSave
 
 _VIEW = Name("numpy", "ndarray.view")
 _TAKE = Name("numpy", "take")
@@ -21,9 +22,11 @@ _PICKLING_METHODS = ("__reduce__", "__reduce_ex__", "__setstate__")
 @TYPE_RULES.add("reduce", "numpy.ndarray")
 def reduce_array(array: Array) -> Any:
     cls = type(array)
-    if any(getattr(cls, name) is not getattr(np.ndarray, name) for name in _PICKLING_METHODS):
+    if cls is not np.ndarray and any(
+        getattr(cls, name) is not getattr(np.ndarray, name) for name in _PICKLING_METHODS
+    ):
         return NotImplemented
-    cls = np.ndarray if cls in (np.memmap, KeyArray) else cls
+    cls = np.ndarray if cls in {np.memmap, KeyArray} else cls
     if array.dtype.hasobject or array.dtype.kind == "T":  # pointers, not values
         empty = np.ndarray, ((0,), "b")
         make = empty if cls is np.ndarray else (_VIEW, (Name("numpy", "ndarray")(*empty[1]), cls))
@@ -70,3 +73,20 @@ def reduce_random_state(random: Any) -> Any:
     if type(random) is not np.random.RandomState or state["bit_generator"] != "MT19937":
         return NotImplemented
     return Name("numpy.random", "RandomState"), (), state
+
+
+@TYPE_RULES.add("reduce_plainly", "numpy.ndarray", "numpy.generic")
+def reduce_plainly(array: Any, save: PlainSave) -> Any:
+    return array.__reduce_ex__(save.protocol)
+
+
+@NAME_RULES.add("use", "numpy.ndarray.setflags")
+def set_flags(array: Array | LazyArray, *flags: Any) -> None:
+    """Make an array read-only, as a graph of ours does. A lazy one is saved again so."""
+    if isinstance(array, LazyArray):
+        array.record = array.record._replace(array=READ_ONLY)
+    else:
+        np.ndarray.setflags(array, *flags)
+
+
+NAME_RULES.add("guard", "numpy.ndarray.setflags")(lambda *args: len(args) == 2 and args[1] is False)

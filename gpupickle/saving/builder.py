@@ -1,0 +1,158 @@
+"""Drive a pickler over an object: what every kind of save has in common."""
+
+import io
+import pickle
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from types import FunctionType, ModuleType
+from typing import Any
+
+from gpupickle.arrays.record import Record
+from gpupickle.environment.versions import Versions
+from gpupickle.errors import SaveError
+from gpupickle.objects.gc_pause import gc_paused
+from gpupickle.objects.recipes import Call, DeviceText, DeviceValue, Name
+from gpupickle.objects.stand_ins import Missing, StandIn
+from gpupickle.objects.walk import path_to
+from gpupickle.saving.by_value import Definitions
+from gpupickle.saving.deep import DeepPickler
+from gpupickle.saving.reducer import Reducer
+from gpupickle.unpickling.names import REPLACED_NAMES
+
+# The kinds of value that only our picklers can write, and the `Builder`'s method for each.
+RECIPES = {
+    Record: "write_record",
+    Name: "write_name",
+    DeviceText: "write_device_text",
+    DeviceValue: "write_device_value",
+    Call: "write_call",
+    StandIn: "write_stand_in",
+}
+_HINT = ". Leave it out with __getstate__ or portable_exclude, or call register_reducer for it"
+# Programs catch pickle's failures by these, so ours is also of the kind that caused it.
+_ERRORS = {
+    cause: type(
+        "SaveError",
+        (SaveError, cause),
+        {"__module__": "gpupickle", "__reduce__": lambda error: (SaveError, error.args)},
+    )
+    for cause in (TypeError, AttributeError, ValueError, RuntimeError)
+}
+
+
+@dataclass(frozen=True)
+class Hooks:
+    """What the caller adds to a save: the first three are named as on `pickle.Pickler`."""
+
+    reducer_override: Callable[[Any], Any] | None = None
+    persistent_id: Callable[[Any], Any] | None = None
+    dispatch_table: Mapping[type, Callable[[Any], Any]] | None = None
+    by_value: bool = True
+
+
+@dataclass
+class Graph:
+    """Opcodes that leave the object on the stack, and what they expect to find in the table."""
+
+    opcodes: bytes = b""
+    entries: list[Record | Name | DeviceText] = field(default_factory=list)
+    classes: list[type] = field(default_factory=list)  # of the objects in it
+    code: list[Any] = field(default_factory=list)  # what was stored by value, unasked
+    code_path: str = ""  # where the first of that is
+    libraries: set[str] = field(default_factory=set)  # of its arrays and of what names a device
+    devices: set[str] = field(default_factory=set)
+    has_stand_ins: bool = False  # whether it holds stand-ins
+    named: list[Any] = field(default_factory=list)  # the classes, functions and modules in it
+    inherited: Versions | None = None  # those of the file that its object was read from
+    is_plain: bool = False  # whether the opcodes are a whole, ordinary pickle, which has no table
+
+
+class Builder:
+    """Gives each object the reduce tuple that it is to be written as. A subclass writes recipes."""
+
+    def __init__(self, hooks: Hooks, reducer: Reducer) -> None:
+        self.graph = Graph()
+        self.reducer = reducer
+        self._hooks = hooks
+        self._definitions = Definitions()
+        self.current: Any = None
+        self._is_deep = False
+
+    @gc_paused()
+    def build(self, obj: Any, root: Any) -> Graph:
+        """Pickle `obj`, or raise a `SaveError` with the path, from `root`, of what fails."""
+        try:
+            try:
+                self._attempt(obj, is_deep=False)
+            except RecursionError:
+                self._attempt(obj, is_deep=True)
+        except MemoryError:
+            raise
+        except Exception as error:
+            culprit = self._definitions.culprit(self.current)
+            path, kind = path_to(root, culprit, self.reducer.peek), type(culprit).__name__
+            hint = "" if isinstance(error, SaveError) else _HINT
+            cls = next((ours for its, ours in _ERRORS.items() if isinstance(error, its)), SaveError)
+            raise cls(f"cannot save {path} ({kind}): {error}{hint}") from error
+        self.graph.classes = list(self.reducer.rules)
+        self.graph.named += self._definitions.named
+        if self.graph.code:
+            self.graph.code_path = path_to(root, self.graph.code[0], self.reducer.peek)
+        return self.graph
+
+    def _attempt(self, obj: Any, *, is_deep: bool) -> None:
+        self.graph, self._definitions = Graph(), Definitions()
+        self.current, self._is_deep = obj, is_deep
+        self.reducer.begin()
+        try:
+            self.write(obj)
+        finally:
+            self.graph.code = self._definitions.close()
+
+    def write(self, obj: Any) -> None:
+        """Fill the graph."""
+        raise NotImplementedError
+
+    def new_pickler(self, file: io.BytesIO, protocol: int, **options: Any) -> Any:
+        kind = DeepPickler if self._is_deep else _FastPickler
+        pickler: Any = kind(file, protocol, self.reduce, **options)
+        if self._hooks.persistent_id:
+            pickler.persistent_id = self._hooks.persistent_id
+        return pickler
+
+    def reduce(self, obj: Any) -> Any:
+        if type(obj) not in RECIPES:
+            self.current = obj
+            reduced = self.reducer.for_pickler(obj)
+            if reduced is NotImplemented or type(reduced) is str or isinstance(obj, ModuleType):
+                reduced = self._reduce_named(obj, reduced)
+            if type(reduced) not in RECIPES:
+                return reduced
+            obj = reduced
+        return getattr(self, RECIPES[type(obj)])(obj)
+
+    def _reduce_named(self, obj: Any, reduced: Any) -> Any:
+        """Reduce a class, a function or a module: by a name if one will do, or else by value."""
+        self.graph.named.append(obj)
+        if reduced is NotImplemented and (type(obj) is type or type(obj) is FunctionType):
+            reduced = REPLACED_NAMES.get(obj, reduced)
+        if reduced is NotImplemented and self._hooks.by_value:
+            return self._definitions.reduce(obj)
+        return reduced
+
+    def write_call(self, call: Call) -> Any:
+        return call.reduced
+
+    def write_stand_in(self, cls: StandIn) -> Any:
+        if cls is Missing:
+            return NotImplemented
+        self.graph.has_stand_ins = True
+        return self.reduce(cls.__saved_as__)
+
+
+class _FastPickler(pickle.Pickler):
+    def __init__(
+        self, file: Any, protocol: int, reduce: Callable[[Any], Any], **options: Any
+    ) -> None:
+        super().__init__(file, protocol, **options)
+        self.reducer_override = reduce  # type: ignore[method-assign]

@@ -1,0 +1,116 @@
+"""Write an ordinary pickle of any protocol: device-free, but with none of our own parts."""
+
+import importlib
+import io
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from gpupickle.arrays.devices import is_host, kind_of
+from gpupickle.arrays.record import Record
+from gpupickle.errors import SaveError
+from gpupickle.files.open import write_all
+from gpupickle.files.progress import Progress
+from gpupickle.format.framing import PIECE
+from gpupickle.imports import import_name, imported
+from gpupickle.objects.recipes import DeviceText, DeviceValue, Name
+from gpupickle.saving.builder import RECIPES, Builder, Graph, Hooks
+from gpupickle.saving.pickler import preview_graph
+from gpupickle.saving.reducer import PlainSave, Reducer
+
+BufferCallback = Callable[[Any], Any]
+
+
+def pickle_plainly(
+    obj: Any, hooks: Hooks, protocol: int, fix_imports: bool, buffer_callback: BufferCallback | None
+) -> Graph:
+    """Pickle `obj` with its arrays inline, as they would be on the CPU."""
+    callback = buffer_callback and _asking_once(buffer_callback)
+    return _PlainBuilder(
+        obj, hooks, protocol, fix_imports=fix_imports, buffer_callback=callback
+    ).build(obj, obj)
+
+
+class PlainWriter:
+    """Writes an ordinary pickle, as `Writer` does a file of ours."""
+
+    def __init__(self, data: bytes) -> None:
+        self.total = len(data)
+        self._data = memoryview(data)
+
+    def write(self, file: Any, progress: Progress | None = None) -> None:
+        for start in range(0, self.total, PIECE):
+            write_all(file, piece := self._data[start : start + PIECE])
+            if progress:
+                progress(len(piece))
+
+
+def _asking_once(callback: BufferCallback) -> BufferCallback:
+    """Hand over no buffer twice, although a deep object is pickled a second time."""
+    answers: dict[int, tuple[Any, Any]] = {}
+
+    def ask(buffer: Any) -> Any:
+        if id(buffer) not in answers:
+            answers[id(buffer)] = buffer, callback(buffer)
+        return answers[id(buffer)][1]
+
+    return ask
+
+
+class _PlainBuilder(Builder):
+    """Writes each recipe as the value that it has on the CPU."""
+
+    def __init__(self, root: Any, hooks: Hooks, protocol: int, **options: Any) -> None:
+        plain = PlainSave(protocol)
+        super().__init__(hooks, Reducer(hooks.reducer_override, hooks.dispatch_table, plain))
+        self._root = root
+        self._protocol = protocol
+        self._options = options
+        self._kinds: set[str] | None = None  # of the devices that hold arrays
+
+    def write(self, obj: Any) -> None:
+        self.new_pickler(buffer := io.BytesIO(), self._protocol, **self._options).dump(obj)
+        self.graph.opcodes, self.graph.is_plain = buffer.getvalue(), True
+
+    def reduce(self, obj: Any) -> Any:
+        reduced = super().reduce(obj)
+        if type(reduced) is tuple and reduced and type(reduced[0]) is Name:
+            return _imported(reduced[0]), *reduced[1:]
+        return reduced
+
+    def write_record(self, record: Record) -> Any:
+        if record.library == "torch":
+            raise SaveError("this tensor can be saved only in our own format: leave protocol out")
+        return self.reduce(record.to_numpy())
+
+    def write_name(self, name: Name) -> Any:
+        code = _imported(name)
+        if code is not self.current:
+            return _as_it_is(code)
+        if imported(code.__module__, code.__qualname__) is code:
+            return NotImplemented  # for the pickler to write by that name
+        return getattr, (importlib.import_module(name.module), name.qualname)
+
+    def write_device_value(self, value: DeviceValue) -> Any:
+        on_host = value.on_host
+        return self.reduce(on_host) if type(on_host) in RECIPES else _as_it_is(on_host)
+
+    def write_device_text(self, text: DeviceText) -> Any:
+        if self._kinds is None and not is_host(text):
+            entries = preview_graph(self._root).entries
+            self._kinds = {kind_of(entry.device) for entry in entries if type(entry) is Record}
+        return str, ("cpu" if kind_of(text) in (self._kinds or ()) else str(text),)
+
+
+def _as_it_is(value: Any) -> Any:
+    return operator.getitem, ((value,), 0)
+
+
+def _imported(name: Name) -> Any:
+    try:
+        return import_name(name.module, name.qualname)
+    except (ImportError, AttributeError) as error:
+        raise SaveError(
+            f"{name.module}.{name.qualname} is missing here, so only our own format can name it: "
+            "leave protocol out"
+        ) from error

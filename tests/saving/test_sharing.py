@@ -1,0 +1,133 @@
+"""Arrays come back tied only where a write to one would have reached the other."""
+
+import io
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from numpy.lib.stride_tricks import sliding_window_view
+
+import gpupickle
+from gpupickle.objects.recipes import Name
+
+
+def converted(data, folder):
+    gpupickle.convert(io.BytesIO(data), folder / "new.pkl", force=True)
+    return gpupickle.load(folder / "new.pkl")
+
+
+@pytest.fixture(params=["ours", "plain", "safe", "converted"])
+def twin(request, tmp_path):
+    loads = {
+        "ours": gpupickle.loads,
+        "plain": pickle.loads,
+        "safe": lambda data: gpupickle.loads(data, safe=True),
+        "converted": lambda data: converted(data, tmp_path),
+    }[request.param]
+    return lambda obj: loads(gpupickle.dumps(obj))
+
+
+def read_only(array):
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
+COLUMNS = {
+    "floats": [1.0, 2, 3],
+    "nullable": pd.array([1, 2, 3], "Int64"),
+    "categories": pd.Categorical([1, 2, 3]),
+    "dates": pd.date_range("2020", periods=3, tz="UTC"),
+}
+DERIVED = {
+    "renamed": lambda frame: frame.rename(columns=str.upper),
+    "column": lambda frame: frame["a"],
+    "rows": lambda frame: frame[:2],
+    "index": lambda frame: frame.set_index("a"),
+    "array": lambda frame: frame["a"].to_numpy(),
+}
+
+
+@pytest.mark.parametrize("loads", [gpupickle.loads, pickle.loads])
+@pytest.mark.parametrize("column", COLUMNS.values(), ids=COLUMNS)
+@pytest.mark.parametrize("derive", DERIVED.values(), ids=DERIVED)
+def test_writing_to_a_frame_reaches_no_more_than_after_pickle(derive, column, loads):
+    live = pd.DataFrame({"a": column, "b": column})
+    pair = [live, derive(live)]
+    loaded, expected = loads(gpupickle.dumps(pair)), pickle.loads(pickle.dumps(pair))
+    for frame, _ in loaded, expected:
+        frame.iloc[0, 0] = frame.iloc[2, 0]
+    assert repr(loaded) == repr(expected)
+
+
+@pytest.mark.parametrize(
+    "array", [np.broadcast_to(np.arange(3.0), (2, 3)), sliding_window_view(np.arange(8.0)[::2], 3)]
+)
+def test_each_element_of_a_broadcast_or_window_comes_back_on_its_own(twin, array):
+    loaded, expected = twin(array), array.copy()
+    loaded[0, 1] = expected[0, 1] = 99
+    assert loaded.tolist() == expected.tolist()
+
+
+def test_a_huge_broadcast_stays_compact_and_read_only(twin):
+    loaded = twin(np.broadcast_to(np.arange(3.0), (10**9, 3)))
+    assert loaded[-1].tolist() == [0, 1, 2]
+    assert not loaded.flags.writeable
+
+
+@pytest.mark.parametrize("dtype", ["f8", [("a", "f4")]])
+def test_a_read_only_view_follows_its_base_and_cannot_change_it(twin, dtype):
+    live = np.zeros(3, dtype)
+    base, view, rows = twin([live, read_only(live), np.broadcast_to(live, (2, 3))])
+    base[1] = 7
+    assert view[1] == rows[1, 1] == base[1]
+    assert not view.flags.writeable
+    assert not rows.flags.writeable
+
+
+def test_read_only_views_of_one_another_come_back_as_writable_copies(twin):
+    live = read_only(np.zeros(4))
+    whole, half = twin([live, live[:2]])
+    whole[0] = 1
+    assert half.tolist() == [0, 0]
+
+
+def test_safe_mode_lets_no_file_make_an_array_writable():
+    class Thaw:
+        def __reduce__(self):
+            return Name("numpy", "ndarray.setflags"), (np.ones(1), True)
+
+    with pytest.raises(gpupickle.UnsafeError, match="setflags"):
+        gpupickle.loads(gpupickle.dumps(Thaw()), safe=True)
+
+
+class Staged:
+    def __init__(self, value, stage):
+        self.value, self.stage = value, stage
+
+    def __getstate__(self):
+        self.stage[:] = self.value
+        return {"value": self.stage[:]}
+
+
+@pytest.mark.parametrize("zeros", [np.zeros, torch.zeros])
+def test_a_staging_array_gives_each_object_its_own_values(zeros):
+    stage = zeros(2)
+    loaded = gpupickle.loads(gpupickle.dumps([Staged(value, stage) for value in (1, 2, 3, 3)]))
+    loaded[3].value[0] = 9
+    assert [each.value.tolist() for each in loaded] == [[1, 1], [2, 2], [3, 3], [9, 3]]
+
+
+def test_a_staging_array_that_is_too_large_to_copy_is_warned_of():
+    stage = np.zeros(1 << 18)
+    with pytest.warns(gpupickle.GPUPickleWarning, match="have it return a copy"):
+        gpupickle.dumps([Staged(value, stage) for value in (1, 2)])
+
+
+def test_views_beside_a_getstate_stay_tied():
+    live = np.zeros(4)
+    _, base, view = gpupickle.loads(gpupickle.dumps([Staged(1, np.zeros(1)), live, live[2:]]))
+    base[2] = 5
+    assert view.tolist() == [5, 0]
