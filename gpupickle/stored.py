@@ -23,6 +23,7 @@ SELF = -1  # the persistent id by which stored code refers to what it defines
 
 TOKENS: "weakref.WeakKeyDictionary[type, str]" = weakref.WeakKeyDictionary()
 ORIGINALS: "weakref.WeakValueDictionary[str, type]" = weakref.WeakValueDictionary()
+_RECEIVED: "weakref.WeakValueDictionary[str, type]" = weakref.WeakValueDictionary()
 
 
 class Definition:
@@ -60,10 +61,15 @@ class Definition:
         elif not runnable:
             self._problem = "stored as bytecode, which this load does not run"
         else:
-            self._value = self._run(skeleton, outside, lambda make, args: make(*args))
+            # As with cloudpickle, a class that comes again is the same class, brought up to date.
+            # But one that comes with placed arrays may hold some, and so belongs to this load.
+            known = {} if session.placer.placement.has_placed else _RECEIVED
+            self._value = known.get(token or "")
+            if self._value is None:
+                self._value = self._run(skeleton, outside, lambda make, args: make(*args))
             self._building = self._value is not None
             if self._building and token:
-                TOKENS[self._value] = token
+                TOKENS[self._value], known[token] = token, self._value
 
     def __setstate__(self, body: tuple[bytes, list[Any]]) -> None:
         self._body = body
@@ -129,6 +135,20 @@ def open_parcel(data: Any, outside: list[Any]) -> Any:
     from gpupickle.loading import load_source
 
     return load_source(Source.of(data), LoadOptions(persistent_load=outside.__getitem__))
+
+
+def restore_net(net: Any, packed: dict[str, Any]) -> None:
+    """Give a `PortableNet` the state that it was saved with by another pickler."""
+    from gpupickle.mixin import restore
+
+    restore(net, packed)
+
+
+def unpack_values(packed: dict[str, Any]) -> Any:
+    """The arguments with which such a net is made."""
+    from gpupickle.mixin.state import unpack_sharing
+
+    return unpack_sharing(None, packed)
 
 
 class _CodeUnpickler(pickle.Unpickler):

@@ -13,17 +13,20 @@ from gpupickle import stored
 from gpupickle.backends import numpy as numpy  # which has the rules for our own `LazyArray`
 from gpupickle.errors import UnsafeError
 from gpupickle.imports import imported
-from gpupickle.mixin import state
+from gpupickle.mixin import PortableNet, state
+from gpupickle.objects.attributes import vars_of
 from gpupickle.objects.markers import is_packed
 from gpupickle.objects.recipes import Name
 from gpupickle.objects.stand_ins import Missing, construct, is_stand_in, stand_in
 from gpupickle.registry import BACKENDS, NAME_RULES, TYPE_RULES
+from gpupickle.saving.by_value import is_registered
 from gpupickle.unpickling.session import current_session
 
 
 @TYPE_RULES.add("reduce", "builtins.module")
 def reduce_module(module: ModuleType) -> Any:
-    if sys.modules.get(module.__name__) is not module:
+    """Save a module by its name, unless it is one that cloudpickle would store by value."""
+    if sys.modules.get(module.__name__) is not module or is_registered(module.__name__):
         return NotImplemented
     return Name("importlib", "import_module"), (module.__name__,)
 
@@ -62,8 +65,18 @@ def name_keras_model(stub: Any) -> Any:
 
 @TYPE_RULES.add("repair", "gpupickle.mixin.PortableNet")
 def repair_portable_net(net: Any, packed: Any) -> Any:
-    """Unpack the state for a stand-in, which has no `__setstate__` to do that."""
-    return state.unpack(net, packed) if isinstance(net, Missing) and is_packed(packed) else packed
+    """Unpack a state of version 1 for a stand-in, or where a `__setstate__` would not."""
+    if not is_packed(packed):
+        return packed
+    if isinstance(net, Missing):
+        return state.unpack(net, packed)
+
+    def unpack_attributes() -> None:
+        if is_packed(vars_of(net)):  # by `self.__dict__.update(state)`
+            PortableNet.__setstate__(net, {key: vars(net).pop(key) for key in packed})
+
+    current_session().later(unpack_attributes)
+    return packed
 
 
 @NAME_RULES.add("use", "_codecs.encode")
@@ -158,5 +171,6 @@ NAME_RULES.add("guard", "_operator.getitem")(
 # What an inert load needs to be real, to reach the arrays in a file.
 _NEW: Any = copyreg.__newobj__, copyreg.__newobj_ex__  # type: ignore[attr-defined]
 _CONTAINERS = bytes, bytearray, dict, list, tuple, collections.OrderedDict
-for _real in object, *_CONTAINERS, *_NEW, operator.getitem, stored.Definition, stored.use:
+_STORED = stored.Definition, stored.use, stored.restore_net, stored.unpack_values
+for _real in object, *_CONTAINERS, *_NEW, operator.getitem, *_STORED:
     NAME_RULES.add("fallback", f"{_real.__module__}.{_real.__qualname__}")(_real)

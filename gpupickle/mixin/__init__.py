@@ -1,26 +1,37 @@
 """`PortableNet`."""
 
+import contextlib
 import contextvars
 import copy
 import functools
-from collections.abc import Callable, Collection
+import sys
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
+from gpupickle.errors import UnsafeError
 from gpupickle.mixin import state as portable_state
+from gpupickle.mixin.outer import reduce_net
+from gpupickle.objects import stand_ins
 from gpupickle.objects.attributes import attributes_of, has_slots, split_slots
 from gpupickle.objects.markers import is_packed
+from gpupickle.objects.stand_ins import Missing
 from gpupickle.registry import TYPE_RULES, rule_for
+from gpupickle.unpickling.session import running_or_new
 
 # The net whose state is wanted as it is, devices and all: by `dump`, or for a copy.
 _AS_IT_IS: contextvars.ContextVar[object] = contextvars.ContextVar("net", default=None)
+# The net that is being restored by an unpickler which leaves its arrays read-only.
+_MAPPED: contextvars.ContextVar[object] = contextvars.ContextVar("mapped", default=None)
 _METHODS = ("__getstate__", "__setstate__")
 
 
 class PortableNet:
     """Makes a model load on any machine, whichever pickler saves it. List it as the first base.
 
-    Its pickled state has the device arrays as NumPy arrays under ``"params"``, and loading puts
-    them back by the placement rules. A subclass need override nothing.
+    Its device arrays are pickled as NumPy arrays, and loading puts them back by the placement
+    rules. A subclass need override nothing, and may override `__getstate__` and `__setstate__` as
+    usual. Called directly, `__getstate__` returns the device-free state, with the arrays under
+    ``"params"``.
     """
 
     __slots__ = ()
@@ -41,22 +52,31 @@ class PortableNet:
                     f"first: class {cls.__name__}(PortableNet, {_other_bases(cls)})"
                 )
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        is_copying = sys._getframe(1).f_globals.get("__name__") == "copy"  # which keeps devices
+        if is_copying and _AS_IT_IS.get() is not self:
+            return _reduce_as_it_is(self)
+        # A subclass that has its own may look into the result, and so gets an ordinary one.
+        if _AS_IT_IS.get() is self or self.__class__.__reduce_ex__ is not PortableNet.__reduce_ex__:
+            return super().__reduce_ex__(protocol)
+        return reduce_net(self, functools.partial(_reduce_as_it_is, self))
+
     def __getstate__(self) -> Any:
         hooks = rule_for(type(self)).state_hooks
         state = hooks.get(self, _get_base_state) if hooks else _get_base_state(self)
         return state if _AS_IT_IS.get() is self else portable_state.pack(self, state)
 
     def __setstate__(self, state: Any) -> None:
-        packed = state if is_packed(state) else None
-        if packed:
-            state = portable_state.unpack(self, packed)
+        is_mapped = _MAPPED.get() is self
+        if is_packed(state):
+            state, is_mapped = portable_state.unpack(self, state), portable_state.is_mapped(state)
         hooks = rule_for(type(self)).state_hooks
         if hooks:
             hooks.set(self, state, _set_base_state)
         else:
             _set_base_state(self, state)
-        if packed:
-            portable_state.make_writable(self, packed)
+        if is_mapped:
+            portable_state.make_writable(self)
         self.portable_rebuild()
 
     def __copy__(self) -> Any:
@@ -73,11 +93,37 @@ _reconstruct: Callable[..., Any] = copy._reconstruct  # type: ignore[attr-define
 
 @TYPE_RULES.add("reduce", f"{__name__}.PortableNet")
 def _reduce_as_it_is(net: PortableNet) -> Any:
-    token = _AS_IT_IS.set(net)
-    try:
+    with _marking(_AS_IT_IS, net):
         return net.__reduce_ex__(4)
+
+
+def restore(net: Any, packed: dict[str, Any]) -> None:
+    """Unpack a state that `reduce_net` gave, and only then show it to the net's `__setstate__`."""
+    with running_or_new() as session:
+        if not (session.runs_code or isinstance(net, PortableNet | Missing)):
+            raise UnsafeError(
+                f"it is not safe: it restores a {type(net).__name__} as a PortableNet"
+            )
+        state, _ = portable_state.unpack_sharing(net, packed)
+        session.check_change(net, state)
+    if state is None:
+        return
+    if isinstance(net, Missing):
+        stand_ins.set_state(net, state)
+    elif hasattr(net, "__setstate__"):
+        with _marking(_MAPPED, net if portable_state.is_mapped(packed) else None):
+            net.__setstate__(state)
+    else:  # its class has dropped the mixin since
+        _set_default_state(net, state)
+
+
+@contextlib.contextmanager
+def _marking(variable: contextvars.ContextVar[object], net: object) -> Iterator[None]:
+    token = variable.set(net)
+    try:
+        yield
     finally:
-        _AS_IT_IS.reset(token)
+        variable.reset(token)
 
 
 def _get_base_state(net: PortableNet) -> Any:
@@ -104,7 +150,11 @@ def _set_base_state(net: PortableNet, state: Any) -> None:
     setstate = getattr(super(PortableNet, net), "__setstate__", None)
     if setstate:
         setstate(state)
-        return
+    else:
+        _set_default_state(net, state)
+
+
+def _set_default_state(net: Any, state: Any) -> None:
     plain, slots = split_slots(state)
     if plain:
         vars(net).update(plain)

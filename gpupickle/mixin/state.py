@@ -1,75 +1,74 @@
-"""The device-free state of a `PortableNet`. It is a stored format: see docs/format.rst.
-
-Only those parts of a net that a plain pickler would get wrong are pickled here, into a graph
-like that of a `dump` file. The rest is handed to the outer pickler as it is, and so keeps its
-identity with whatever is pickled beside the net.
-"""
+"""The device-free state of a `PortableNet`. It is a stored format: see docs/format.rst."""
 
 from collections import defaultdict
-from collections.abc import Iterable
-from types import FunctionType, ModuleType
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from gpupickle.arrays.allocate import allocate
-from gpupickle.arrays.devices import is_host
 from gpupickle.arrays.lazy import LazyArray
 from gpupickle.arrays.record import Record
 from gpupickle.errors import DamagedFileError, LoadError
 from gpupickle.format.index import Index, View
 from gpupickle.format.strides import Array, numpy_dtype, view
-from gpupickle.imports import imported
 from gpupickle.loading.native import run_graph
+from gpupickle.mixin.division import Division
+from gpupickle.objects.attributes import ATOMS
 from gpupickle.objects.find_arrays import ArrayFinder
-from gpupickle.objects.recipes import Call, DeviceText, DeviceValue, Name
-from gpupickle.objects.walk import holders, parts
 from gpupickle.saving import index_of
-from gpupickle.saving.pickler import Hooks, pickle_graph
+from gpupickle.saving.builder import Hooks
+from gpupickle.saving.pickler import pickle_graph
 from gpupickle.saving.reducer import Reducer, edited
-from gpupickle.unpickling.session import running_or_new
+from gpupickle.unpickling.session import Session, running_or_new
 
 VERSION = 1
+SHARING_VERSION = 2  # of a state that may refer to those of other nets in the same pickle
 KEY = "portable_net"
 
-_NET = -1  # the persistent id of the net itself; those of other outside objects count from 0
-_RECIPES = (DeviceValue, Call, DeviceText, Name, Record)  # which only our pickler can write
-_DEEPEST = 100  # a part that lies deeper than this might overflow the outer pickler's stack
+# The persistent id of the net itself. Those of other outside objects count up from it, and those
+# of the objects in earlier graphs count down.
+_NET = -1
 
 
 def pack(net: Any, state: Any) -> dict[str, Any]:
-    """Make `state`, which is `net`'s, safe to hand to any pickler."""
-    reducer = Reducer()
-    given = state
-    _, _, state = edited(net, (type(net), (), state), reducer.rule(type(net)))
+    """Make `state`, which is `net`'s, safe to hand to any pickler. It stands alone."""
+    _, _, state = edited(net, (type(net), (), state), Reducer().rule(type(net)))
+    return pack_graph(net, state, Division(net, state), names_arrays=True)[0]
 
-    def parts_within(obj: Any) -> Iterable[tuple[str, Any]]:
-        return () if obj is net else parts(obj, reducer.peek)
 
-    def is_sought(obj: Any, depth: int) -> bool:
-        return obj is not net and _needs_us(obj, depth, reducer)
-
-    seen, ours = holders(state, parts_within, is_sought)
-    if state is not given:  # the containers that were copied to be edited hold recipes
-        ours |= holders(state, _plain_parts, lambda obj, _: type(obj) in _RECIPES)[1]
+def pack_graph(
+    net: Any,
+    value: Any,
+    division: Division,
+    number_of: Callable[[Any], int | None] = lambda _: None,
+    *,
+    names_arrays: bool = False,
+) -> tuple[dict[str, Any], list[Record]]:
+    """Pickle our share of `value`. `number_of` knows the objects of earlier graphs."""
     outside: list[Any] = []
-    numbers = {id(net): _NET}
+    numbers = {} if net is None else {id(net): _NET}
 
     def persistent_id(obj: Any) -> int | None:
-        plain = id(obj) in seen and id(obj) not in ours and type(obj) not in _RECIPES
-        if plain and id(obj) not in numbers:
+        if type(obj) in ATOMS:
+            return None
+        if division.is_outside(obj) and id(obj) not in numbers:
             numbers[id(obj)] = len(outside)
             outside.append(obj)
-        return numbers.get(id(obj))
+        if id(obj) in numbers:
+            return numbers[id(obj)]
+        earlier = number_of(obj)
+        return None if earlier is None else _NET - 1 - earlier
 
-    graph = pickle_graph(state, Hooks(persistent_id=persistent_id), root=net)
+    graph = pickle_graph(value, Hooks(persistent_id=persistent_id), root=net)
     index, _ = index_of(graph)
+    records = [entry for entry in graph.entries if type(entry) is Record]
     known = {}
-    if index.payloads:
+    if records and names_arrays:
         known = {id(f.array): name for name, f in reversed(ArrayFinder(net).arrays.items())}
     params: dict[str, Array] = {}
     names: list[str | None] = []  # for each array among the entries
-    for record in (entry for entry in graph.entries if type(entry) is Record):
+    for record in records:
         if record.array is None:
             names.append(None)
             continue
@@ -78,23 +77,46 @@ def pack(net: Any, state: Any) -> dict[str, Any]:
         names.append(name)
     rest = {"index": index.encode(), "graph": graph.opcodes, "names": names, "outside": outside}
     probe = np.zeros(1, np.uint8)  # comes back read-only if the net's own arrays do
-    return {"version": VERSION, "params": params, KEY: {**rest, "probe": probe}}
-
-
-def _plain_parts(obj: Any) -> Iterable[tuple[str, Any]]:
-    return parts(obj, id) if type(obj) in (dict, list, tuple) else ()
+    return {"version": VERSION, "params": params, KEY: {**rest, "probe": probe}}, records
 
 
 def unpack(net: Any, packed: dict[str, Any]) -> Any:
-    """The state that `pack` was given, with its arrays placed."""
-    if packed["version"] != VERSION:
+    """The state that `pack` was given, with its arrays placed and any keys added since."""
+    with running_or_new() as session:
+        state = _run(net, packed, VERSION, session)
+        added = {key: packed[key] for key in packed if key not in ("version", "params", KEY)}
+        state = {**state, **added} if added and type(state) is dict else state
+        session.check_change(net, state)
+        return state
+
+
+def unpack_sharing(net: Any, packed: dict[str, Any]) -> Any:
+    """The value in a state that `outer` wrote. Its objects are listed for the later ones."""
+    with running_or_new() as session:
+        value, exports = _run(net, packed, SHARING_VERSION, session)
+    if type(made := packed[KEY]["made"]) is not list:
+        raise DamagedFileError("a PortableNet state has no list for its objects")
+    made += exports
+    return value
+
+
+def _run(net: Any, packed: dict[str, Any], version: int, session: Session) -> Any:
+    if packed["version"] != version:
         raise LoadError(
             f"the PortableNet state has version {packed['version']!r}, "
-            f"but this gpupickle reads only version {VERSION}: upgrade gpupickle"
+            f"but this gpupickle expects version {version}: upgrade gpupickle"
         )
     rest = packed[KEY]
     index = Index.decode(rest["index"])
-    with running_or_new() as session, session.nested():
+
+    def persistent_load(number: int) -> Any:
+        if number == _NET:
+            return net
+        return rest["outside"][number] if number > _NET else rest["made"][_NET - 1 - number]
+
+    with session.nested():
+        for library, device in rest.get("places", ()):  # for its device strings to follow
+            session.placer.locate(library, device)
         members: dict[int, list[tuple[View, str]]] = defaultdict(list)
         views = (entry for entry in index.entries if isinstance(entry, View))
         for entry, name in zip(views, rest["names"], strict=True):
@@ -106,15 +128,13 @@ def unpack(net: Any, packed: dict[str, Any]) -> Any:
             )
             for number, (nbytes, library, device) in enumerate(index.payloads)
         ]
-        state = run_graph(
+        return run_graph(
             rest["graph"],
             index,
             session,
             lambda entry: blocks[entry.payload].view(entry.layout, entry.offset),
-            lambda number: net if number == _NET else rest["outside"][number],
+            persistent_load,
         )
-        session.check_change(net, state)
-        return state
 
 
 def _assemble(nbytes: int, members: list[tuple[View, str]], params: dict[str, Any]) -> Array:
@@ -130,26 +150,13 @@ def _assemble(nbytes: int, members: list[tuple[View, str]], params: dict[str, An
     return host
 
 
-def _needs_us(obj: Any, depth: int, reducer: Reducer) -> bool:
-    """Whether a plain pickler would fail on this very object, or tie it to a device."""
-    cls = type(obj)
-    if depth > _DEEPEST:
-        return True
-    if cls is Record:
-        return obj.library not in ("numpy", "torch") or obj.device != "cpu"
-    if cls is DeviceValue:
-        return not (obj.kind.startswith("torch.") and is_host(obj.device))
-    if cls is DeviceText:
-        return not is_host(obj)
-    if cls is FunctionType or issubclass(cls, type):
-        return imported(obj.__module__, obj.__qualname__) is not obj
-    return cls is ModuleType or reducer.rule(cls).is_users
+def is_mapped(packed: dict[str, Any]) -> bool:
+    """Whether the outer unpickler is one that leaves NumPy arrays read-only."""
+    return not packed[KEY]["probe"].flags.writeable
 
 
-def make_writable(net: Any, packed: dict[str, Any]) -> None:
-    """Copy the NumPy arrays that the outer unpickler left read-only, if it is one that does."""
-    if packed[KEY]["probe"].flags.writeable:
-        return
+def make_writable(net: Any) -> None:
+    """Copy a net's read-only NumPy arrays."""
     copies: dict[int, Array] = {}
     for found in ArrayFinder(net).arrays.values():
         if (
