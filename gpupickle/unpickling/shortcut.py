@@ -105,7 +105,7 @@ class _Attempt:
             return found  # whose repairs are only for Python 2's bytes
         rule, call = rule_for(found), NAME_RULES.named(dotted_name(found)).call
         is_watched = rule.repair or rule.device_fields or rule.as_device_value
-        is_simple = name_of_code(found) in ALLOWED and found not in _WITH_DEVICE_FIELDS
+        is_simple = name_of_code(found) in ALLOWED and (rule.accessor or not _has_attributes(found))
         if is_simple and not (is_watched or call):
             return found
         self._proxies.append(
@@ -148,6 +148,12 @@ def _proxy(cls: type, call: Callable[..., Any], new: Callable[..., Any]) -> type
     kind = type("Proxy", (type,), {"__call__": lambda _, *args: call(cls, *args)})
     made: type = kind(cls.__name__, (), {"__new__": lambda _, *a, **k: new(cls, *a, **k)})
     return made
+
+
+def _has_attributes(cls: type) -> bool:
+    """Whether a class's instances keep attributes, of which one may name a device."""
+    is_standard = package_of(cls) in sys.stdlib_module_names
+    return cls in _WITH_DEVICE_FIELDS if is_standard else bool(cls.__dictoffset__)
 
 
 def _runs_no_users_code(cls: type) -> bool:
