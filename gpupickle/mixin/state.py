@@ -16,10 +16,12 @@ from gpupickle.loading.native import run_graph
 from gpupickle.mixin.division import Division
 from gpupickle.objects.attributes import ATOMS
 from gpupickle.objects.find_arrays import ArrayFinder
+from gpupickle.objects.settings import places
 from gpupickle.saving import index_of
 from gpupickle.saving.builder import Hooks
 from gpupickle.saving.pickler import pickle_graph
 from gpupickle.saving.reducer import Reducer, edited
+from gpupickle.unpickling.adapt import run_after_load
 from gpupickle.unpickling.session import Session, running_or_new
 
 VERSION = 1
@@ -122,19 +124,22 @@ def _run(net: Any, packed: dict[str, Any], version: int, session: Session) -> An
         for entry, name in zip(views, rest["names"], strict=True):
             if name is not None:
                 members[entry.payload].append((entry, name))
+        targets = session.placer.locate_all(index)
         blocks = [
-            session.placer.block(
-                _assemble(nbytes, members[number], packed["params"]), library, device
-            )
-            for number, (nbytes, library, device) in enumerate(index.payloads)
+            session.placer.fill(_assemble(nbytes, members[n], packed["params"]), *targets[n])
+            for n, (nbytes, _, _) in enumerate(index.payloads)
         ]
-        return run_graph(
+        value = run_graph(
             rest["graph"],
             index,
             session,
             lambda entry: blocks[entry.payload].view(entry.layout, entry.offset),
             persistent_load,
         )
+    if session.is_bare:  # no `load` will see to the whole
+        others = net, *rest["outside"], *rest.get("made", ())
+        run_after_load(places(value, apart_from=others), session)
+    return value
 
 
 def _assemble(nbytes: int, members: list[tuple[View, str]], params: dict[str, Any]) -> Array:

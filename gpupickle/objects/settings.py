@@ -66,12 +66,12 @@ class Place(NamedTuple):
         return "obj" + "".join(reversed(steps))
 
 
-def places(root: Any) -> Iterator[Place]:
+def places(root: Any, apart_from: Iterable[Any] = ()) -> Iterator[Place]:
     """List the objects in `root`, nearest first, and the plain values that are inside a model.
 
     This runs after every load, so it passes over large containers, and runs no code of theirs.
     """
-    queue, seen = deque([Place(root, None, False, None, False)]), {id(root)}
+    queue, seen = deque([Place(root, None, False, None, False)]), {id(root), *map(id, apart_from)}
     is_model: Callable[[Any], bool] = functools.cache(_is_model)
     while queue:
         yield (place := queue.popleft())

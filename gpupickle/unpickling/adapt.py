@@ -1,6 +1,7 @@
 """The last step of a load: fit what it made to this machine, and warn of what cannot be fitted."""
 
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 from gpupickle.arrays.devices import kind_of
@@ -25,20 +26,26 @@ def adapt(root: Any, session: Session, outer: Session | None = None) -> Any:
         return root
     session.catch_up()
     root = session.follower.finish(root)
+    settings = run_after_load(places(root), session)
+    if outer:
+        outer.placer.placement.learn_from(session.placer.placement)
+    elif settings and REDIRECTION.get() is None:
+        _warn_of_absent_gpus(settings)
+    return root
+
+
+def run_after_load(found: Iterable[Place], session: Session) -> list[Place]:
+    """Run each object's `after_load` rules, and return the settings that name a GPU."""
     rule_of, settings = session.local(RuleFinder), []
     with as_failure_to_adapt():
-        for place in places(root):
+        for place in found:
             if type(place.value) in ATOMS:
                 if gpu_named_by(place):
                     settings.append(place)
             elif not is_stand_in(place.value):
                 for step in rule_of(place.value).after_load:
                     step(place.value)
-    if outer:
-        outer.placer.placement.learn_from(session.placer.placement)
-    elif settings and REDIRECTION.get() is None:
-        _warn_of_absent_gpus(settings)
-    return root
+    return settings
 
 
 def _warn_of_absent_gpus(settings: list[Place]) -> None:

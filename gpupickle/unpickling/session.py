@@ -89,6 +89,7 @@ class Session:
     """The life of one load. Its end runs what was put off, and reports what was missing."""
 
     def __init__(self, options: LoadOptions | None = None) -> None:
+        self.is_bare = options is None  # it serves one part of another unpickler's object
         self.options = options = options or LoadOptions()
         self.names = Names(options)
         self.placer = ArrayPlacer(options, self.names)

@@ -154,6 +154,23 @@ def test_a_model_that_computes_with_doubles_goes_there_whole(one_gpu, mps):
     assert not mps
 
 
+def test_so_does_a_mixins_under_bare_pickle(one_gpu, mps):
+    data = one_gpu(lambda: pickle.dumps(models.PortableTied().double().cuda()))
+    with pytest.warns(gpupickle.GPUPickleWarning, match="float64"):
+        assert {weight.dtype for weight in pickle.loads(data).parameters()} == {torch.float64}
+    assert not mps
+
+
+def test_the_parts_of_a_mixin_are_adapted_under_bare_pickle(two_gpus):
+    def save():
+        net = models.PortableTied().cuda()
+        net.resume = models.trained_on_gpus()[1].state_dict()
+        net.resume["param_groups"][0]["capturable"] = True
+        return pickle.dumps(net)
+
+    assert pickle.loads(two_gpus(save)).resume["param_groups"][0]["capturable"] is False
+
+
 @DUMPS
 def test_on_mps_nothing_is_captured_or_scattered(two_gpus, mps, dumps):
     def save():
