@@ -18,6 +18,9 @@ from gpupickle.files.codecs import codec_of, is_compressed_pickle
 HEAD = 512  # enough to tell any container, tar being the last to show itself
 _GULP = 8 << 20
 _SIP = 64 << 10
+_COPY_ON_WRITE: dict[str, Any] = {"access": mmap.ACCESS_COPY}
+if sys.platform == "linux":  # which would refuse a file that is larger than its memory and swap
+    _COPY_ON_WRITE = {"flags": mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0x4000)}
 _LOCAL_FILES = (io.BufferedReader, io.BufferedRandom, io.FileIO)
 # These claim to seek, but do it by decompressing everything again.
 _SLOW_TO_SEEK = ("gzip", "bz2", "lzma", "zipfile", "lz4", "compression")
@@ -194,7 +197,7 @@ class Source:
         if type(self.file) not in _LOCAL_FILES or not self.size:
             return None
         try:
-            return mmap.mmap(self.file.fileno(), 0, access=mmap.ACCESS_COPY)
+            return mmap.mmap(self.file.fileno(), 0, **_COPY_ON_WRITE)
         except OSError:
             return None
 
