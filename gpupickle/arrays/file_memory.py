@@ -1,8 +1,8 @@
 """The bytes of a file as a `Memory`, tested against their checksums as they are read."""
 
 import bisect
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -13,27 +13,57 @@ from gpupickle.files.source import Source
 from gpupickle.format.framing import PIECE
 
 
+class Hasher(Protocol):
+    def update(self, data: Any, /) -> None: ...
+    def intdigest(self) -> int: ...
+
+
 class Check(NamedTuple):
     """The checksum of the bytes from `start` to `stop`."""
 
     start: int
     stop: int
     expected: int
-    compute: Callable[[Iterable[Any]], int]  # from those bytes, in chunks
+    hasher: Callable[[], Hasher]
 
 
 class ChecksumError(DamagedFileError):
     """Some bytes of a file fail their checksum. The reader goes on to name the arrays there."""
 
+    def __init__(self, message: str = "it is damaged: an array fails its checksum") -> None:
+        super().__init__(message)
+
+
+class Unfinished(dict[tuple["FileMemory", int], tuple[int, Hasher]]):
+    """The checks that reads have covered only a part of, each with how far it has got.
+
+    A read that leaves its checks so saves reading their other bytes twice. That is for a reader
+    who sets `is_allowed`, and calls `finish` before it trusts what it has read.
+    """
+
+    is_allowed = False
+
+    def finish(self) -> None:
+        for memory, number in list(self):
+            if not memory.passes(number):
+                raise ChecksumError()
+
 
 class FileMemory(Memory):
-    """A source that can seek. Position 0 is at `offset` in it. `checks` are in order."""
+    """A source that can seek. Position 0 is at `offset()` in it. `checks` are in order."""
 
-    def __init__(self, source: Source, checks: Sequence[Check] = (), offset: int = 0) -> None:
+    def __init__(
+        self,
+        source: Source,
+        checks: Sequence[Check] = (),
+        offset: Callable[[], int] = int,
+        unfinished: Unfinished | None = None,
+    ) -> None:
         self.ordered = source.descriptor is None  # threads cannot share a file's position
         self.checks = checks
         self._source = source
         self._offset = offset
+        self._unfinished = Unfinished() if unfinished is None else unfinished
         self._passed: set[int] = set()
 
     def read(self, start: int, address: int, nbytes: int) -> None:
@@ -42,26 +72,45 @@ class FileMemory(Memory):
         first = bisect.bisect_right(self.checks, start, key=lambda check: check.stop)
         last = bisect.bisect_left(self.checks, start + nbytes, key=lambda check: check.start)
         for number in range(first, last):
-            low, high, _, _ = self.checks[number]
-            is_within = start <= low and high <= start + nbytes
-            if not self._passes(
-                number, [target[low - start : high - start]] if is_within else None
-            ):
-                raise ChecksumError("it is damaged: an array fails its checksum")
+            if number not in self._passed:
+                self._advance(number, start, target)
 
     def failed_checks(self, progress: Progress | None = None) -> Iterator[Check]:
         """Test whatever has not been read yet."""
         for number, check in enumerate(self.checks):
-            if not self._passes(number):
+            if not self.passes(number, progress):
                 yield check
-            if progress:
-                progress(check.stop - check.start)
 
-    def _passes(self, number: int, chunks: Iterable[Any] | None = None) -> bool:
-        start, stop, expected, compute = self.checks[number]
-        if number not in self._passed and compute(chunks or self._chunks(start, stop)) == expected:
+    def passes(self, number: int, progress: Progress | None = None) -> bool:
+        """Finish a check, by reading what it still lacks."""
+        check = self.checks[number]
+        position, hasher = self._resume(number)
+        position = check.stop if number in self._passed else position
+        if progress:
+            progress(position - check.start)
+        for chunk in self._chunks(position, check.stop):
+            hasher.update(chunk)
+            if progress:
+                progress(len(chunk))
+        if hasher.intdigest() == check.expected:
             self._passed.add(number)
         return number in self._passed
+
+    def _advance(self, number: int, start: int, data: memoryview) -> None:
+        """Give a check the bytes that have been read from `start`, if it has got that far."""
+        position, hasher = self._resume(number)
+        stop = self.checks[number].stop
+        if start <= position < (end := min(stop, start + len(data))):
+            hasher.update(data[position - start : end - start])
+            position = end
+        self._unfinished[self, number] = position, hasher
+        if (position == stop or not self._unfinished.is_allowed) and not self.passes(number):
+            raise ChecksumError()
+
+    def _resume(self, number: int) -> tuple[int, Hasher]:
+        """Take a check's progress out of the table, so that no other thread goes on with it."""
+        check = self.checks[number]
+        return self._unfinished.pop((self, number), None) or (check.start, check.hasher())
 
     def _chunks(self, start: int, stop: int) -> Iterator[memoryview]:
         buffer = np.empty(min(PIECE, stop - start), np.uint8).data
@@ -71,6 +120,6 @@ class FileMemory(Memory):
 
     def _fill(self, start: int, target: memoryview) -> None:
         position = self._source.position  # a pickle in the same file may be running
-        self._source.read_at(self._offset + start, target)
+        self._source.read_at(self._offset() + start, target)
         if self.ordered:
             self._source.seek(position)

@@ -1,16 +1,19 @@
 """The arrays of a load that imports nothing. They stay in the file until they are asked for."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from gpupickle.arrays.allocate import allocate_each
+from gpupickle.arrays.computed import Box, Computed, shape_of, tiles
 from gpupickle.arrays.library import Library
-from gpupickle.arrays.memory import Deferred, Memory, address_of
+from gpupickle.arrays.memory import Memory, address_of
 from gpupickle.arrays.payloads import Packing
 from gpupickle.arrays.record import Record
-from gpupickle.format.strides import Array, Layout, numpy_dtype
+from gpupickle.errors import warn
+from gpupickle.format.framing import PIECE
+from gpupickle.format.strides import Array, Layout, dtype_name, is_numpy_dtype, numpy_dtype
 
 
 class LazyArray:
@@ -30,6 +33,32 @@ class LazyArray:
     def of_bytes(cls, memory: Memory, start: int, nbytes: int) -> "LazyArray":
         return cls(Record(Layout("uint8", (nbytes,), (1,)), "numpy", "cpu", memory, start, None))
 
+    @classmethod
+    def computed(
+        cls,
+        shape: tuple[int, ...],
+        dtype: np.dtype[Any],
+        values_in: Callable[[Box], Any],
+        sources: Sequence["LazyArray"] = (),
+    ) -> "LazyArray":
+        """An array of which `values_in` gives any box. It has its first source's library."""
+        records = [source.record for source in sources]
+        library, device = records[0][1:3] if records else ("numpy", "cpu")
+        layout = Layout.dense(dtype_name(dtype), shape)
+        if sources and sources[0].is_raw and sources[0].dtype == dtype:
+            layout = layout._replace(dtype=records[0].layout.dtype)
+        memory = Computed(shape, dtype, values_in, records)
+        return cls(Record(layout, library, device, memory, 0, None), dtype)
+
+    @property
+    def is_raw(self) -> bool:
+        """Whether only torch has its dtype, so that NumPy sees its bits as unsigned integers."""
+        return is_raw(self.record.layout.dtype)
+
+    @property
+    def is_numeric(self) -> bool:
+        return self.dtype.kind in "biufc" or self.dtype.type.__module__ == "ml_dtypes"
+
     @property
     def shape(self) -> tuple[int, ...]:
         return self.record.layout.shape
@@ -43,17 +72,32 @@ class LazyArray:
         record = self.record
         return LazyArray(record._replace(layout=layout, start=record.start + offset), dtype)
 
-    def mapped(self, function: Callable[[Array], Array], dtype: str = "") -> "LazyArray":
-        """An array of the same shape whose values are `function` of these."""
-        layout = Layout.dense(dtype or self.record.layout.dtype, self.shape)
-        memory = Deferred(lambda: function(np.asarray(self)))
-        return LazyArray(self.record._replace(layout=layout, memory=memory, start=0))
+    def part(self, box: Box) -> "LazyArray":
+        layout = self.record.layout
+        offset = sum(axis.start * stride for axis, stride in zip(box, layout.strides, strict=True))
+        return self.viewed(layout._replace(shape=shape_of(box)), offset, self.dtype)
+
+    def mapped(self, function: Callable[[Array], Array]) -> "LazyArray":
+        """An array of the same shape and dtype, with `function` applied to each element."""
+        return LazyArray.computed(
+            self.shape, self.dtype, lambda box: function(np.asarray(self.part(box))), [self]
+        )
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.asarray(read_together([self])[0], dtype)
 
     def __setstate__(self, state: Any) -> None:
         """Ignore a state, which a file gives to what it takes for a tensor."""
+
+
+class LazyStorage(LazyArray):
+    """A torch storage, which is saved again as one. `kind` is torch's name for its elements."""
+
+    __slots__ = ("kind",)
+
+    def __init__(self, record: Record, kind: str) -> None:
+        super().__init__(record)
+        self.kind = kind
 
 
 class LazyLibrary(Library):
@@ -72,6 +116,57 @@ class LazyLibrary(Library):
 
 def record_of_host(array: Array | LazyArray) -> Record:
     return array.record if isinstance(array, LazyArray) else Record.of(array, "numpy", "cpu", array)
+
+
+def as_lazy(array: Array | LazyArray) -> LazyArray:
+    return array if isinstance(array, LazyArray) else LazyArray(record_of_host(array), array.dtype)
+
+
+def is_raw(dtype: str) -> bool:
+    """Whether only torch has the dtype of this name, as it has float4_e2m1fn_x2 and bits8."""
+    return not is_numpy_dtype(dtype) and numpy_dtype(dtype).name != dtype
+
+
+def warn_of_raw(names: list[str]) -> None:
+    if names:
+        warn(
+            f"NumPy has no dtype for {listing(names)}, so you get the raw bits as unsigned "
+            'integers; weights(..., library="torch") keeps the dtype'
+        )
+
+
+def listing(names: Sequence[str], most: int = 8) -> str:
+    """The first few names, for a message."""
+    more = f" and {len(names) - most:,} more" if names[most:] else ""
+    return ", ".join(map(repr, names[:most])) + more
+
+
+def slabs(array: Array | LazyArray) -> Iterator[tuple[Box, Array]]:
+    """Read an array a few megabytes at a time, in C order. Each part is C-contiguous."""
+    boxes = tiles(array.shape, max(PIECE // (array.dtype.itemsize or 1), 1))
+    if not isinstance(array, LazyArray) or not _is_dense(array.record.layout):
+        whole = np.asarray(array)
+        yield from ((box, np.asarray(whole[(*box, ...)], order="C")) for box in boxes)
+        return
+    start = array.record.start
+    for box in boxes:
+        slab = np.empty(shape_of(box), array.dtype)
+        if slab.nbytes:
+            array.record.memory.read(start, address_of(slab), slab.nbytes)
+        start += slab.nbytes
+        yield box, slab
+
+
+def chunks(array: Array | LazyArray) -> Iterator[memoryview]:
+    """The bytes of an array in C order, a few megabytes at a time."""
+    return (slab.reshape(-1).view(np.uint8).data for _, slab in slabs(array) if slab.nbytes)
+
+
+def _is_dense(layout: Layout) -> bool:
+    dense = Layout.dense(layout.dtype, layout.shape).strides
+    return all(
+        n == 1 or a == b for n, a, b in zip(layout.shape, layout.strides, dense, strict=True)
+    )
 
 
 def read_together(arrays: Sequence[LazyArray]) -> list[Array]:

@@ -9,14 +9,17 @@ import numpy as np
 from numpy.lib import format as npy
 
 from gpupickle.arrays.allocate import allocate
-from gpupickle.arrays.lazy import LazyArray
-from gpupickle.errors import DamagedFileError, LoadError, as_damage
+from gpupickle.arrays.lazy import LazyArray, is_raw, warn_of_raw
+from gpupickle.errors import DamagedFileError, LoadError, as_damage, warn
 from gpupickle.files.source import Source
 from gpupickle.format.strides import Array, Layout, dtype_name, extent, view
 from gpupickle.loading.lazy import LeftInFile
 from gpupickle.unpickling.safe_loop import loop_for
 from gpupickle.unpickling.session import Session
 
+NPY_MAGIC = b"\x93NUMPY"
+METADATA = "__metadata__"  # the entry of a safetensors header that is no array
+FLOAT4 = "float4_e2m1fn_x2"  # two values a byte. safetensors counts the values, and torch the bytes
 SAFETENSORS_DTYPES = {
     "BOOL": "bool",
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
@@ -29,8 +32,13 @@ SAFETENSORS_DTYPES = {
     "F8_E4M3FNUZ": "float8_e4m3fnuz",
     "F8_E5M2": "float8_e5m2",
     "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F4": FLOAT4,
 }
 _LONGEST_HEADER = 100_000_000  # the safetensors library's own limit
+
+
+class Metadata(dict[str, str]):
+    """What the headers of one load's safetensors files say about them."""
 
 
 def read_bytes(source: Source, session: Session, nbytes: Any) -> Array | LazyArray:
@@ -87,23 +95,41 @@ def read_safetensors(source: Source, session: Session) -> dict[str, Any]:
     header = source.read(int.from_bytes(source.read(8), "little"))
     with as_damage("its safetensors header is damaged"):
         fields = json.loads(header)
-        fields.pop("__metadata__", None)
+        notes = dict(fields.pop(METADATA, None) or {})
+        session.local(Metadata).update(
+            {k: v for k, v in notes.items() if type(k) is type(v) is str}
+        )
         spans = {name: tuple(field["data_offsets"]) for name, field in fields.items()}
         layouts = {name: _layout(name, **field) for name, field in fields.items()}
         names = sorted(spans, key=spans.__getitem__)
+    mapped = _map(source) if session.options.mmap else None
     found, position = {}, 0
     for name in names:
         nbytes = layouts[name].nbytes
         if spans[name] != (position, position + nbytes):
             raise DamagedFileError(f"the offsets of {name!r} do not fit its shape or neighbours")
-        data = read_bytes(source, session, nbytes)
+        if mapped is None:
+            data = read_bytes(source, session, nbytes)
+        else:
+            source.need(nbytes)
+            data = mapped[source.position : source.position + nbytes]
+            source.seek(source.position + nbytes)
         found[name] = (
             data.viewed(layouts[name])
             if isinstance(data, LazyArray)
             else view(data, layouts[name], 0)
         )
         position += nbytes
+    if not session.is_inert:
+        warn_of_raw([name for name in fields if is_raw(layouts[name].dtype)])
     return {name: found[name] for name in fields}
+
+
+def _map(source: Source) -> Array | None:
+    if (mapped := source.map()) is None:
+        warn(f"{source.name} was read into memory: mmap needs a local, uncompressed file")
+        return None
+    return np.frombuffer(mapped, np.uint8)
 
 
 def _layout(name: str, dtype: str, shape: list[int], **_: Any) -> Layout:
@@ -111,6 +137,8 @@ def _layout(name: str, dtype: str, shape: list[int], **_: Any) -> Layout:
         raise LoadError(f"{name!r} has the dtype {dtype!r}, which NumPy cannot hold")
     if len(shape) > 64 or any(type(n) is not int for n in shape):
         raise ValueError(f"{name!r} has a shape that no array has")
+    if SAFETENSORS_DTYPES[dtype] == FLOAT4:
+        shape = [*shape[:-1], shape[-1] // 2]
     layout = Layout.dense(SAFETENSORS_DTYPES[dtype], tuple(shape))
     extent(layout)
     return layout

@@ -1,16 +1,20 @@
 """Keep track of the bytes that an inert load leaves in its file, and of their checksums."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from gpupickle.arrays.file_memory import Check, FileMemory
-from gpupickle.arrays.lazy import LazyArray, record_of_host
+import numpy as np
+
+from gpupickle.arrays.computed import Computed
+from gpupickle.arrays.file_memory import Check, FileMemory, Unfinished
+from gpupickle.arrays.lazy import LazyArray, is_raw, listing, record_of_host
 from gpupickle.arrays.memory import Memory
 from gpupickle.arrays.record import Record
 from gpupickle.errors import DamagedFileError
 from gpupickle.files.source import Source, Spool
-from gpupickle.format.strides import extent
+from gpupickle.format.strides import Array, Layout, dtype_name, extent
+from gpupickle.unpickling.placer import ArrayPlacer
 
 
 class LeftInFile:
@@ -18,15 +22,23 @@ class LeftInFile:
 
     def __init__(self) -> None:
         self.memories: list[FileMemory] = []
+        self.unfinished = Unfinished()
+        self.decoded: list[LazyArray] = []  # those that a library checks, and only as it reads them
         self._of_source: dict[Source, FileMemory] = {}
 
     @functools.cached_property
     def spool(self) -> Spool:
         return Spool()
 
-    def add(self, source: Source, checks: Sequence[Check] = (), offset: int = 0) -> FileMemory:
-        """Make a memory over a source, whose checks are then among those of the whole file."""
-        self.memories.append(FileMemory(source, checks, offset))
+    def add(
+        self, source: Source, checks: Sequence[Check] = (), offset: int | Callable[[], int] = 0
+    ) -> FileMemory:
+        """Make a memory over a source, whose checks are then among those of the whole file.
+
+        An `offset` that takes a read to find can be a function, which is called when it is needed.
+        """
+        find = functools.cache(offset) if callable(offset) else lambda: offset
+        self.memories.append(FileMemory(source, checks, find, self.unfinished))
         return self.memories[-1]
 
     def cover(self, source: Source, checks: Sequence[Check]) -> None:
@@ -49,19 +61,29 @@ class LeftInFile:
         return LazyArray.of_bytes(self._of_source[source], start, nbytes)
 
 
+def placed(array: Array | LazyArray, values: Array, placer: ArrayPlacer, library: str) -> Any:
+    """Give the `values` of a file's array to a library, on the device that `placer` chooses."""
+    record = record_of_host(array)
+    values = np.asarray(values, values.dtype.newbyteorder("="), "C")
+    block = placer.block(values.reshape(-1).view(np.uint8), library, record.device)
+    dtype = record.layout.dtype if is_raw(record.layout.dtype) else dtype_name(values.dtype)
+    return block.view(Layout.dense(dtype, values.shape))
+
+
 def damage_error(
     arrays: Mapping[str, Any], spans: Sequence[tuple[Memory, int, int]]
 ) -> DamagedFileError:
     """The error that names the arrays which lie in these spans of memory."""
 
     def is_damaged(record: Record) -> bool:
+        if isinstance(record.memory, Computed):
+            return any(map(is_damaged, record.memory.sources))
         low, high, _, _ = extent(record.layout)
         return any(
             record.memory is memory and record.start + low < stop and record.start + high > start
             for memory, start, stop in spans
         )
 
-    names = [repr(name) for name, array in arrays.items() if is_damaged(record_of_host(array))]
-    more = f" and {len(names) - 8} more" if names[8:] else ""
-    what = f"array {', '.join(names[:8])}{more}" if names else "a part of it"
+    names = [name for name, array in arrays.items() if is_damaged(record_of_host(array))]
+    what = f"array {listing(names)}" if names else "a part of it"
     return DamagedFileError(f"it is damaged: {what} fails its checksum")
