@@ -28,13 +28,7 @@ _EXAMPLE_MAGIC = b"\x89gpupickle example\0"
 _BYTES_OVERHEAD = 9  # BINBYTES8 and its length
 
 checksum = xxhash.xxh3_64_intdigest
-
-
-def checksum_of_chunks(chunks: Iterable[bytes]) -> int:
-    state = xxhash.xxh3_64()
-    for chunk in chunks:
-        state.update(chunk)
-    return state.intdigest()
+Checksum = xxhash.xxh3_64  # the same, of bytes that come in parts
 
 
 class Header(NamedTuple):

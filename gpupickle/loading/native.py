@@ -15,7 +15,7 @@ from gpupickle.arrays.record import Record
 from gpupickle.errors import DamagedFileError, GPUPickleError, LoadError
 from gpupickle.files.source import Source
 from gpupickle.format import table
-from gpupickle.format.framing import checksum_of_chunks
+from gpupickle.format.framing import Checksum
 from gpupickle.format.index import Entry, Global, Index, View
 from gpupickle.format.reader import Reader
 from gpupickle.loading.blocks import read_blocks
@@ -57,7 +57,7 @@ def _leave_arrays(reader: Reader, session: Session) -> Any:
     left, first = session.local(LeftInFile), reader.source.position
     holder, start = left.pass_over(reader.source, reader.start + reader.end - first)
     graph = reader.finish(compare_table=True)
-    checks = [Check(*each, checksum_of_chunks) for each in reader.checksums()]
+    checks = [Check(*each, Checksum) for each in reader.checksums()]
     obj = _run_lazily(reader, graph, session, left.add(holder, checks, start - first))
     if reader.example is not None:
         session.findings.examples.append((obj, reader.example))
