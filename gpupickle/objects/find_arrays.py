@@ -1,7 +1,8 @@
 """Find the arrays in an object, live or made of stand-ins, and name them as users know them."""
 
+import dataclasses
 import functools
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any, NamedTuple
 
@@ -14,6 +15,8 @@ from gpupickle.objects.stand_ins import ARGS, EFFECTS, PARTS, STATE, Missing
 from gpupickle.registry import Accessor, Part
 
 BARE_ARRAY = "array"  # the name of an array that is the whole object
+CONSTANTS = "CONSTANTS"  # the name under which the arrays in a stored program's code are listed
+ANY_SHAPE = (-1,)  # the shape of a weight that has none until it is set
 
 _LONGEST_NAME = 1000
 
@@ -39,18 +42,19 @@ class ArrayFinder:
 
     def __init__(self, root: Any) -> None:
         self.not_weights: set[str] = set()  # the names under which nothing is a weight
+        self.texts: list[str] = []  # the names of object arrays that hold only strings
         self._rule_of = RuleFinder()
         self._seen: dict[int, Any] = {}
         self._named: set[int] = set()
         self._postponed: deque[_Place] = deque()
         weights = self._search(deque([_Place("", (), Part("", root))]), not_a_weight=False)
         self.arrays: dict[str, Found] = {}
+        counts: Counter[str] = Counter()
         for found in weights + self._search(self._postponed, not_a_weight=True):
             name = base = found.name or BARE_ARRAY
-            count = 1
             while name in self.arrays:  # as the keys 1 and "1" would have it
-                count += 1
-                name = f"{base}#{count}"
+                counts[base] += 1
+                name = f"{base}#{counts[base] + 1}"
             self.arrays[name] = found
 
     @property
@@ -69,6 +73,10 @@ class ArrayFinder:
             self._seen[id(value)] = value
             if accessor is not None:
                 found.append((order, Found(name, value, accessor, not_a_weight, part.replace)))
+                if not self._rule_of(value).parts:  # as a masked array has
+                    continue
+            elif _holds_objects(value) and {type(item) for item in value.flat} == {str}:
+                self.texts.append(name or BARE_ARRAY)
                 continue
             for number, child in enumerate(self._parts(part)):
                 if child.named:
@@ -87,7 +95,13 @@ class ArrayFinder:
         if cls in ATOMS or issubclass(cls, OPAQUE):
             return ()
         parts = self._rule_of(obj).parts
-        return parts(obj) if parts and id(obj) not in self._named else parts_of(obj, part.replace)
+        if parts and id(obj) not in self._named:
+            return parts(obj)
+        if getattr(getattr(cls, "__getstate__", None), "__name__", "") == "_dataclass_getstate":
+            # A frozen dataclass with slots is pickled without the names of its fields.
+            places = {field.name: str(n) for n, field in enumerate(dataclasses.fields(cls))}
+            return (p._replace(name=places.get(p.name, p.name)) for p in parts_of(obj))
+        return parts_of(obj, part.replace)
 
 
 def named_arrays(obj: Any) -> dict[str, Any]:
@@ -114,7 +128,9 @@ def parts_of(obj: Any, replace: Callable[[Any], None] | None = None) -> Iterator
     elif isinstance(obj, set | frozenset):
         yield from (Part(str(index), value, True) for index, value in enumerate(obj))
     for name, value in attributes_of(obj).items():
-        if isinstance(obj, Missing) and name in PARTS:
+        if isinstance(obj, Missing) and _is_tuple(obj):
+            yield from _tuple_items(value, None)
+        elif isinstance(obj, Missing) and name in PARTS:
             yield from _recipe(name, value)
         else:
             yield Part(str(name), value, False, functools.partial(object.__setattr__, obj, name))
@@ -132,6 +148,11 @@ def _wraps_array(obj: Any) -> bool:
     """Whether this is a stand-in such as ``Parameter(array)``, which is listed under every name."""
     args = vars_of(obj).get(ARGS) if issubclass(type(obj), Missing) else None
     return bool(args) and type(args) is tuple and isinstance(args[0], np.ndarray | LazyArray)
+
+
+def _is_tuple(stub: Missing) -> bool:
+    """Whether a stand-in was made as a named tuple is: by `__new__`, from its items alone."""
+    return stub.__made__[0] == "new" and vars(stub).keys() == {ARGS}
 
 
 def _item(container: Any, key: Any, value: Any, name: str) -> Part:

@@ -92,7 +92,7 @@ def repair_array(array: Array, state: Any) -> Any:
     at = 0 if isinstance(state[1], np.dtype) else 1  # the oldest have no version
     shape, dtype, _, data = state[at : at + 4]
     count = len(data) if dtype.hasobject else len(data := raw_bytes(session, data))
-    if dtype.kind != "T" and count != math.prod(shape) * (dtype.hasobject or dtype.itemsize):
+    if count != math.prod(shape) * (dtype.hasobject or dtype.itemsize):
         raise ValueError(f"an array of shape {shape} and dtype {dtype} has {count} items of data")
     return (*state[: at + 3], data, *state[at + 4 :])
 
@@ -109,23 +109,35 @@ def screen_dtype(dtype: np.dtype[Any], state: Any) -> Any:
     """Make a new dtype of a state. Set as it is, a state could pass bytes off as pointers."""
     _, order, subarray, names, fields, size, _, flags, *extra = state
     made: Any = np.dtype(dtype.str[1:])
+    metadata = extra[0] if extra else None
     if names is not None:
         formats, offsets = [fields[name][0] for name in names], [fields[name][1] for name in names]
         layout = {"names": names, "formats": formats, "offsets": offsets, "itemsize": size}
         layout["titles"] = [(*fields[name], None)[2] for name in names]
         made = np.dtype(layout, align=bool(flags & _ALIGNED))  # type: ignore[call-overload]
+        made = np.dtype((np.record, made)) if dtype.type is np.record else made
     elif subarray is not None:
         made = np.dtype(tuple(subarray))
     elif dtype.kind in "Mm":
-        unit, count, *_ = extra[0][1]
+        metadata, (unit, count, *_) = extra[0]
         unit = unit.decode() if isinstance(unit, bytes) else unit
         made = np.dtype(f"{dtype.kind}8" + ("" if unit == "generic" else f"[{count}{unit}]"))
     elif dtype.kind in "SUV" and dtype.type.__module__ == "numpy":
         made = np.dtype((dtype.type, size // 4 if dtype.kind == "U" else size))
     elif dtype.type.__module__ != "numpy":
-        return ReplaceWith(np.dtype(dtype.type))
+        made, order = np.dtype(dtype.type), "="
     swapped = order == ("<" if sys.byteorder == "big" else ">") and not made.fields
-    return ReplaceWith(made.newbyteorder() if swapped else made)
+    made = made.newbyteorder() if swapped else made
+    return ReplaceWith(np.dtype(made, metadata=metadata) if metadata else made)
+
+
+@NAME_RULES.add("use", "numpy._core._internal._convert_to_stringdtype_kwargs")
+def string_dtype(coerce: Any, *missing_value: Any) -> Any:
+    options = dict(zip(("coerce", "na_object"), (bool(coerce), *missing_value), strict=False))
+    return np.dtypes.StringDType(**options)
+
+
+NAME_RULES.add("use", "numpy.record")(np.record)
 
 
 @NAME_RULES.add("guard", "numpy.ndarray")
