@@ -1,13 +1,17 @@
 """Zip and tar files: tell from the members which tool wrote one."""
 
 import base64
+import codecs
+import contextlib
 import json
 import pickle
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from gpupickle.errors import LoadError, as_damage
 from gpupickle.files.source import Source
+from gpupickle.loading.array_files import NPY_MAGIC, read_npy
 from gpupickle.loading.members import Members, Tar, Zip
 from gpupickle.registry import BACKENDS
 from gpupickle.unpickling.session import Session
@@ -15,6 +19,9 @@ from gpupickle.unpickling.session import Session
 ReadKnown = Callable[[Source], Any]  # reads a file of a known kind, or returns NotImplemented
 
 _SERIALIZED = ":serialized:"  # where stable-baselines3 puts a pickle in its JSON
+_CONTROL = re.compile(rb"[\0-\x08\x0e-\x1a]")
+# Protocol 0 is text too. Such a pickle soon fills its memo, or else is one plain value.
+_TEXT_PICKLE = re.compile(rb"p[01]\r?\n|\n\.\s*\Z|\A(N|\(t)\.\Z")
 
 
 def torch_folder(names: Sequence[str]) -> str | None:
@@ -22,6 +29,14 @@ def torch_folder(names: Sequence[str]) -> str | None:
     folder = names[0].partition("/")[0] + "/" if names else ""
     markers = {f"{folder}version", f"{folder}.data/version"}
     return folder if f"{folder}data.pkl" in names and markers & {*names} else None
+
+
+def export_folder(names: Sequence[str]) -> str | None:
+    """The folder in which an archive of `torch.export` has its members. Before 2.8 it was ""."""
+    folder = names[0].partition("/")[0] + "/" if names else ""
+    if "serialized_exported_program.json" in names:
+        return ""
+    return folder if f"{folder}archive_format" in names else None
 
 
 def _has(*members: str) -> Callable[[Sequence[str]], bool]:
@@ -47,6 +62,8 @@ def read_archive(kind: str, source: Source, session: Session, read_known: ReadKn
     source = source.spooled()
     archive = Zip(source, session) if kind == "zip" else Tar(source)
     tool = next((tool for tool in _TOOLS[kind] if tool[1](archive.names)), None)
+    if kind == "zip" and session.is_inert and export_folder(archive.names) is not None:
+        tool = "torch export", export_folder, "torch"
     if tool:
         name, _, package = tool
         session.found("containers", name, instead_of=kind)
@@ -54,7 +71,7 @@ def read_archive(kind: str, source: Source, session: Session, read_known: ReadKn
     elif kind == "zip" and _has("config.json", "model.weights.h5")(archive.names):
         raise LoadError("it is a Keras 3 archive: open it with keras.saving.load_model")
     else:
-        result = {name: _read_member(archive, name, read_known) for name in archive.names}
+        result = {name: _read_member(archive, name, session, read_known) for name in archive.names}
         if kind == "zip" and result and all(name.endswith(".npy") for name in result):
             session.found("containers", "npz", instead_of=kind)
             result = {name.removesuffix(".npy"): value for name, value in result.items()}
@@ -62,7 +79,7 @@ def read_archive(kind: str, source: Source, session: Session, read_known: ReadKn
     return result
 
 
-def _read_member(archive: Members, name: str, read_known: ReadKnown) -> Any:
+def _read_member(archive: Members, name: str, session: Session, read_known: ReadKnown) -> Any:
     """Read a member. One that is no checkpoint comes as text or bytes."""
 
     def unpack(fields: dict[str, Any]) -> Any:
@@ -74,11 +91,15 @@ def _read_member(archive: Members, name: str, read_known: ReadKnown) -> Any:
     source = archive.open(name)
     try:
         with as_damage("it is damaged", (ValueError, TypeError, RecursionError)):
-            if (found := read_known(source)) is not NotImplemented:
+            head = source.head()
+            if head.startswith(NPY_MAGIC):  # spared the look at its end that any other file gets
+                return read_npy(source, session)
+            if not _is_note(head) and (found := read_known(source)) is not NotImplemented:
                 return found
             data = source.read(source.size or 0)
             if _SERIALIZED.encode() in data:
-                return json.loads(data, object_hook=unpack)
+                with contextlib.suppress(json.JSONDecodeError, UnicodeDecodeError):
+                    return json.loads(data, object_hook=unpack)
     except LoadError as error:
         error.args = (f"in its member {name!r}, {error}",)
         raise
@@ -86,3 +107,12 @@ def _read_member(archive: Members, name: str, read_known: ReadKnown) -> Any:
         return data.decode()
     except UnicodeDecodeError:
         return data
+
+
+def _is_note(head: bytes) -> bool:
+    """Whether a member is text for people, which may begin as a pickle or a zlib stream does."""
+    try:
+        codecs.getincrementaldecoder("utf-8")().decode(head)
+    except UnicodeDecodeError:
+        return False
+    return not (_CONTROL.search(head) or _TEXT_PICKLE.search(head))

@@ -1,22 +1,27 @@
 """What a file holds, found by a load that imports and calls nothing."""
 
+import collections
 import contextlib
 from collections.abc import Iterator
 from typing import Any
 
 from gpupickle.arrays.file_memory import ChecksumError
-from gpupickle.arrays.lazy import LazyArray, read_together
+from gpupickle.arrays.lazy import LazyArray, read_together, slabs
 from gpupickle.errors import as_damage, warn
 from gpupickle.files.progress import progress_bar
 from gpupickle.files.source import Source
 from gpupickle.format.strides import Array
 from gpupickle.loading import detect
+from gpupickle.loading.array_files import Metadata
 from gpupickle.loading.hdf5 import Named
 from gpupickle.loading.lazy import LeftInFile, damage_error
 from gpupickle.loading.pickles import may_be_pickle
-from gpupickle.objects.find_arrays import named_arrays
+from gpupickle.objects.find_arrays import ArrayFinder
+from gpupickle.objects.keys import part_at
 from gpupickle.unpickling.options import Imports, LoadOptions
 from gpupickle.unpickling.session import Session
+
+_MISSHAPEN = "a model in the file is not put together as one is"
 
 
 class Contents:
@@ -27,6 +32,8 @@ class Contents:
         self.source = source
         self.session = session = Session(LoadOptions.of(imports=Imports.NONE, **options))
         self.objects: list[Any] = []
+        self.metadata = session.local(Metadata)  # of a safetensors file
+        self._is_whole = True
         self._left = session.local(LeftInFile)
         session.limit_opcodes(source)
         with session:
@@ -37,13 +44,27 @@ class Contents:
                 obj, source = detect.read(source, session)
                 self.objects.append(obj)
 
+    def select(self, key: str | None) -> None:
+        """Keep only the part at `key`. Damage elsewhere in the file then goes unseen."""
+        if key is not None:
+            with as_damage(_MISSHAPEN):
+                self.objects, self._is_whole = [part_at(self._root(), key)], False
+
     def arrays(self) -> dict[str, Any]:
         """The arrays by name: each a `LazyArray`, or a NumPy array that a pickle had inline."""
-        value = self.objects if len(self.objects) > 1 else self.objects[0]
-        if isinstance(value, Named):
-            return value.arrays
-        with as_damage("a model in the file is not put together as one is"):
-            return named_arrays(value)
+        return self.arrays_and_texts()[0]
+
+    def arrays_and_texts(self) -> tuple[dict[str, Any], list[str]]:
+        """The arrays, and the names of the object arrays of strings, which are not among them."""
+        if len(self.objects) == 1 and isinstance(self.objects[0], Named):
+            return self.objects[0].arrays, []
+        with as_damage(_MISSHAPEN):
+            finder = ArrayFinder(self._root())
+        return {name: found.array for name, found in finder.arrays.items()}, finder.texts
+
+    def _root(self) -> Any:
+        objects = [obj.arrays if isinstance(obj, Named) else obj for obj in self.objects]
+        return objects if len(objects) > 1 else objects[0]
 
     def read_arrays(self) -> dict[str, Array]:
         """Read every array, and check the whole file."""
@@ -54,16 +75,36 @@ class Contents:
         return arrays
 
     @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        """Test the checksums of what the block reads, by its end. That reads each byte once."""
+        unfinished = self._left.unfinished
+        unfinished.is_allowed = True
+        try:
+            yield
+            unfinished.finish()
+        finally:
+            unfinished.is_allowed = False
+            unfinished.clear()
+
+    @contextlib.contextmanager
     def checking(self) -> Iterator[None]:
         """Name any array that the block finds damaged, and after it check what it left unread."""
         try:
-            yield
+            with self.reading():
+                yield
         except ChecksumError:
-            self.check()
+            self._test_checksums()
             raise
-        self.check()
+        if self._is_whole:
+            self._test_checksums()
 
     def check(self) -> None:
+        """Look for damage in the whole file."""
+        self._test_checksums()
+        for array in self._left.decoded:
+            collections.deque(slabs(array), maxlen=0)
+
+    def _test_checksums(self) -> None:
         """Test every checksum that has not passed yet, and name the arrays that fail."""
         memories = self._left.memories
         total = sum(check.stop - check.start for memory in memories for check in memory.checks)

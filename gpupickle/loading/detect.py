@@ -9,6 +9,8 @@ from gpupickle.files.signatures import HDF5_MAGIC
 from gpupickle.files.source import Source
 from gpupickle.format.reader import is_ours
 from gpupickle.loading import archives, array_files, hdf5, pickles, zfile
+from gpupickle.loading.folder import Folder
+from gpupickle.loading.folder_kinds import read_folder
 from gpupickle.loading.native import load_native
 from gpupickle.registry import BACKENDS
 from gpupickle.unpickling.session import Session
@@ -18,6 +20,10 @@ class FileKind(NamedTuple):
     name: str
     matches: Callable[[bytes], bool]  # by the first bytes
     read: Callable[[Source, Session], Any]
+
+
+class SeenBlobs(dict[bytes, Any]):
+    """What the blobs within one object were loaded as. The next object shares none of that."""
 
 
 def _begins(*magics: bytes) -> Callable[[bytes], bool]:
@@ -61,14 +67,10 @@ _KINDS = (
     *(FileKind(name, _begins(*c.magics), _decompress) for name, c in compression.CODECS.items()),
     FileKind("joblib 0.9", _begins(b"ZF0x"), zfile.open_zfile),
     FileKind("zip", _begins(b"PK\x03\x04", b"PK\x05\x06"), _archive("zip")),
-    FileKind("npy", _begins(b"\x93NUMPY"), array_files.read_npy),
+    FileKind("npy", _begins(array_files.NPY_MAGIC), array_files.read_npy),
     FileKind("HDF5", _begins(HDF5_MAGIC), hdf5.read_hdf5),
     FileKind("Keras pickle", hdf5.is_keras_pickle, hdf5.read_keras),
-    FileKind(
-        "torch legacy",
-        is_torch_legacy,
-        _read_torch_legacy,
-    ),
+    FileKind("torch legacy", is_torch_legacy, _read_torch_legacy),
     FileKind("pickle", pickles.is_pickle, pickles.read_pickle),
 )
 _OURS = FileKind("gpupickle", _begins(), load_native)
@@ -90,6 +92,10 @@ def is_known(source: Source) -> bool:
 
 def read(source: Source, session: Session) -> tuple[Any, Source]:
     """Read the next object. Also returns the source in which any further one would be."""
+    if isinstance(source, Folder):
+        return read_folder(source, session, lambda file: read(file, session)[0]), source
+    if not session.is_nested:
+        session.local(SeenBlobs).clear()
     head = source.head()
     if not head:
         raise EmptyFileError("it is empty" if not source.position else "it has no more objects")

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gpupickle.backends.torch import rebuilding
+from gpupickle.backends.torch import distributed, programs, rebuilding
 from gpupickle.backends.torch.script import load_script
 from gpupickle.errors import DamagedFileError
 from gpupickle.files.source import Source
@@ -36,23 +36,32 @@ def _text(value: Any) -> str:
 
 
 def read_zip(archive: Zip, session: Session) -> Any:
-    folder = torch_folder(archive.names) or ""
-    if f"{folder}constants.pkl" in archive.names:
-        return load_script(archive, session)
+    folder = torch_folder(archive.names)
+    if f"{folder}constants.pkl" not in archive.names:
+        return _read_member(archive, session, "data")
+    if session.is_inert:
+        module, constants = (_read_member(archive, session, n) for n in ("data", "constants"))
+        return programs.script_weights(module, constants)
+    return load_script(archive, session)
+
+
+def _read_member(archive: Zip, session: Session, name: str) -> Any:
+    """Run one of a zip's pickles. Its storages are in the folder of the same name."""
+    folder = torch_folder(archive.names)
     order = f"{folder}byteorder"
     swapped = order in archive.names and archive.open(order).head() == b"big"
     made: dict[Any, Any] = {}
 
     def storage(kind: Any, key: Any, location: Any, count: int) -> Any:
-        if key not in made:
+        if key not in made or not count:  # empty ones share a key, whatever their dtypes
             dtype = rebuilding.dtype_of(kind)
-            data = archive.read(f"{folder}data/{_text(key)}", count * dtype.itemsize)
+            data = archive.read(f"{folder}{name}/{_text(key)}", count * dtype.itemsize)
             if swapped:
                 data = np.asarray(data).view(f"u{dtype.word}").byteswap().view(np.uint8)
             made[key] = rebuilding.place(data, dtype, _text(location))
         return made[key]
 
-    return _unpickle(archive.open(f"{folder}data.pkl"), session, storage)
+    return _unpickle(archive.open(f"{folder}{name}.pkl"), session, storage)
 
 
 class _Recorder:
@@ -142,5 +151,11 @@ def _count(source: Source) -> int:
 
 
 BACKENDS.add("readers", "torch")(
-    {"torch zip": read_zip, "torch legacy": read_legacy, "torch tar": read_tar}
+    {
+        "torch zip": read_zip,
+        "torch legacy": read_legacy,
+        "torch tar": read_tar,
+        "torch export": programs.read_export,
+        "torch distributed": distributed.read_checkpoint,
+    }
 )

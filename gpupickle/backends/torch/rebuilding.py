@@ -9,15 +9,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpupickle.arrays.devices import is_host
-from gpupickle.arrays.lazy import LazyArray
+from gpupickle.arrays.lazy import LazyArray, LazyStorage
 from gpupickle.backends.python import set_attribute
 from gpupickle.backends.torch.locations import as_saved
 from gpupickle.backends.torch.storage import TORCH, import_torch
-from gpupickle.errors import LoadError
+from gpupickle.errors import LoadError, SaveError
 from gpupickle.files.source import Source
 from gpupickle.format.strides import Array, Layout, itemsize
-from gpupickle.imports import imported
+from gpupickle.imports import dotted_name, imported
 from gpupickle.loading import detect
+from gpupickle.objects.recipes import Name
 from gpupickle.objects.stand_ins import EFFECTS, Missing, is_stand_in, stand_in
 from gpupickle.registry import BACKENDS, NAME_RULES, TYPE_RULES, Placeholder, ReplaceWith
 from gpupickle.unpickling.allowed import STORAGE_TYPES, TENSOR_TYPES
@@ -64,7 +65,6 @@ class _Storages:
 
     def __init__(self) -> None:
         self.by_id: dict[int, _Storage] = {}
-        self.by_payload: dict[bytes, Any] = {}
 
 
 def dtype_of(kind: Any) -> StorageType:
@@ -101,6 +101,7 @@ def slice_of(storage: Any, offset: int, count: int) -> Any:
 def _storage(block: Block, kind: StorageType, start: int, nbytes: int) -> Any:
     if block.library.package != "torch":
         value = block.view(Layout.dense(kind.dtype, (nbytes // kind.itemsize,)), start)
+        value = LazyStorage(value.record, kind.name) if isinstance(value, LazyArray) else value
     else:
         torch = import_torch()
         untyped = block.handle if nbytes == block.nbytes else block.handle[start : start + nbytes]
@@ -109,6 +110,13 @@ def _storage(block: Block, kind: StorageType, start: int, nbytes: int) -> Any:
     made = current_session().local(_Storages).by_id
     made[id(value)] = _Storage(block, kind, start, nbytes, value)
     return value
+
+
+@TYPE_RULES.add("reduce", dotted_name(LazyStorage))
+def reduce_lazy_storage(storage: LazyStorage) -> Any:
+    if storage.kind.startswith("q"):
+        raise SaveError(f"only torch can write a storage of {storage.kind} here; convert it to .pt")
+    return Name("torch", "Tensor.storage"), (storage.record,)
 
 
 def _known(storage: Any) -> _Storage:
@@ -130,7 +138,7 @@ def _known(storage: Any) -> _Storage:
 def load_from_bytes(payload: Any) -> Any:
     """Load a plain-pickled storage. Pickle repeats it for each view, so equal bytes are one."""
     session = current_session()
-    payload, loaded = raw_bytes(session, payload), session.local(_Storages).by_payload
+    payload, loaded = raw_bytes(session, payload), session.local(detect.SeenBlobs)
     if payload not in loaded:
         loaded[payload], _ = detect.read(Source.of(as_saved(payload)), session)
     return loaded[payload]

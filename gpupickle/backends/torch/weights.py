@@ -6,16 +6,21 @@ from typing import Any
 
 import numpy as np
 
-from gpupickle.arrays.lazy import LazyArray
+from gpupickle.arrays.computed import Box, tiles
+from gpupickle.arrays.lazy import LazyArray, as_lazy, is_raw
 from gpupickle.backends.torch.storage import import_torch, record_of
+from gpupickle.errors import as_damage
+from gpupickle.format.framing import PIECE
 from gpupickle.format.strides import Array, dtype_name
 from gpupickle.imports import dotted_name
 from gpupickle.objects.attributes import attributes_of
-from gpupickle.objects.find_arrays import parts_of
+from gpupickle.objects.find_arrays import ANY_SHAPE, parts_of
 from gpupickle.objects.stand_ins import ARGS, Missing, is_stand_in
 from gpupickle.registry import TYPE_RULES, Accessor, Part
 
 _PERSISTENT = "torch_utils.persistence._reconstruct_persistent_obj"
+_COMPILED = "torch._dynamo.eval_frame.OptimizedModule"
+_TRACED = [f"torch.fx.graph_module.reduce_{kind}graph_module" for kind in ("", "deploy_")]
 _MOST_MODULES = 500_000
 
 
@@ -27,16 +32,44 @@ class _Computed:
         self.shape = tensor.shape
 
 
-@TYPE_RULES.add("parts", "torch.nn.modules.module.Module")
+class _OnMeta:
+    """A module's tensor on the meta device. It has no memory, so setting it makes a new one."""
+
+    is_meta = True
+
+    def __init__(self, tensor: Any) -> None:
+        self.tensor = tensor
+        self.dtype = tensor.dtype
+        self.shape = ANY_SHAPE if import_torch().nn.parameter.is_lazy(tensor) else tensor.shape
+        self.places: list[tuple[Any, str]] = []  # each module that has it, and its name there
+
+    def replace(self, tensor: Any) -> None:
+        for module, name in self.places:
+            setattr(module, name, tensor)
+
+
+def _on_meta(root: Any) -> dict[int, _OnMeta]:
+    found: dict[int, _OnMeta] = {}
+    for module in root.modules():
+        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+            if tensor is not None and tensor.is_meta:
+                found.setdefault(id(tensor), _OnMeta(tensor)).places.append((module, name))
+    return found
+
+
+@TYPE_RULES.add("parts", "torch.nn.modules.module.Module", _COMPILED)
 def name_module(module: Any) -> Iterator[Part]:
     if _holds_stand_ins(module):
         yield from name_stored_module(module)
         return
     torch = import_torch()
     own = {id(tensor) for tensor in (*module.parameters(), *module.buffers())}
+    on_meta = _on_meta(module)
 
     def entries(name: str, value: Any) -> Iterator[Part]:
-        if isinstance(value, torch.Tensor):
+        if id(value) in on_meta:
+            yield Part(name, on_meta[id(value)], replace=on_meta[id(value)].replace)
+        elif isinstance(value, torch.Tensor):
             yield Part(name, value if id(value) in own else _Computed(value))
         elif isinstance(value, tuple):  # as quantized layers have
             for index, item in enumerate(value):
@@ -58,12 +91,19 @@ def _holds_stand_ins(root: Any) -> bool:
 
 
 def _state_of(module: Any) -> dict[str, Any]:
-    """A module's attributes. StyleGAN's pickles pass them to a call, beside the source code."""
-    state = attributes_of(module)
-    return dict(state[ARGS][0]["state"]) if dotted_name(module) == _PERSISTENT else state
+    """A module's attributes. Some modules are pickled as a call, which has them as arguments."""
+    state, name = attributes_of(module), dotted_name(module)
+    if ARGS not in state or "_modules" in state:
+        return state
+    first = state[ARGS][0]
+    if name == _COMPILED:
+        return {"_parameters": {}, "_buffers": {}, "_modules": {"_orig_mod": first}}
+    if name == _PERSISTENT:  # StyleGAN's, which has the source code too
+        return dict(first["state"])
+    return dict(first) if name in _TRACED else state
 
 
-@TYPE_RULES.add("parts", _PERSISTENT)
+@TYPE_RULES.add("parts", _PERSISTENT, *_TRACED)
 def name_stored_module(root: Any) -> Iterator[Part]:
     """What `state_dict` would give, from the attributes alone; and the rest, set aside."""
     pending: list[tuple[str, Any, tuple[int, ...]]] = [("", root, ())]
@@ -109,14 +149,19 @@ def _namer(parts: Callable[..., Iterator[Part]]) -> Callable[[Missing], Iterator
 @_namer
 def name_quantized(integers: Any, scale: Any, zero: Any, axis: int = 0) -> Iterator[Part]:
     """Its values, as `weights` gives those of a live one."""
-    shape = [-1 if number == axis else 1 for number in range(len(integers.shape))]
+    stored = as_lazy(integers)
+    shape = [-1 if number == axis else 1 for number in range(len(stored.shape))]
 
-    def values(stored: Array) -> Any:
-        factor, offset = (np.reshape(np.asarray(x, np.float32), shape) for x in (scale, zero))
-        return (stored.astype(np.float32) - offset) * factor
+    def values_in(box: Box) -> Any:
+        with as_damage("the scales of a quantized tensor are damaged"):
+            factor, offset = (
+                np.broadcast_to(np.reshape(np.asarray(x, np.float32), shape), stored.shape)[box]
+                for x in (scale, zero)
+            )
+        return (np.asarray(stored.part(box), np.float32) - offset) * factor
 
-    is_lazy = isinstance(integers, LazyArray)
-    yield Part("", integers.mapped(values, "float32") if is_lazy else values(integers))
+    values = LazyArray.computed(stored.shape, np.dtype(np.float32), values_in, [stored])
+    yield Part("", values if stored is integers else np.asarray(values))
 
 
 @TYPE_RULES.add("parts", "torch._utils._rebuild_sparse_tensor")
@@ -136,6 +181,8 @@ def name_subclass(function: Any, cls: Any, args: Any, state: Any) -> Iterator[Pa
 
 def _get(tensor: Any) -> Array:
     torch = import_torch()
+    if torch.nn.parameter.is_lazy(tensor):
+        raise ValueError("a lazy module has no values until it is first called")
     tensor = tensor.detach()
     if tensor.is_meta:
         raise ValueError("a tensor on the meta device has no values")
@@ -152,14 +199,37 @@ def _get(tensor: Any) -> Array:
 
 def _assign(tensor: Any, values: Array) -> None:
     torch = import_torch()
-    values = np.array(values, values.dtype.newbyteorder("="), order="C")
-    host = torch.empty(values.shape, dtype=getattr(torch, dtype_name(values.dtype)), device="cpu")
-    if values.size:
-        host.view(-1).view(torch.uint8).copy_(torch.from_numpy(values.reshape(-1).view(np.uint8)))
-    if tensor.layout is not torch.strided:
-        host = host.to_sparse(layout=tensor.layout)
     with torch.no_grad():
-        tensor.copy_(host.to(tensor.dtype))
+        if torch.nn.parameter.is_lazy(tensor):
+            tensor.materialize(values.shape)
+        if tensor.layout is not torch.strided:
+            tensor.copy_(_host(values, tensor.dtype).to_sparse(layout=tensor.layout))
+        elif type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            tensor.copy_(_host(values, tensor.dtype))
+        else:  # in parts, so that a cast needs little memory
+            for box in tiles(values.shape, 2 * PIECE // values.itemsize):
+                tensor[box].copy_(_host(values[(*box, ...)], tensor.dtype))
+
+
+def _host(values: Array, dtype: Any) -> Any:
+    """A tensor on the host with these values, which may share their memory."""
+    torch = import_torch()
+    values = np.require(values, values.dtype.newbyteorder("="), "CAW")
+    if not values.size:
+        return torch.empty(values.shape, dtype=dtype, device="cpu")
+    own = dtype if is_raw(str(dtype).removeprefix("torch.")) else None
+    raw = torch.from_numpy(values.reshape(-1).view(np.uint8))
+    return raw.view(own or getattr(torch, dtype_name(values.dtype))).reshape(values.shape).to(dtype)
+
+
+def _fill(entry: _OnMeta, values: Array) -> Any:
+    torch, old = import_torch(), entry.tensor
+    tensor = torch.empty(values.shape, dtype=old.dtype, device="cpu")
+    _assign(tensor, values)
+    if isinstance(old, torch.nn.Parameter):
+        tensor = torch.nn.Parameter(tensor, old.requires_grad)
+    vars(tensor).update(vars(old))
+    return tensor
 
 
 def _refusal(tensor: Any) -> str | None:
@@ -169,6 +239,12 @@ def _refusal(tensor: Any) -> str | None:
 
 
 TYPE_RULES.add("accessor", "torch.Tensor")(Accessor(_get, _assign, refusal=_refusal))
+TYPE_RULES.add("accessor", "torch.nn.parameter.UninitializedTensorMixin")(
+    Accessor(_get, _assign, shape=lambda _: ANY_SHAPE, refusal=_refusal)
+)
+TYPE_RULES.add("accessor", f"{__name__}._OnMeta")(
+    Accessor(get=lambda entry: _get(entry.tensor), remake=_fill)
+)
 TYPE_RULES.add("accessor", f"{__name__}._Computed")(
     Accessor(
         get=lambda entry: _get(entry.tensor),
