@@ -17,6 +17,7 @@ from gpupickle.files.open import File, StorageOptions, is_path, open_source
 from gpupickle.files.source import Source
 from gpupickle.imports import package_of
 from gpupickle.loading import detect
+from gpupickle.loading.folder import open_checkpoint
 from gpupickle.loading.memo import FileMemo, SharedMemo
 from gpupickle.objects.unwrap import unwrap as without_wrappers
 from gpupickle.redirecting.models import redirected_if
@@ -52,6 +53,7 @@ def load(
     Like ``pickle.load``, this runs whatever code the file names, unless `safe` is set.
 
     :param file: a path, an fsspec URL or a binary file. A file object yields one object a call.
+        A path or URL may also name a :ref:`checkpoint's folder <folders>`.
     :param device: where arrays that were on an accelerator go: "auto", "same", a device, or a
         mapping such as ``{"cuda:2": "cuda:0"}``. ``GPUPICKLE_DEVICE`` replaces the default.
     :param mmap: map the file copy-on-write in place of reading it. Its arrays go unchecked.
@@ -85,7 +87,7 @@ def load(
         fix_imports=fix_imports,
         buffers=buffers,
     )
-    with redirected_if(redirect, device) as tie, open_source(file, storage_options) as source:
+    with redirected_if(redirect, device) as tie, open_checkpoint(file, storage_options) as source:
         obj = load_source(source, options, whole=is_path(file))
     return tie(without_wrappers(obj) if unwrap else obj)
 

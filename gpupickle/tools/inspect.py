@@ -8,10 +8,11 @@ from gpupickle.arrays.devices import kind_of
 from gpupickle.arrays.lazy import record_of_host
 from gpupickle.arrays.payloads import overlapping
 from gpupickle.errors import warn
-from gpupickle.files.open import File, StorageOptions, open_source
+from gpupickle.files.open import File, StorageOptions
 from gpupickle.format.example import StoredExample
 from gpupickle.imports import is_present, is_third_party
 from gpupickle.loading.contents import Contents
+from gpupickle.loading.folder import open_checkpoint
 from gpupickle.tools.inspecting.summary import summary
 from gpupickle.tools.inspecting.survey import Survey
 from gpupickle.tools.inspecting.verdict import verdict
@@ -29,7 +30,7 @@ def inspect(
     "containers", "writer", "distributions", "objects", "summary", "arrays", "devices", "names",
     "imports", "missing", "unsafe", "bytecode", "may_need_gpu", "example" and "verdict".
     """
-    with open_source(file, storage_options) as source:
+    with open_checkpoint(file, storage_options) as source:
         contents = Contents(source, limits=limits)
         arrays = contents.arrays()
         rows, devices = _describe(arrays)
@@ -78,7 +79,7 @@ def verify(
 
     :returns: the kinds of checksum. With none, there is a warning: values may be wrong unseen.
     """
-    with open_source(file, storage_options) as source:
+    with open_checkpoint(file, storage_options) as source:
         contents = Contents(source, progress=progress, limits=limits)
         contents.check()
     if not contents.session.findings.checksums:
