@@ -8,18 +8,26 @@ from gpupickle.cli.arguments import add_reading_options, pair, reading_options
 from gpupickle.cli.output import for_each_file, printable
 from gpupickle.files.compression import CODECS
 
-SUMMARY = "write a portable pickle, or the weights alone"
+SUMMARY = "write a portable pickle, a torch file, or the weights alone"
 EXAMPLES = [
     "gpu.pkl portable.pkl",
     "--unwrap checkpoint.pt weights.safetensors",
+    "gpu.ckpt cpu.ckpt",
+    "last.ckpt model.safetensors --key state_dict --dtype bfloat16",
+    "checkpoint-500/ out/model.safetensors --max-shard-size 5GB",
     "old.pkl new.pkl --rename __main__.Net=nets.Net",
     "multi_gpu.h5 single.h5",
 ]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("src", metavar="SRC", help="a path or a URL")
-    parser.add_argument("dst", metavar="DST", help="ends in .pkl, .safetensors, .npz or .h5")
+    parser.add_argument("src", metavar="SRC", help="a file or a folder: a path or a URL")
+    parser.add_argument(
+        "dst", metavar="DST", help="ends in .pkl, .pt, .pth, .ckpt, .safetensors, .npz or .h5"
+    )
+    parser.add_argument("--key", help="take this part only, such as state_dict")
+    parser.add_argument("--dtype", help="cast floating-point arrays, such as to bfloat16")
+    parser.add_argument("--max-shard-size", metavar="SIZE", help="write shards, such as of 5GB")
     parser.add_argument("--unwrap", action="store_true", help="remove torch's multi-GPU wrappers")
     parser.add_argument(
         "--rename",
@@ -46,7 +54,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    names = ("unwrap", "compress", "force", "keras", "architecture")
+    names = (
+        "key",
+        "dtype",
+        "max_shard_size",
+        "unwrap",
+        "compress",
+        "force",
+        "keras",
+        "architecture",
+    )
     options = {name: getattr(arguments, name) for name in names} | reading_options(arguments)
     options |= {"rename": dict(arguments.rename), "progress": sys.stderr.isatty()}
 

@@ -13,7 +13,9 @@ EXAMPLES = ["checkpoints/*.pkl"]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("files", nargs="+", metavar="FILE", help="a path or a URL")
+    parser.add_argument(
+        "files", nargs="+", metavar="FILE", help="a file or a folder: a path or a URL"
+    )
     add_reading_options(parser)
 
 

@@ -1,28 +1,44 @@
 """`convert`: write a file's object, or its arrays, in another format."""
 
+import math
 import os
 from collections.abc import Mapping
 from typing import Any
 
-from gpupickle.errors import ExistsError, OptionError, SaveError
-from gpupickle.files import compression, remote
-from gpupickle.files.open import File, StorageOptions, is_path, open_sink, open_source
+import numpy as np
+
+from gpupickle.arrays.cast import Caster, float_dtype, is_floating
+from gpupickle.arrays.lazy import LazyArray, record_of_host
+from gpupickle.errors import OptionError, SaveError
+from gpupickle.files import compression
+from gpupickle.files.open import File, StorageOptions, is_path
 from gpupickle.files.progress import progress_bar
 from gpupickle.format.framing import with_example
 from gpupickle.loading.contents import Contents
+from gpupickle.loading.folder import Folder, open_checkpoint
 from gpupickle.loading.hdf5 import Named
 from gpupickle.objects.unwrap import unwrap as without_wrappers
 from gpupickle.saving import write_graph
 from gpupickle.saving.pickler import Hooks, pickle_graph
-from gpupickle.tools.writers import EXPORTS, fitted
+from gpupickle.tools import torch_file
+from gpupickle.tools.targets import Target, shard_size, split
+from gpupickle.tools.writers import EXPORTS, TORCH, Job, fitted
 
 _PICKLES = (".pkl", ".pickle")
+_ONLY_ARRAYS = ("safetensors", "npz", "npy", "HDF5", "Keras HDF5", "Keras pickle")
+# Only Windows can make a `WindowsPath`.
+_PURE_PATHS = {f"{m}.WindowsPath": "pathlib.PureWindowsPath" for m in ("pathlib", "pathlib._local")}
+
+Casts = dict[int, tuple[Any, LazyArray]]  # by id: an array, and what is written in its place
 
 
 def convert(
     src: File,
     dst: str | os.PathLike[str],
     *,
+    key: str | None = None,
+    dtype: Any = None,
+    max_shard_size: int | str | None = None,
     unwrap: bool = False,
     rename: Mapping[str, str] | None = None,
     compress: str | None = None,
@@ -33,11 +49,15 @@ def convert(
     storage_options: StorageOptions = None,
     limits: Mapping[str, int] | None = None,
 ) -> None:
-    """Convert any file that `load` reads, without importing or calling anything that it names.
+    """Convert any file or folder that `load` reads, and import or call nothing that it names.
 
-    :param dst: a path or URL. ``.pkl`` gives the same object as a portable file;
-        ``.safetensors``, ``.npz`` and ``.h5`` give its arrays. From a Keras file, ``.h5`` gives
-        the single-device model.
+    :param dst: a path or URL. ``.pkl`` gives the same object as a portable file, and ``.pt``,
+        ``.pth``, ``.ckpt`` or ``.bin`` as a file of `torch.save`. ``.safetensors``, ``.npz`` and
+        ``.h5`` give its arrays. From a Keras file, ``.h5`` gives the single-device model.
+    :param key: the part to take, as for `weights`.
+    :param dtype: what to cast floating-point arrays to, such as "bfloat16".
+    :param max_shard_size: split the arrays into files of this size, such as "5GB", and write an
+        index. It is for safetensors and torch's files.
     :param unwrap: take torch's wrappers and their key prefixes off.
     :param rename: maps dotted names and module prefixes to others.
     :param compress: a codec, as for `dump`. ``.npz`` and ``.h5`` have only "gzip".
@@ -45,9 +65,14 @@ def convert(
     :param keras: the Keras that a converted Keras model is for: 3, or 2 for tf_keras.
     :param architecture: for a Keras weights-only file, its ``to_json()`` or a path to that.
     """
-    extension = _check_target(src, dst, force, compress, storage_options)
-    with open_source(src, storage_options) as source:
-        if extension in (".h5", ".hdf5"):
+    extension = _check_options(dst, compress, max_shard_size)
+    wanted = None if dtype is None else float_dtype(dtype)
+    most = math.inf if max_shard_size is None else shard_size(max_shard_size)
+    target = Target(os.fsdecode(dst), force, storage_options)
+    with open_checkpoint(src, storage_options) as source:
+        target.sources = [source.name]
+        target.check(target.path)
+        if extension in (".h5", ".hdf5") and key is None and wanted is None:
             from gpupickle.keras import archive, files
 
             source = source.spooled()
@@ -57,62 +82,125 @@ def convert(
                     source, dst, **options, storage_options=storage_options, limits=limits
                 )
                 return
+        if isinstance(rename or {}, Mapping):
+            rename = {**_PURE_PATHS, **(rename or {})}
         contents = Contents(source, rename=rename, limits=limits)
-        examples = list(map(contents.session.findings.example_of, contents.objects))
-        if unwrap:
-            contents.objects = without_wrappers(contents.objects)
-        if extension in EXPORTS:
-            _export(contents, dst, extension, bool(compress), progress, storage_options)
-            return
-        if isinstance(contents.objects[0], Named):
+        if isinstance(source, Folder):
+            target.sources = source.paths
+            target.check(target.path)
+        is_keras = isinstance(contents.objects[0], Named)
+        if is_keras and extension in (*_PICKLES, ".h5", ".hdf5"):
             raise OptionError(
-                "a Keras model converts to .h5, and its weights to .safetensors or .npz"
+                "a Keras model converts to .h5, whole and as it is, "
+                "and its weights to .safetensors, .npz or .pt"
             )
-        graphs = [pickle_graph(obj, Hooks(by_value=False)) for obj in contents.objects]
-        for graph, example in zip(graphs, examples, strict=True):
-            graph.opcodes = with_example(example, graph.opcodes)
-            graph.inherited = contents.session.findings.versions
-        with open_sink(dst, None, storage_options) as sink, contents.checking():
-            for graph in graphs:
-                write_graph(graph, sink, compress, progress=progress)
+        contents.select(key)
+        # An example's answers hold only for the whole object, in its own precision.
+        example_of = contents.session.findings.example_of
+        examples = [example_of(obj) if wanted is None else None for obj in contents.objects]
+        if unwrap and not is_keras:
+            contents.objects = without_wrappers(contents.objects)
+        has_object = contents.session.findings.containers[-1] not in _ONLY_ARRAYS
+        if extension in _PICKLES:
+            _write_ours(contents, target, _casts(contents, wanted), examples, compress, progress)
+        elif EXPORTS[extension] is TORCH and has_object and max_shard_size is None:
+            _write_torch(contents, target, _casts(contents, wanted), progress)
+        else:
+            _export(contents, target, extension, wanted, most, bool(compress), progress)
 
 
-def _export(
-    contents: Contents,
-    dst: Any,
-    extension: str,
-    compress: bool,
-    shown: bool,
-    options: StorageOptions,
-) -> None:
-    arrays = fitted(contents.read_arrays(), extension)
-    if not arrays:
-        raise SaveError(f"there are no arrays to write to {dst}")
-    total = sum(array.nbytes for array in arrays.values())
-    with open_sink(dst, None, options) as sink, progress_bar(shown, "Saving", total) as bar:
-        EXPORTS[extension].write(arrays, sink, compress, bar or (lambda _: None))
-
-
-def _check_target(
-    src: Any, dst: Any, force: bool, compress: str | None, options: StorageOptions
-) -> str:
+def _check_options(dst: Any, compress: str | None, max_shard_size: Any) -> str:
     """Refuse what can be refused before the work. Returns the extension."""
     extension = os.path.splitext(os.fsdecode(dst))[1].lower() if is_path(dst) else ""
     if extension not in (*_PICKLES, *EXPORTS):
-        raise OptionError(f"the target must end in .pkl, .safetensors, .npz or .h5, unlike {dst}")
+        raise OptionError(
+            f"the target must end in one of {', '.join((*_PICKLES, *EXPORTS))}, unlike {dst}"
+        )
     if compress is not None and extension in _PICKLES:
         compression.compressor(compress)
     elif compress is not None and not (EXPORTS[extension].compresses and compress == "gzip"):
         only = "only with gzip" if EXPORTS[extension].compresses else "by no codec"
         raise OptionError(f"a {extension} file is compressed {only}")
-    if remote.is_url(dst):
-        system, path = remote.locate(dst, options)
-        exists, same = system.exists(path), src == dst
-    else:
-        exists, origin = os.path.exists(dst), src if is_path(src) else getattr(src, "name", "")
-        same = exists and os.path.exists(origin) and os.path.samefile(origin, dst)
-    if same:
-        raise OptionError(f"{dst} is the source itself; choose another name")
-    if exists and not force:
-        raise ExistsError(f"{dst} exists; pass --force (force=True) to replace it")
+    if max_shard_size is not None and not (extension in EXPORTS and EXPORTS[extension].has_shards):
+        raise OptionError(f"a {extension} file has no shards; a .safetensors or .pt file can")
     return extension
+
+
+def _cast(arrays: dict[str, Any], dtype: np.dtype[Any] | None) -> dict[str, Any]:
+    if dtype is None:
+        return arrays
+    cast = Caster()
+    return {name: cast(x, dtype) if is_floating(x.dtype) else x for name, x in arrays.items()}
+
+
+def _casts(contents: Contents, dtype: np.dtype[Any] | None) -> Casts:
+    arrays = {} if dtype is None else contents.arrays()
+    pairs = zip(arrays.values(), _cast(arrays, dtype).values(), strict=True)
+    return {id(old): (old, new) for old, new in pairs if new is not old}
+
+
+def _write_ours(
+    contents: Contents,
+    target: Target,
+    casts: Casts,
+    examples: list[bytes | None],
+    compress: str | None,
+    shown: bool,
+) -> None:
+    def reduce(obj: Any) -> Any:
+        return casts[id(obj)][1].record if id(obj) in casts else NotImplemented
+
+    graphs = [pickle_graph(obj, Hooks(reduce, by_value=False)) for obj in contents.objects]
+    for graph, example in zip(graphs, examples, strict=True):
+        graph.opcodes = with_example(example, graph.opcodes)
+        graph.inherited = contents.session.findings.versions
+    with target.open() as sink, contents.checking():
+        for graph in graphs:
+            write_graph(graph, sink, compress, progress=shown)
+
+
+def _write_torch(contents: Contents, target: Target, casts: Casts, shown: bool) -> None:
+    def substitute(obj: Any) -> Any:
+        return casts[id(obj)][1] if id(obj) in casts else obj
+
+    if len(contents.objects) > 1:
+        raise SaveError(
+            f"the source holds {len(contents.objects)} objects, and a file of torch's only one: "
+            "choose it by its number, as key='0' does"
+        )
+    total = sum(substitute(array).nbytes for array in contents.arrays().values()) if shown else 0
+    with target.open() as sink, contents.checking(), progress_bar(shown, "Saving", total) as bar:
+        torch_file.write_object(contents.objects[0], sink, bar or _ignore, substitute)
+
+
+def _export(
+    contents: Contents,
+    target: Target,
+    extension: str,
+    dtype: np.dtype[Any] | None,
+    most: float,
+    compress: bool,
+    shown: bool,
+) -> None:
+    stored, texts = contents.arrays_and_texts()
+    arrays = fitted(_cast(stored, dtype), texts, extension)
+    if not arrays:
+        raise SaveError(f"there are no arrays to write to {target.path}")
+    metadata = dict(contents.metadata)
+    if any(record_of_host(array).library == "torch" for array in arrays.values()):
+        metadata["format"] = "pt"
+    shards, total = split(arrays, most), sum(array.nbytes for array in arrays.values())
+
+    def write(shard: dict[str, LazyArray], sink: Any) -> None:
+        EXPORTS[extension].write(shard, sink, Job(compress, metadata, bar or _ignore))
+
+    with progress_bar(shown, "Saving", total) as bar:
+        if len(shards) > 1:
+            target.write_shards(shards, write, contents.checking())
+            return
+        with target.open() as sink, contents.checking():
+            write(arrays, sink)
+
+
+def _ignore(nbytes: int) -> None:
+    """Take the place of a progress bar."""

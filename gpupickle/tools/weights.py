@@ -1,135 +1,153 @@
-"""`weights` and `set_weights`: the parameters-only way to save and restore a model."""
+"""`weights` and `open_weights`: the arrays of a model or a checkpoint, by name."""
 
+import contextlib
 from collections.abc import Iterator, Mapping
+from types import MappingProxyType
 from typing import Any
 
-from gpupickle.errors import WeightsError
-from gpupickle.files.open import StorageOptions, is_path, open_source
+import numpy as np
+
+from gpupickle.arrays.devices import ACCELERATORS
+from gpupickle.arrays.lazy import LazyArray, as_lazy, record_of_host, warn_of_raw
+from gpupickle.errors import OptionError, WeightsError, require
+from gpupickle.files.open import StorageOptions
 from gpupickle.format.strides import Array
-from gpupickle.loading.contents import Contents
-from gpupickle.objects.find_arrays import ArrayFinder, Found
-from gpupickle.objects.unwrap import WRAPPER_NAMES
-from gpupickle.registry import rule_for
+from gpupickle.loading.lazy import placed
+from gpupickle.tools.sources import Offered, open_offered
+from gpupickle.unpickling.options import LoadOptions
+from gpupickle.unpickling.placement import AUTO
+from gpupickle.unpickling.session import Session
+
+_LIBRARIES = ("numpy", "torch", "cupy", "jax")
 
 
 def weights(
     source: Any,
     *,
+    key: str | None = None,
+    library: str = "numpy",
+    device: Any = AUTO,
     storage_options: StorageOptions = None,
     limits: Mapping[str, int] | None = None,
-) -> dict[str, Array]:
-    """The arrays in a file, or a copy of a live object's weights, as NumPy arrays by name.
+) -> dict[str, Any]:
+    """The arrays in a file, or a copy of a live object's weights, by name.
 
-    A torch module's names are its ``state_dict`` keys. From a file (a path, a URL or a binary
-    file) come all of its arrays, and nothing that it names is imported or called.
+    A torch module's names are its ``state_dict`` keys. From a file (a path, a URL, a binary file
+    or a checkpoint's folder) come all of its arrays, and nothing that it names is imported or
+    called.
+
+    :param key: the part to take, as a dotted path or a prefix of names, such as "state_dict".
+        The names then lack that prefix.
+    :param library: whose arrays to make: "numpy", "torch", "cupy" or "jax".
+    :param device: where they go, as for `load`. A single device takes them all, even those that
+        were saved on the host.
     """
-    if not _is_file(source):
-        return {name: _get(found) for name, found in ArrayFinder(source).weights.items()}
-    with open_source(source, storage_options) as opened:
-        return Contents(opened, limits=limits).read_arrays()
+    maker = _Maker(library, device)
+    with open_offered(source, key, storage_options, limits) as offered:
+        maker.prepare(offered.arrays)
+        found = offered.read_all()
+    for name, array in offered.arrays.items():
+        found[name] = maker.make(name, array, found[name])
+    return found
 
 
-def set_weights(
-    model: Any,
+def open_weights(
     source: Any,
     *,
-    strict: bool = True,
+    key: str | None = None,
+    library: str = "numpy",
+    device: Any = AUTO,
     storage_options: StorageOptions = None,
     limits: Mapping[str, int] | None = None,
-) -> list[str]:
-    """Overwrite a live model's weights, in place and on the devices where they are.
+) -> "OpenWeights":
+    """Open what `weights` would read, as a mapping that reads an array when it is asked for.
 
-    `source` is a mapping such as `weights` returns, or anything that `weights` takes. Names
-    match across the ``module.`` and ``_orig_mod.`` of torch's wrappers. Any mismatch raises
-    an error that lists them all, and changes nothing; with ``strict=False`` the rest is set.
-
-    :returns: the names that were skipped.
+    Each look-up reads the array anew and tests its checksum. The attributes ``shapes`` and
+    ``dtypes`` map the same names to tuples and to NumPy dtypes, and read nothing. Use the mapping
+    in a ``with`` block, or call its ``close``. The arguments are those of `weights`.
     """
-    finder = ArrayFinder(model)
-    targets = finder.weights
-    offered = weights(source, storage_options=storage_options, limits=limits)
-    if fit := rule_for(type(model)).fit:
-        offered = fit(model, offered, source if isinstance(source, Mapping) else offered)
-    offered = _align(offered, targets)
-    problems = dict(_mismatches(targets, offered, finder.not_weights))
-    if problems and strict:
-        lines = "".join(f"\n  {name}: {problem}" for name, problem in problems.items())
-        raise WeightsError(
-            f"the weights do not fit the model, which is unchanged:{lines}\n"
-            "Pass strict=False to set the others."
-        )
-    chosen = [(found, offered[name]) for name, found in targets.items() if name not in problems]
-    remade = {  # first, since this may run out of memory
-        id(found.array): found.accessor.remake(found.array, values)
-        for found, values in chosen
-        if found.accessor.remake
-    }
-    for found, values in chosen:
-        if found.accessor.assign:
-            found.accessor.assign(found.array, values)
-        elif found.replace:
-            found.replace(remade[id(found.array)])
-    return list(problems)
+    maker = _Maker(library, device)
+    with contextlib.ExitStack() as stack:
+        offered = stack.enter_context(open_offered(source, key, storage_options, limits))
+        maker.prepare(offered.arrays)
+        return OpenWeights(offered, maker, stack.pop_all())
 
 
-def _is_file(source: Any) -> bool:
-    return is_path(source) or all(hasattr(type(source), name) for name in ("read", "close"))
+class OpenWeights(Mapping[str, Any]):
+    """What `open_weights` returns."""
+
+    def __init__(self, offered: Offered, maker: "_Maker", files: contextlib.ExitStack) -> None:
+        self.shapes = MappingProxyType({name: x.shape for name, x in offered.arrays.items()})
+        self.dtypes = MappingProxyType({name: x.dtype for name, x in offered.arrays.items()})
+        self._offered: Offered | None = offered
+        self._maker = maker
+        self._files = files
+
+    def __getitem__(self, name: str) -> Any:
+        offered = offered_by(self)
+        array = offered.arrays[name]
+        with offered.reading(name):
+            values = np.asarray(array) if isinstance(array, LazyArray) else array.copy()
+        return self._maker.make(name, array, values)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.shapes
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.shapes)
+
+    def __len__(self) -> int:
+        return len(self.shapes)
+
+    def __repr__(self) -> str:
+        return f"<{'open' if self._offered else 'closed'} weights: {len(self):,} arrays>"
+
+    def __enter__(self) -> "OpenWeights":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Close the file. The arrays that have been read stay valid."""
+        self._offered = None
+        self._files.close()
 
 
-def _get(found: Found) -> Array:
-    try:
-        return found.accessor.get(found.array)
-    except ValueError as error:
-        raise WeightsError(f"cannot read {found.name}: {error}") from error
+def offered_by(opened: OpenWeights) -> Offered:
+    if opened._offered is None:
+        raise WeightsError("these weights have been closed: read them inside the with block")
+    return opened._offered
 
 
-def _align(offered: dict[str, Array], targets: Mapping[str, Found]) -> dict[str, Array]:
-    """Give the model's names to those that differ from them only by a wrapper's prefix."""
+class _Maker:
+    """Makes the arrays of the library that the caller asked for, on their devices."""
 
-    def unique(names: list[str]) -> dict[tuple[str, ...], str]:
-        bare: dict[tuple[str, ...], list[str]] = {}
-        for name in names:
-            key = tuple(step for step in name.split(".") if step not in WRAPPER_NAMES)
-            bare.setdefault(key, []).append(name)
-        return {key: names[0] for key, names in bare.items() if len(names) == 1}
+    def __init__(self, library: str, device: Any) -> None:
+        if library not in _LIBRARIES:
+            raise OptionError(f"library must be one of {_LIBRARIES}, not {library!r}")
+        require(library, f"library={library!r}")
+        if library == "numpy" and device is not AUTO and str(device) not in ("auto", "cpu"):
+            raise OptionError(f"NumPy's arrays cannot go to {device!r}: pass library='torch' too")
+        if not (isinstance(device, Mapping) or str(device) in ("auto", "same")):
+            device = dict.fromkeys(("cpu", *ACCELERATORS), device)
+        self._library = library
+        self._placer = Session(LoadOptions(device=device)).placer
 
-    # A whole wrapper comes first: it may turn one of the model's names into another of them.
-    for prefix in (f"{name}." for name in WRAPPER_NAMES):
-        if targets.keys() <= offered.keys():
-            return offered
-        if all(prefix + name in offered for name in targets):
-            return {name.removeprefix(prefix): values for name, values in offered.items()}
-        if all(name.startswith(prefix) and name[len(prefix) :] in offered for name in targets):
-            return {prefix + name: values for name, values in offered.items()}
-    wanted = unique([name for name in targets if name not in offered])
-    spare = unique([name for name in offered if name not in targets])
-    renames = {name: wanted[key] for key, name in spare.items() if key in wanted}
-    return {renames.get(name, name): values for name, values in offered.items()}
+    def prepare(self, arrays: Mapping[str, Any]) -> None:
+        """Raise, or warn, before anything is read."""
+        if self._library == "numpy":
+            warn_of_raw([n for n, x in arrays.items() if isinstance(x, LazyArray) and x.is_raw])
+            return
+        for device in {record_of_host(array).device for array in arrays.values()}:
+            self._placer.locate(self._library, device)
+        self._placer.placement.conclude()
 
-
-def _mismatches(
-    targets: Mapping[str, Found], offered: Mapping[str, Array], not_weights: set[str]
-) -> Iterator[tuple[str, str]]:
-    first_names: dict[int, str] = {}
-    for name, (_, array, accessor, _, replace) in targets.items():
-        if name not in offered:
-            yield name, "missing"
-            continue
-        values, shape = offered[name], tuple(accessor.shape(array))
-        twin = first_names.setdefault(id(array), name)
-        if values.shape != shape:
-            yield name, f"has shape {values.shape}, but the model's is {shape}"
-        elif values.dtype.kind in "OSUMm" and values.dtype.kind != getattr(array.dtype, "kind", ""):
-            yield name, f"holds {values.dtype}, not numbers"
-        elif refusal := accessor.refusal(array):
-            yield name, f"the model's {refusal}"
-        elif not (accessor.assign or replace):
-            yield name, "the model's is immutable, and so is what holds it"
-        elif twin != name and offered[twin].tobytes() != values.tobytes():
-            yield name, f"differs from {twin}, to which the model ties it"
-    for name in offered:
-        steps = name.split(".")
-        # A file also has what is no weight, such as the state of an optimizer.
-        is_other = any(".".join(steps[: count + 1]) in not_weights for count in range(len(steps)))
-        if name not in targets and not is_other:
-            yield name, "extra"
+    def make(self, name: str, array: Array | LazyArray, values: Array) -> Any:
+        """Text, dates and structures stay NumPy's, since no other library has them."""
+        if self._library == "numpy" or not as_lazy(array).is_numeric:
+            return values
+        try:
+            return placed(array, values, self._placer, self._library)
+        except (TypeError, ValueError) as error:
+            raise WeightsError(f"{self._library} cannot hold {name}: {error}") from error
