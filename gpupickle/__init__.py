@@ -30,7 +30,8 @@ if TYPE_CHECKING:
     from gpupickle.tools.checking import check
     from gpupickle.tools.convert import convert
     from gpupickle.tools.inspect import inspect, verify
-    from gpupickle.tools.weights import set_weights, weights
+    from gpupickle.tools.set_weights import set_weights
+    from gpupickle.tools.weights import open_weights, weights
 
 __all__ = [
     "DamagedFileError",
@@ -55,6 +56,7 @@ __all__ = [
     "inspect",
     "load",
     "loads",
+    "open_weights",
     "portable",
     "redirect",
     "register_array",
@@ -78,7 +80,8 @@ _NAMES = {
     "loading": ["Unpickler", "load", "loads"],
     "objects.stand_ins": ["Missing"],
     "mixin": ["PortableNet"],
-    "tools.weights": ["set_weights", "weights"],
+    "tools.set_weights": ["set_weights"],
+    "tools.weights": ["open_weights", "weights"],
     "redirecting": ["redirect"],
     "registry": ["register_array", "register_reducer", "register_replacement"],
     "saving": ["Pickler", "dump", "dumps"],
