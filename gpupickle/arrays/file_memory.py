@@ -67,13 +67,14 @@ class FileMemory(Memory):
         self._passed: set[int] = set()
 
     def read(self, start: int, address: int, nbytes: int) -> None:
-        target = bytes_at(address, nbytes).data
-        self._fill(start, target)
         first = bisect.bisect_right(self.checks, start, key=lambda check: check.stop)
         last = bisect.bisect_left(self.checks, start + nbytes, key=lambda check: check.start)
-        for number in range(first, last):
-            if number not in self._passed:
-                self._advance(number, start, target)
+        numbers = [number for number in range(first, last) if number not in self._passed]
+        if numbers:
+            self._catch_up(numbers[0], start)
+        self._fill(start, target := bytes_at(address, nbytes).data)
+        for number in numbers:
+            self._advance(number, start, target)
 
     def failed_checks(self, progress: Progress | None = None) -> Iterator[Check]:
         """Test whatever has not been read yet."""
@@ -95,6 +96,14 @@ class FileMemory(Memory):
         if hasher.intdigest() == check.expected:
             self._passed.add(number)
         return number in self._passed
+
+    def _catch_up(self, number: int, start: int) -> None:
+        """Give a check what it lacks before `start`, if that is little, as a header is."""
+        position, hasher = self._resume(number)
+        if 0 < start - position <= PIECE:
+            hasher.update(next(self._chunks(position, start)))
+            position = start
+        self._unfinished[self, number] = position, hasher
 
     def _advance(self, number: int, start: int, data: memoryview) -> None:
         """Give a check the bytes that have been read from `start`, if it has got that far."""

@@ -146,7 +146,7 @@ def slabs(array: Array | LazyArray) -> Iterator[tuple[Box, Array]]:
     boxes = tiles(array.shape, max(PIECE // (array.dtype.itemsize or 1), 1))
     if not isinstance(array, LazyArray) or not _is_dense(array.record.layout):
         whole = np.asarray(array)
-        yield from ((box, np.asarray(whole[(*box, ...)], order="C")) for box in boxes)
+        yield from ((box, np.asarray(whole[box], whole.dtype, "C")) for box in boxes)
         return
     start = array.record.start
     for box in boxes:

@@ -65,8 +65,8 @@ def placed(array: Array | LazyArray, values: Array, placer: ArrayPlacer, library
     """Give the `values` of a file's array to a library, on the device that `placer` chooses."""
     record = record_of_host(array)
     values = np.asarray(values, values.dtype.newbyteorder("="), "C")
-    block = placer.block(values.reshape(-1).view(np.uint8), library, record.device)
     dtype = record.layout.dtype if is_raw(record.layout.dtype) else dtype_name(values.dtype)
+    block = placer.block(values.reshape(-1).view(np.uint8), library, record.device, dtype)
     return block.view(Layout.dense(dtype, values.shape))
 
 

@@ -58,16 +58,16 @@ class Zip(Members):
         self._source, self._session = source, session
         self._start, self.end = source.position, source.size or 0
         while True:  # zipfile finds the last of several archives that lie back to back
-            self._whole = source.part(self._start, self.end - self._start)
+            self.whole = source.part(self._start, self.end - self._start)
             with as_damage("its zip archive is truncated or damaged"):
-                self._zip = zipfile.ZipFile(self._whole.file)
+                self._zip = zipfile.ZipFile(self.whole.file)
             members = [m for m in self._zip.infolist() if not m.filename.endswith("/")]
             first = min((member.header_offset for member in self._zip.infolist()), default=0)
             if first <= 0 or self._start + first >= self.end:
                 break
             self.end = self._start + first
         self._members = {member.filename: member for member in members}
-        self.names, self.whole = list(self._members), self._whole
+        self.names = list(self._members)
         self._stream: tuple[str, IO[bytes]] | None = None  # the last that `_inflate` opened
         self._mapped = source.map() if session.options.mmap else None
         limit = session.options.limits.decompressed(self.end - self._start)
@@ -92,7 +92,7 @@ class Zip(Members):
                     return Source(stream, self._source.name).spooled()
                 start = left.spool.add(Source(stream))
             return left.spool.source.part(start, member.file_size)
-        part = self._whole.part(self._offset(member), member.file_size)
+        part = self.whole.part(self._offset(member), member.file_size)
         if is_inert and not name.endswith(".pkl"):
             left.cover(part, _checks(member))
         elif any(FileMemory(part, _checks(member)).failed_checks()):
@@ -106,7 +106,7 @@ class Zip(Members):
         if member.compress_type != zipfile.ZIP_STORED or nbytes != member.file_size:
             return read_bytes(self.open(name), self._session, nbytes)
         if self._session.is_inert:
-            self._whole.need(nbytes - self._whole.position)
+            self.whole.need(nbytes - self.whole.position)
             memory = self._session.local(LeftInFile).add(
                 self._source, _checks(member), lambda: self._start + self._offset(member)
             )
@@ -114,7 +114,7 @@ class Zip(Members):
         offset = self._offset(member)
         if self._mapped is not None and (self._start + offset) % 16 == 0:
             return np.frombuffer(self._mapped, np.uint8, nbytes, self._start + offset)
-        data = read_bytes(self._whole.part(offset, nbytes), self._session, nbytes)
+        data = read_bytes(self.whole.part(offset, nbytes), self._session, nbytes)
         if member.CRC not in (0, zlib.crc32(np.asarray(data).data)):
             raise _failure(name)
         return data

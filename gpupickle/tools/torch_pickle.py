@@ -20,6 +20,7 @@ from gpupickle.arrays.payloads import Packing
 from gpupickle.errors import SaveError
 from gpupickle.format.strides import itemsize
 from gpupickle.imports import dotted_name
+from gpupickle.objects.attributes import attributes_of
 from gpupickle.objects.recipes import Call, DeviceText, DeviceValue, Name
 from gpupickle.objects.stand_ins import ARGS, EFFECTS, Missing, StandIn
 from gpupickle.saving.deep import DeepPickler
@@ -38,6 +39,7 @@ _TENSOR, _TYPED_TENSOR, _QUANTIZED, _PARAMETER, _PARAMETER_WITH_STATE = (
     for kind in ("tensor_v2", "tensor_v3", "qtensor", "parameter", "parameter_with_state")
 )
 _SUBCLASS = Name("torch._tensor", "_rebuild_from_type_v2")
+_MOST_EFFECTS = 10_000  # a damaged file's may hold themselves
 _GETITEM = "_operator.getitem"
 _QUANTIZED_KINDS = {"int8": "qint8", "uint8": "quint8", "int32": "qint32"}
 
@@ -149,13 +151,15 @@ class TorchPickler(DeepPickler):
         """The call by which torch makes a tensor, or None if `obj` is not one that we know."""
         obj = self._substitute(obj)
         if isinstance(obj, LazyArray):
-            args = *self._storages.arguments(obj), requires_grad, OrderedDict[Any, Any]()
+            args: tuple[Any, ...] = *self._storages.arguments(obj), requires_grad, OrderedDict()
             if args[0].cls is _UNTYPED:
                 return _TYPED_TENSOR, (*args, Name("torch", obj.record.layout.dtype))
             return _TENSOR, args
         if not isinstance(obj, Missing) or vars(obj).keys() - {EFFECTS} != {ARGS}:
             return None
-        name, (first, *rest), state = dotted_name(obj), vars(obj)[ARGS], _state(obj)
+        name, (first, *rest) = dotted_name(obj), vars(obj)[ARGS]
+        if not name.startswith("torch.") or (state := _state(obj)) is None:
+            return None
         if name == "torch.nn.Parameter" and len(rest) == 1:
             args = first, rest[0], OrderedDict()
             return (_PARAMETER_WITH_STATE, (*args, state)) if state else (_PARAMETER, args)
@@ -192,9 +196,18 @@ class TorchPickler(DeepPickler):
     dispatch[_Inline] = _save_inline
 
 
-def _state(tensor: Missing) -> dict[str, Any]:
-    """The attributes that a stand-in for a tensor was given, by calls of `setattr`."""
-    return dict(vars(effect)[ARGS][1:] for effect in vars(tensor).get(EFFECTS, ()))
+def _state(tensor: Missing) -> dict[str, Any] | None:
+    """The attributes that calls of `setattr` gave a stand-in, or None if more was done to it."""
+    state, effects = {}, [*vars(tensor).get(EFFECTS, ())]
+    for effect in effects:  # which grows
+        name, args = dotted_name(effect), attributes_of(effect).get(ARGS, ())
+        if name == "builtins.setattr" and len(args) == 3:
+            state[args[1]] = args[2]
+        elif name == "_operator.is_" and len(args) == 2 and type(args[1]) is list:
+            effects += args[1] if len(effects) < _MOST_EFFECTS else [None]
+        else:
+            return None
+    return state
 
 
 def _subclass(tensor: tuple[Any, ...], cls: Any, state: Any) -> tuple[Any, ...]:

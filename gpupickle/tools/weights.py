@@ -127,7 +127,8 @@ class _Maker:
         if library not in _LIBRARIES:
             raise OptionError(f"library must be one of {_LIBRARIES}, not {library!r}")
         require(library, f"library={library!r}")
-        if library == "numpy" and device is not AUTO and str(device) not in ("auto", "cpu"):
+        device = AUTO if device is None else device
+        if library == "numpy" and str(device) not in ("auto", "cpu"):
             raise OptionError(f"NumPy's arrays cannot go to {device!r}: pass library='torch' too")
         if not (isinstance(device, Mapping) or str(device) in ("auto", "same")):
             device = dict.fromkeys(("cpu", *ACCELERATORS), device)

@@ -208,13 +208,13 @@ def _assign(tensor: Any, values: Array) -> None:
             tensor.copy_(_host(values, tensor.dtype))
         else:  # in parts, so that a cast needs little memory
             for box in tiles(values.shape, 2 * PIECE // values.itemsize):
-                tensor[box].copy_(_host(values[(*box, ...)], tensor.dtype))
+                tensor[box].copy_(_host(np.asarray(values[box]), tensor.dtype))
 
 
 def _host(values: Array, dtype: Any) -> Any:
     """A tensor on the host with these values, which may share their memory."""
     torch = import_torch()
-    values = np.require(values, values.dtype.newbyteorder("="), "CAW")
+    values = np.require(values, values.dtype.newbyteorder("="), ["C", "A", "W"])
     if not values.size:
         return torch.empty(values.shape, dtype=dtype, device="cpu")
     own = dtype if is_raw(str(dtype).removeprefix("torch.")) else None
