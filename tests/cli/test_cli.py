@@ -150,8 +150,8 @@ def test_strides_names_and_dtypes_are_exported_exactly(tmp_path, extension):
 
 
 def test_a_dtype_that_the_target_lacks_is_refused(tmp_path):
-    source = io.BytesIO(pickle.dumps({"z": np.ones(1, complex), "s": np.array(["a"])}))
-    with pytest.raises(gpupickle.SaveError, match=r"z \(complex128\), s \(<U1\)"):
+    source = io.BytesIO(pickle.dumps({"z": np.ones(1, complex), "t": np.zeros(1, "M8[s]")}))
+    with pytest.raises(gpupickle.SaveError, match=r"z \(complex128\), t \(datetime64"):
         gpupickle.convert(source, tmp_path / "w.safetensors")
     assert not list(tmp_path.iterdir())
 

@@ -1,7 +1,9 @@
 """A load that imports nothing leaves each array in the file, and checks it when it is read."""
 
 import io
+import json
 import pickle
+import sys
 
 import joblib
 import numpy as np
@@ -85,3 +87,57 @@ def test_views_structures_and_scalars_survive_convert(tmp_path, compress):
     loaded = pickle.loads((tmp_path / "new.pkl").read_bytes())
     assert repr(loaded) == repr(obj)
     assert np.shares_memory(loaded[0], loaded[1])
+
+
+class Tagged(np.ndarray):
+    def __reduce__(self):
+        make, args, state = super().__reduce__()
+        return make, args, (*state, "tag")
+
+    def __setstate__(self, state):
+        super().__setstate__(state[:-1])
+
+
+UNUSUAL = {
+    "record": np.rec.fromarrays([[1, 2], [3.0, 4]], names="a,b"),
+    "strings": np.array(["a", "bc"], "T"),
+    "masked": np.ma.array([[1.0, 2], [3, 4]], mask=[[0, 1], [0, 0]]).T,
+    "metadata": np.zeros(2, np.dtype("f4", metadata={"a": 1})),
+    "dated metadata": np.zeros(2, np.dtype("M8[s]", metadata={"a": 1})),
+    "subclass": np.arange(2.0).view(Tagged),
+}
+
+
+@pytest.mark.parametrize("dumps", [gpupickle.dumps, pickle.dumps])
+@pytest.mark.parametrize("array", UNUSUAL.values(), ids=UNUSUAL)
+def test_an_unusual_array_is_listed_and_converted_as_it_is(tmp_path, array, dumps):
+    data = dumps({"x": array})
+    assert gpupickle.inspect(io.BytesIO(data))["arrays"][0]["shape"] == list(array.shape)
+    assert gpupickle.weights(io.BytesIO(data))["x"].tolist() == np.asarray(array).tolist()
+    gpupickle.convert(io.BytesIO(data), tmp_path / "new.pkl")
+    loaded = pickle.loads((tmp_path / "new.pkl").read_bytes())["x"]
+    assert repr(loaded) == repr(array)
+    assert loaded.dtype.type is array.dtype.type
+    assert loaded.dtype.metadata == array.dtype.metadata
+
+
+def test_safetensors_are_mapped_copy_on_write(tmp_path):
+    safetensors.numpy.save_file(ARRAYS, path := tmp_path / "file")
+    loaded = gpupickle.load(path, mmap=True)
+    loaded["a"][:] = 0
+    assert gpupickle.load(path)["a"].all()
+    with path.open("r+b") as file:
+        file.seek(-4, io.SEEK_END)
+        file.write(np.float32(9).tobytes())
+    assert loaded["c"][-1, -1] == 9
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a file with holes")
+def test_a_file_larger_than_memory_and_swap_is_mapped(tmp_path):
+    entry = {"dtype": "U8", "shape": [1 << 40], "data_offsets": [0, 1 << 40]}
+    header = json.dumps({"w": entry}).encode()
+    with (path := tmp_path / "file").open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        file.truncate(file.tell() + (1 << 40))
+    assert gpupickle.load(path, mmap=True)["w"][-1] == 0
+    path.unlink()

@@ -1,0 +1,201 @@
+"""`set_weights` with checkpoints as training leaves them, and models as large ones are built."""
+
+import io
+import pickle
+from collections import namedtuple
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+
+import gpupickle
+from tests.support.checkpoints import X, damage, listed, net, training_checkpoint
+from tests.support.savers import torch_saved
+
+
+def saved(obj):
+    return io.BytesIO(torch_saved(obj))
+
+
+def prefixed(prefix, model):
+    return {f"{prefix}.{name}": tensor for name, tensor in model.state_dict().items()}
+
+
+LAYOUTS = {
+    "training": lambda: training_checkpoint(net()),
+    "Lightning": lambda: {"state_dict": prefixed("net", net()) | {"loss.weight": torch.ones(2)}},
+    "parallel": lambda: {"model": prefixed("module", net()), "step": torch.ones(1)},
+    "DeepSpeed": lambda: {"module": net().state_dict(), "step": torch.ones(1)},
+    "whole": lambda: {"generator": net(), "critic": nn.Sequential(nn.Linear(4, 1))},
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+def test_the_one_part_that_fits_is_found(layout):
+    assert gpupickle.set_weights(model := net(1), saved(layout())) == []
+    assert model(X).equal(net()(X))
+
+
+def test_a_checkpoint_from_a_gpu_fills_a_model_here(one_gpu):
+    data = one_gpu(lambda: torch_saved({"epoch": 3, "state_dict": net().cuda().state_dict()}))
+    gpupickle.set_weights(model := net(1), io.BytesIO(data))
+    assert model(X).equal(net()(X))
+
+
+def test_several_parts_that_fit_are_listed_and_a_key_chooses():
+    both = {**training_checkpoint(net(2)), "ema": net().state_dict()}
+    with pytest.raises(ValueError, match=r"key=: 'state_dict', 'ema'$"):
+        gpupickle.set_weights(model := net(1), saved(both))
+    with pytest.warns(gpupickle.GPUPickleWarning, match="set nothing"):
+        gpupickle.set_weights(model, saved(both), strict=False)
+    assert model(X).equal(net(1)(X))
+    with gpupickle.open_weights(saved(both)) as opened:
+        gpupickle.set_weights(model, opened, key="ema")
+    assert model(X).equal(net()(X))
+
+
+def test_a_checkpoint_of_another_model_gets_a_short_error():
+    other = training_checkpoint(nn.Sequential(*(nn.Linear(4, 4) for _ in range(100))))
+    with pytest.raises(ValueError, match=r"'optimizer' \(600 arrays\), 'state_dict' \(200") as info:
+        gpupickle.set_weights(nn.LSTM(2, 2), saved(other))
+    assert len(str(info.value).splitlines()) == 2
+
+
+def test_a_new_head_is_skipped_within_the_part_that_fits_best():
+    model = net(1)
+    model[2] = nn.Linear(4, 9)
+    with pytest.raises(ValueError, match=r"key 'state_dict',\n  2.weight: has shape"):
+        gpupickle.set_weights(model, saved(training_checkpoint(net())))
+    skipped = gpupickle.set_weights(model, saved(training_checkpoint(net())), strict=False)
+    assert skipped == ["2.weight", "2.bias"]
+    assert model[0].weight.equal(net()[0].weight)
+
+
+def tied(seed=0):
+    model = net(seed)
+    model[2].weight = model[0].weight
+    return model
+
+
+@pytest.mark.parametrize("absent", ["0.weight", "2.weight"])
+def test_a_tied_weight_needs_only_one_of_its_names(absent):
+    state = tied().state_dict()
+    del state[absent]
+    assert gpupickle.set_weights(model := tied(1), io.BytesIO(safetensors.torch.save(state))) == []
+    assert model(X).equal(tied()(X))
+
+
+def test_two_values_for_a_tied_weight_are_refused():
+    with pytest.raises(ValueError, match=r"2.weight: differs from 0.weight"):
+        gpupickle.set_weights(tied(), saved(net().state_dict()))
+
+
+def test_a_model_on_the_meta_device_is_filled_with_its_ties_and_dtype():
+    with torch.device("meta"):
+        model = tied().double()
+    model[0].bias.requires_grad = False
+    gpupickle.set_weights(model, saved(tied().state_dict()))
+    assert model[2].weight is model[0].weight
+    assert [p.requires_grad for p in model[0].parameters()] == [True, False]
+    assert model(X.double()).equal(tied().double()(X.double()))
+
+
+def test_a_recurrent_layer_on_the_meta_device_uses_its_new_weights():
+    source = nn.LSTM(4, 3)
+    gpupickle.set_weights(model := nn.LSTM(4, 3, device="meta"), saved(source.state_dict()))
+    assert model(X)[0].equal(source(X)[0])
+
+
+def test_a_buffer_that_stays_on_the_meta_device_is_named():
+    with torch.device("meta"):
+        (model := net()).register_buffer("angles", torch.ones(2), persistent=False)
+    with pytest.warns(gpupickle.GPUPickleWarning, match="'angles'"):
+        gpupickle.set_weights(model, net())
+
+
+def test_lazy_modules_take_their_shapes_from_the_checkpoint():
+    model = nn.Sequential(nn.LazyLinear(4), nn.LazyBatchNorm1d(), nn.LazyLinear(4)).eval()
+    gpupickle.set_weights(model, saved(training_checkpoint(net())))
+    assert model(X).equal(net()(X))
+
+
+def test_damage_midway_says_that_the_model_is_partly_set(tmp_path):
+    torch.save(net().state_dict(), path := tmp_path / "file")
+    damage(path, net()[2].weight.detach())
+    with pytest.raises(gpupickle.DamagedFileError, match=r"'2.weight'.* partly set \(7 of 9"):
+        gpupickle.set_weights(net(1), path)
+
+
+@pytest.mark.parametrize("make", [np.array, torch.tensor])
+@pytest.mark.parametrize(
+    ("old", "new"), [(1, np.nan), (1, 0.5), (1, 1e30), (1.0, 1j), (True, 2), (np.int8(1), 300)]
+)
+def test_a_cast_that_would_change_the_values_is_refused(make, old, new):
+    model = {"first": make([1.0]), "w": make([old])}
+    with pytest.raises(ValueError, match=r"w: holds .* cannot hold"):
+        gpupickle.set_weights(model, {"first": np.zeros(1), "w": np.array([new])})
+    assert model["first"].tolist() == [1]
+
+
+@pytest.mark.parametrize("make", [np.array, torch.tensor])
+def test_a_cast_that_keeps_the_values_is_made(make):
+    model = {"count": make([1]), "w": make([1.0]), "half": make(np.ones(1, "f2"))}
+    gpupickle.set_weights(
+        model, {"count": np.array([7.0]), "w": np.array([2 + 0j]), "half": X[0, :1]}
+    )
+    assert listed(model) == {"count": [7], "w": [2], "half": [-1]}
+
+
+Pair = namedtuple("Pair", "size w")
+
+
+@dataclass(frozen=True, slots=True)
+class Slotted:
+    size: int
+    w: object
+
+
+MODELS = {
+    "compiled": lambda: torch.compile(net(), backend="eager"),
+    "with a compiled part": lambda: nn.Sequential(torch.compile(net(), backend="eager")),
+    "traced": lambda: torch.fx.symbolic_trace(net()),
+    "named tuple": lambda: {"layer": Pair(2, np.ones(2))},
+    "slotted dataclass": lambda: {"layer": Slotted(2, np.ones(2))},
+    "masked": lambda: {"layer": np.ma.array([1.0, 2], mask=[0, 1])},
+}
+
+
+@pytest.mark.parametrize("dumps", [gpupickle.dumps, torch_saved, pickle.dumps])
+@pytest.mark.parametrize("make", MODELS.values(), ids=MODELS)
+def test_an_object_and_its_file_have_the_same_names(make, dumps):
+    live = listed(gpupickle.weights(model := make()))
+    assert listed(gpupickle.weights(io.BytesIO(dumps(model)))) == live
+    if isinstance(model, nn.Module):
+        assert list(live) == list(model.state_dict())
+    assert gpupickle.set_weights(model, io.BytesIO(dumps(model))) == []
+
+
+def test_the_file_of_a_compiled_model_fills_a_plain_one():
+    gpupickle.set_weights(model := net(1), io.BytesIO(gpupickle.dumps(MODELS["compiled"]())))
+    assert model(X).equal(net()(X))
+
+
+def test_a_masked_array_gets_its_mask():
+    gpupickle.set_weights(model := {"layer": np.ma.zeros(2)}, saved(MODELS["masked"]()))
+    assert model["layer"].tolist() == [1, None]
+
+
+def test_every_array_of_a_deep_chain_has_a_name_and_is_set():
+    def chain(values):
+        node = None
+        for value in values:
+            node = {"w": np.full(1, value), "next": node}
+        return node
+
+    gpupickle.set_weights(
+        model := chain([0] * 3000), io.BytesIO(gpupickle.dumps(chain(range(3000))))
+    )
+    assert [w.item() for w in gpupickle.weights(model).values()] == list(range(3000))[::-1]
