@@ -18,6 +18,7 @@ from gpupickle.files.open import File, open_source
 from gpupickle.format.example import StoredExample
 from gpupickle.imports import is_third_party
 from gpupickle.loading.contents import Contents
+from gpupickle.loading.folder import open_checkpoint
 from gpupickle.saving import dumps
 from gpupickle.saving.example import unrecorded
 from gpupickle.tools.checking.compare import Comparison, Tolerance, rtol_of_model
@@ -119,7 +120,7 @@ def _verdict(report: dict[str, Any]) -> str:
 
 def _read(path: str, name: str, given: StoredExample | None) -> _Known:
     """Test the file's checksums, which plain pickle would not, and see what it names."""
-    with open_source(path) as source:
+    with open_checkpoint(path) as source:
         source.name = name
         contents = Contents(source)
         contents.check()
