@@ -15,7 +15,7 @@ from gpupickle.files.open import File, StorageOptions, is_path, naming_errors, o
 from gpupickle.files.pulled import Pulled
 from gpupickle.files.source import Source
 
-DISTRIBUTED_INDEX, MLFLOW_INDEX, SHARD_INDEX = INDEXES = ".metadata", "MLmodel", ".index.json"
+DISTRIBUTED_INDEX, MLFLOW_INDEX, SHARD_INDEX = ".metadata", "MLmodel", ".index.json"
 
 # Any of these could lead out of the folder, on Windows or within a URL.
 _ESCAPE = re.compile(r"[\\:%?#\0\ud800-\udfff]|^/|^$|(^|/)\.\.(/|$)")
@@ -23,10 +23,10 @@ _ESCAPE = re.compile(r"[\\:%?#\0\ud800-\udfff]|^/|^$|(^|/)\.\.(/|$)")
 
 @contextlib.contextmanager
 def open_checkpoint(file: File, storage_options: StorageOptions = None) -> Iterator[Source]:
-    """Open a file to read. A folder, or the index file of one, is opened as a `Folder`."""
+    """Open a file to read. A folder, or the index of its shards, is opened as a `Folder`."""
     path = os.fsdecode(file) if isinstance(file, str | os.PathLike) else ""
     parent, name = os.path.split(path)
-    if is_path(file) and (name in INDEXES or re.search(r"\.index(\.\w+)?\.json$", name)):
+    if is_path(file) and re.search(r"\.index(\.\w+)?\.json$", name):
         folder = Folder(parent, storage_options, name)
     elif is_path(file) and _is_folder(path, storage_options):
         folder = Folder(path, storage_options)

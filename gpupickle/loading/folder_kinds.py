@@ -52,6 +52,11 @@ def read_folder(folder: Folder, session: Session, read: Read) -> Any:
     session.found("containers", "MLflow folder" if name == MLFLOW_INDEX else "Hugging Face folder")
     if name == MLFLOW_INDEX:
         name = _mlflow_model(folder)
+    if name.endswith(".pt2") and not session.is_inert:
+        raise LoadError(
+            f"its model is a program, {name}: open that with torch.export.load, "
+            "or get its arrays with gpupickle.weights"
+        )
 
     def read_file(name: str) -> Any:
         with naming_file(name):

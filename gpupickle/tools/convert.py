@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gpupickle.arrays.cast import Caster, float_dtype, is_floating
-from gpupickle.arrays.lazy import LazyArray, record_of_host
+from gpupickle.arrays.lazy import LazyArray, LazyStorage, record_of_host
 from gpupickle.errors import OptionError, SaveError
 from gpupickle.files import compression
 from gpupickle.files.open import File, StorageOptions, is_path
@@ -136,7 +136,9 @@ def _cast(arrays: dict[str, Any], dtype: np.dtype[Any] | None) -> dict[str, Any]
 def _casts(contents: Contents, dtype: np.dtype[Any] | None) -> Casts:
     arrays = {} if dtype is None else contents.arrays()
     pairs = zip(arrays.values(), _cast(arrays, dtype).values(), strict=True)
-    return {id(old): (old, new) for old, new in pairs if new is not old}
+    return {
+        id(old): (old, new) for old, new in pairs if new is not old and type(old) is not LazyStorage
+    }
 
 
 def _write_ours(

@@ -21,6 +21,7 @@ from gpupickle.tools.sources import Offered, dtype_name_of, open_offered
 from gpupickle.tools.weights import OpenWeights, offered_by
 
 _Step = tuple[str, Found, Any]  # a name, the model's array, and the one to fill it from
+_FEW = 8  # more mismatches than this are not listed if nothing at all matches
 
 
 def set_weights(
@@ -50,7 +51,7 @@ def set_weights(
         else:
             offered = stack.enter_context(open_offered(source, key, storage_options, limits))
             arrays = offered.arrays
-        origin = source if isinstance(source, dict) else arrays
+        origin = source if isinstance(source, dict) else offered.origin
         steps, skipped = _plan(
             model, offered, arrays, origin, may_search=key is None, strict=strict
         )
@@ -87,7 +88,7 @@ def _plan(
     steps = deque((name, f, arrays[name]) for name, f in targets.items() if name not in problems)
     if len(keys) > 1:
         reason = f"several parts fit equally well. Choose one with key=: {listing(keys)}"
-    elif not any(name in arrays for name in targets):
+    elif len(problems) > _FEW and not any(name in arrays for name in targets):
         reason = (
             f"no name matches, such as the model's {listing(list(targets), 3) or 'none'}.\n"
             f"The source has {describe_parts(arrays)}; key= takes one part of it"
@@ -179,13 +180,13 @@ def _fill(steps: deque[_Step], offered: Offered) -> None:
             if found.replace and not found.accessor.assign:
                 found.replace(made[id(found.array)])
             done += 1
-    except (GPUPickleError, OSError) as error:
+    except Exception as error:
         state = f"is now partly set ({done:,} of {total:,} weights): do not use it"
-        note = f"The model {state if done else 'is unchanged'}"
         if isinstance(error, GPUPickleError):
-            error.args = (f"{error}. {note}",)
-            raise
-        raise OSError(f"{error}. {note}") from error
+            error.args = (f"{error}. The model {state if done else 'is unchanged'}",)
+        elif done:  # the system's error, or the model's library's, stays as it is
+            warn(f"set_weights failed, and the model {state}")
+        raise
 
 
 def _set(name: str, found: Found, source: Any, offered: Offered) -> Any:

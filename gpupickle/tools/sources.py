@@ -14,6 +14,7 @@ from gpupickle.files.open import StorageOptions, is_path, naming_errors
 from gpupickle.format.strides import Array, itemsize
 from gpupickle.loading.contents import Contents
 from gpupickle.loading.folder import open_checkpoint
+from gpupickle.loading.hdf5 import Named
 from gpupickle.objects.find_arrays import ArrayFinder, Found
 from gpupickle.objects.keys import part_at
 
@@ -24,6 +25,7 @@ class Offered:
     def __init__(self, arrays: dict[str, Any], contents: Contents | None = None) -> None:
         self.arrays = arrays
         self.contents = contents
+        self.origin = arrays  # a Keras file's weights know the Keras that they were for
         self._lock = threading.Lock()  # a file has one position
 
     @contextlib.contextmanager
@@ -54,8 +56,12 @@ def open_offered(
     if is_path(source) or all(hasattr(type(source), name) for name in ("read", "close")):
         with open_checkpoint(source, storage_options) as opened:
             contents = Contents(opened, limits=limits)
+            whole = contents.objects[0]
             contents.select(key)
-            yield Offered(contents.arrays(), contents)
+            offered = Offered(contents.arrays(), contents)
+            if isinstance(whole, Named):
+                offered.origin = whole.arrays
+            yield offered
         return
     _check_live(source)
     weights = ArrayFinder(source if key is None else part_at(source, key)).weights

@@ -76,6 +76,8 @@ class Target:
         paths = [f"{stem}-{n:05}-of-{count:05}{extension}" for n in range(1, count + 1)]
         for path in (*paths, self.path + SHARD_INDEX):
             self.check(path)
+        if not remote.is_url(self.path):
+            os.makedirs(os.path.dirname(self.path) or ".", exist_ok=True)
         staged = {p: f"{p}.{os.urandom(6).hex()}.tmp" if self._exists(p) else p for p in paths}
         try:
             with checking:

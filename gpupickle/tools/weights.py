@@ -1,6 +1,7 @@
 """`weights` and `open_weights`: the arrays of a model or a checkpoint, by name."""
 
 import contextlib
+import weakref
 from collections.abc import Iterator, Mapping
 from types import MappingProxyType
 from typing import Any
@@ -81,7 +82,7 @@ class OpenWeights(Mapping[str, Any]):
         self.dtypes = MappingProxyType({name: x.dtype for name, x in offered.arrays.items()})
         self._offered: Offered | None = offered
         self._maker = maker
-        self._files = files
+        self._close_files = weakref.finalize(self, files.close)
 
     def __getitem__(self, name: str) -> Any:
         offered = offered_by(self)
@@ -111,7 +112,7 @@ class OpenWeights(Mapping[str, Any]):
     def close(self) -> None:
         """Close the file. The arrays that have been read stay valid."""
         self._offered = None
-        self._files.close()
+        self._close_files()
 
 
 def offered_by(opened: OpenWeights) -> Offered:
