@@ -12,7 +12,7 @@ import torch
 
 import gpupickle
 from gpupickle.objects.find_arrays import ArrayFinder
-from tests.support.workers import REAL_CORPUS
+from tests.support.workers import CORPUS, REAL_CORPUS
 
 if not REAL_CORPUS.is_dir():
     pytest.skip("the corpus of other people's files is not here", allow_module_level=True)
@@ -65,6 +65,15 @@ def test_bare_arrays_need_no_option(no_frameworks, entry):
     assert_recorded(entry, [no_frameworks(gpupickle.load, REAL_CORPUS / entry["file"])])
 
 
+@pytest.mark.parametrize("name", ["mnist_torchscript.pt", "lightning_mnist.ckpt"])
+def test_torchscript_and_lightning_files_convert_for_torch_load(no_frameworks, tmp_path, name):
+    manifest = json.loads((CORPUS / "more" / "manifest.json").read_text())
+    entry = next(entry for entry in manifest if entry["file"] == name)
+    no_frameworks(gpupickle.convert, CORPUS / "more" / name, tmp_path / "new.pt")
+    loaded = torch.load(tmp_path / "new.pt", weights_only=True)
+    assert_recorded(entry, [f.array.numpy() for f in ArrayFinder(loaded).arrays.values()])
+
+
 class Block(torch.nn.Module):
     def forward(self, x):
         return self.relu(self.conv(x))
@@ -92,7 +101,9 @@ def test_a_model_from_2017_predicts_and_does_so_after_convert(name, tmp_path, mo
     module = types.SimpleNamespace(Net=VDSR, Conv_ReLU_Block=Block)
     monkeypatch.setitem(sys.modules, "vdsr", module)
     gpupickle.convert(path, tmp_path / "new.pkl")
-    for model in gpupickle.load(path), pickle.loads((tmp_path / "new.pkl").read_bytes()):
+    gpupickle.convert(path, tmp_path / "new.pt")
+    by_torch = torch.load(tmp_path / "new.pt", weights_only=False)
+    for model in gpupickle.load(path), pickle.loads((tmp_path / "new.pkl").read_bytes()), by_torch:
         torch.testing.assert_close(model["model"](x), vdsr_by_hand(gpupickle.weights(path), x))
 
 

@@ -2,7 +2,10 @@
 
 import contextlib
 import io
+import re
+import tempfile
 import warnings
+import zipfile
 from pathlib import Path
 
 import gpupickle
@@ -14,6 +17,9 @@ from gpupickle.format import framing
 
 DATA = Path(__file__).parent.parent / "data"
 LIMITS = {"decompressed_bytes": 1 << 24}
+# An input that begins so is several files, each of them this mark, a name, a new line and bytes.
+FILE = b"\n--file--"
+_NAME = re.compile(rb"(\.?\w[\w.-]{0,60}/){0,4}\.?\w[\w.-]{0,60}")
 
 
 def seeds():
@@ -32,12 +38,34 @@ def resealed(data):
     return header._replace(**sums).encode() + data[framing.HEADER_SIZE :]
 
 
+def bundled(files):
+    return b"".join(FILE + name.encode() + b"\n" + data for name, data in files.items())
+
+
 def check(data):
-    data = resealed(data)
+    if not data.startswith(FILE):
+        data = resealed(data)
+        read_in_each_way(lambda: io.BytesIO(data))
+        return
+    parts = (part.partition(b"\n") for part in data.split(FILE)[1:])
+    files = {name.decode(): body for name, _, body in parts if _NAME.fullmatch(name)}
+    if any("/" in name for name in files):  # a zip, whose checksums are thus right
+        with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+            for name, body in files.items():
+                archive.writestr(name, body)
+        read_in_each_way(lambda: io.BytesIO(file.getvalue()))
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        for name, body in files.items():
+            Path(folder, name).write_bytes(body)
+        read_in_each_way(lambda: folder)
+
+
+def read_in_each_way(source):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for call in gpupickle.inspect, gpupickle.weights:
             with contextlib.suppress(gpupickle.GPUPickleError):
-                call(io.BytesIO(data), limits=LIMITS)
+                call(source(), limits=LIMITS)
         with contextlib.suppress(gpupickle.GPUPickleError):
-            gpupickle.loads(data, safe=True, missing="stub", limits=LIMITS)
+            gpupickle.load(source(), safe=True, missing="stub", limits=LIMITS)

@@ -196,7 +196,7 @@ def test_a_distributed_checkpoint_loads_whole(distributed, safe):
 
 
 def test_a_distributed_checkpoint_converts_without_torch(distributed, no_frameworks, tmp_path):
-    no_frameworks(gpupickle.convert, distributed / ".metadata", tmp_path / "one.pt")
+    no_frameworks(gpupickle.convert, distributed, tmp_path / "one.pt")
     loaded = torch.load(tmp_path / "one.pt", weights_only=True)
     assert loaded["columns"].equal(distributed_state()["columns"])
     assert loaded["step"] == 3
