@@ -10,7 +10,7 @@ import safetensors.numpy
 import torch
 import torch.distributed.checkpoint
 
-from tests.fuzz.target import bundled
+from tests.fuzz.target import FILE, bundled
 from tests.loading.test_other_files import WRITERS, npy, tarred
 
 obj = {"net": torch.nn.Linear(2, 1), "a": np.ones(2, "i1,f2"), "d": torch.device("cuda")}
@@ -43,4 +43,6 @@ with tempfile.TemporaryDirectory() as folder:
 np.savez_compressed(packed := io.BytesIO(), a=np.ones(2))
 files["npz-deflated"] = packed.getvalue()
 for name, data in files.items():
-    (Path(__file__).parent / "seeds" / name).write_bytes(data)
+    (Path(__file__).parent / ("bundles" if data.startswith(FILE) else "seeds") / name).write_bytes(
+        data
+    )

@@ -23,7 +23,14 @@ _NAME = re.compile(rb"(\.?\w[\w.-]{0,60}/){0,4}\.?\w[\w.-]{0,60}")
 
 
 def seeds():
-    patterns = "seeds/*", "python2/*.pkl", "cupy/*.pkl", "cupy/cupy_dict.npz", "bytecode/*3.11.pkl"
+    patterns = (
+        "seeds/*",
+        "bundles/*",
+        "python2/*.pkl",
+        "cupy/*.pkl",
+        "cupy/cupy_dict.npz",
+        "bytecode/*3.11.pkl",
+    )
     return [path.read_bytes() for pattern in patterns for path in sorted(DATA.glob(pattern))]
 
 
