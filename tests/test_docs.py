@@ -13,7 +13,15 @@ from tests.support.workers import ROOT, script
 
 @pytest.mark.parametrize(
     ("page", "gpus"),
-    [("guide", 0), ("guide", 1), ("security", 0), ("check", 0), ("backends", 0), ("pickle", 0)],
+    [
+        ("guide", 0),
+        ("guide", 1),
+        ("security", 0),
+        ("check", 0),
+        ("checkpoints", 0),
+        ("backends", 0),
+        ("pickle", 0),
+    ],
 )
 def test_python_examples_run(page, gpus, tmp_path):
     assert script(examples(page) + "print('done')", gpus=gpus, cwd=tmp_path).stdout == "done\n"
