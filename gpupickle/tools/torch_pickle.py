@@ -142,7 +142,7 @@ class TorchPickler(DeepPickler):
             return *np.empty(0).__reduce__()[:2], (1, obj.shape, obj.dtype, False, _Inline(obj))
         if tensor := self._tensor(obj):
             return tensor
-        reduced = self._reducer(obj)
+        reduced = self._reducer.for_pickler(obj)
         if type(reduced) is tuple and reduced[0] is copyreg.__newobj_ex__:  # type: ignore[attr-defined]
             return Name("copyreg", "__newobj_ex__"), *reduced[1:]
         return reduced.reduced if isinstance(reduced, Call) else reduced

@@ -141,3 +141,8 @@ def test_a_file_larger_than_memory_and_swap_is_mapped(tmp_path):
         file.truncate(file.tell() + (1 << 40))
     assert gpupickle.load(path, mmap=True)["w"][-1] == 0
     path.unlink()
+
+
+def test_the_class_of_records_may_be_named_but_not_called():
+    with pytest.raises(gpupickle.UnsafeError, match=r"calls numpy\.record"):
+        gpupickle.loads(b"\x80\x02cnumpy\nrecord\nK\x08\x85R.", safe=True)

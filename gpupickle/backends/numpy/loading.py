@@ -138,6 +138,7 @@ def string_dtype(coerce: Any, *missing_value: Any) -> Any:
 
 
 NAME_RULES.add("use", "numpy.record")(np.record)
+NAME_RULES.add("guard", "numpy.record")(lambda *args: False)  # a call would allocate any size
 
 
 @NAME_RULES.add("guard", "numpy.ndarray")
