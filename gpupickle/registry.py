@@ -65,6 +65,7 @@ class Accessor(NamedTuple):
     remake: Callable[[Any, Array], Any] | None = None  # returns a new array on the same device
     shape: Callable[[Any], Iterable[int]] = operator.attrgetter("shape")
     refusal: Callable[[Any], str | None] = lambda _: None  # why this one cannot be written
+    is_optional: bool = False  # whether a checkpoint may lack it
 
 
 class ReplaceWith(NamedTuple):

@@ -38,9 +38,15 @@ class _Place(NamedTuple):
 
 
 class ArrayFinder:
-    """The arrays in an object. Each container is named by the shortest way to it."""
+    """The arrays in an object. Each container is named by the shortest way to it.
 
-    def __init__(self, root: Any) -> None:
+    A frozen dataclass with slots is pickled without the names of its fields. `as_stored` numbers
+    those, as its file does.
+    """
+
+    def __init__(self, root: Any, *, as_stored: bool = False) -> None:
+        self.is_stored_otherwise = False  # whether `as_stored` makes a difference
+        self._as_stored = as_stored
         self.not_weights: set[str] = set()  # the names under which nothing is a weight
         self.texts: list[str] = []  # the names of object arrays that hold only strings
         self._rule_of = RuleFinder()
@@ -98,9 +104,10 @@ class ArrayFinder:
         if parts and id(obj) not in self._named:
             return parts(obj)
         if getattr(getattr(cls, "__getstate__", None), "__name__", "") == "_dataclass_getstate":
-            # A frozen dataclass with slots is pickled without the names of its fields.
-            places = {field.name: str(n) for n, field in enumerate(dataclasses.fields(cls))}
-            return (p._replace(name=places.get(p.name, p.name)) for p in parts_of(obj))
+            self.is_stored_otherwise = True
+            if self._as_stored:
+                places = {field.name: str(n) for n, field in enumerate(dataclasses.fields(cls))}
+                return (p._replace(name=places.get(p.name, p.name)) for p in parts_of(obj))
         return parts_of(obj, part.replace)
 
 

@@ -79,7 +79,13 @@ def _plan(
         arrays = under(arrays, keys[0])
     if fit := rule_for(type(model)).fit:
         arrays = fit(model, arrays, origin)
+    if finder.is_stored_otherwise:
+        live = dict(zip(ArrayFinder(model, as_stored=True).arrays, finder.arrays, strict=True))
+        arrays = {live.get(name, name): array for name, array in arrays.items()}
     arrays = matching.with_twins(matching.aligned(arrays, targets), targets)
+    targets = {
+        name: f for name, f in targets.items() if name in arrays or not f.accessor.is_optional
+    }
     if len(keys) > 1:
         arrays = {name: array for name, array in arrays.items() if name not in targets}
     problems = dict(_mismatches(targets, arrays, offered))

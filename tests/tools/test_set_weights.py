@@ -163,7 +163,6 @@ MODELS = {
     "with a compiled part": lambda: nn.Sequential(torch.compile(net(), backend="eager")),
     "traced": lambda: torch.fx.symbolic_trace(net()),
     "named tuple": lambda: {"layer": Pair(2, np.ones(2))},
-    "slotted dataclass": lambda: {"layer": Slotted(2, np.ones(2))},
     "masked": lambda: {"layer": np.ma.array([1.0, 2], mask=[0, 1])},
 }
 
@@ -181,6 +180,18 @@ def test_an_object_and_its_file_have_the_same_names(make, dumps):
 def test_the_file_of_a_compiled_model_fills_a_plain_one():
     gpupickle.set_weights(model := net(1), io.BytesIO(gpupickle.dumps(MODELS["compiled"]())))
     assert model(X).equal(net()(X))
+
+
+@pytest.mark.parametrize("source", [saved, gpupickle.weights])
+def test_a_slotted_dataclass_takes_its_fields_by_name_or_by_their_place_in_a_file(source):
+    model = {"layer": Slotted(2, np.zeros(2))}
+    assert gpupickle.set_weights(model, source({"layer": Slotted(2, np.ones(2))})) == []
+    assert listed(gpupickle.weights(model)) == {"layer.w": [1, 1]}
+
+
+def test_a_masked_array_keeps_its_mask_if_the_weights_have_none():
+    gpupickle.set_weights(model := MODELS["masked"](), {"layer": np.array([3.0, 4])})
+    assert model["layer"].tolist() == [3, None]
 
 
 def test_a_masked_array_gets_its_mask():

@@ -39,6 +39,7 @@ TYPE_RULES.add("accessor", dotted_name(_Mask))(
     Accessor(
         get=lambda mask: np.array(np.ma.getmaskarray(mask.array)),
         assign=lambda mask, values: setattr(mask.array, "mask", values),
+        is_optional=True,
     )
 )
 
