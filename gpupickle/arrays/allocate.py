@@ -25,6 +25,7 @@ SMALL = 64 << 10
 _HUGE_PAGE = 2 << 20
 _SLOW_SECONDS = 0.001  # for one huge page; a cheap one takes a tenth of that
 _SLOW_IN_A_ROW = 3
+_RETRY_SECONDS = 0.25
 _POPULATE_WRITE = 23  # Linux's advice to map a range at once, and not by a fault for each page
 
 
@@ -39,7 +40,10 @@ def allocate_each(sizes: list[int]) -> list[Array]:
         with contextlib.suppress(OSError):
             region = _Region(-1, total + _HUGE_PAGE, mmap.MAP_PRIVATE)
             first = -address_of(np.frombuffer(region, np.uint8)) % _HUGE_PAGE
-            region.madvise(mmap.MADV_HUGEPAGE, first, total - total % _HUGE_PAGE)
+            if _PACE.is_slow():
+                region.use_small_pages()
+            else:
+                region.madvise(mmap.MADV_HUGEPAGE, first, total - total % _HUGE_PAGE)
             return [region.lend(first + at, n) for at, n in zip(starts, sizes, strict=True)]
     return [_aligned(nbytes) for nbytes in sizes]
 
@@ -58,10 +62,32 @@ def _aligned(nbytes: int) -> Array:
     return whole[-address_of(whole) % ALIGNMENT :][:nbytes]
 
 
+class _Pace:
+    """Whether huge pages have been slow of late. Some loads allocate each array on its own."""
+
+    _in_a_row = 0
+    _until = 0.0
+
+    def note(self, seconds: float, *, is_new_page: bool) -> None:
+        """Take the time of one first write. A quick one counts only if its page was new."""
+        if seconds > _SLOW_SECONDS:
+            self._in_a_row += 1
+            if self._in_a_row >= _SLOW_IN_A_ROW:
+                self._in_a_row, self._until = 0, time.monotonic() + _RETRY_SECONDS
+        elif is_new_page:
+            self._in_a_row = 0
+
+    def is_slow(self) -> bool:
+        return time.monotonic() < self._until
+
+
+_PACE = _Pace()
+
+
 class _Region(mmap.mmap):
     """The memory of some arrays that were allocated together."""
 
-    _slow_pages = 0
+    _has_small_pages = False
 
     def lend(self, start: int, nbytes: int) -> Array:
         """Return a part, whose pages are freed when the last view of it dies."""
@@ -72,18 +98,19 @@ class _Region(mmap.mmap):
 
     def prepare(self, address: int, nbytes: int) -> None:
         """Fault in at most a huge page's worth. These calls let other threads run meanwhile."""
-        if self._slow_pages >= _SLOW_IN_A_ROW:
+        if self._has_small_pages:
             lead = address % mmap.PAGESIZE
             _madvise()(address - lead, nbytes + lead, _POPULATE_WRITE)  # an old kernel just refuses
             return
         began = time.thread_time()
         ctypes.memset(address + nbytes - 1, 0, 1)
-        if time.thread_time() - began > _SLOW_SECONDS:
-            self._slow_pages += 1
-            if self._slow_pages >= _SLOW_IN_A_ROW:
-                self.madvise(mmap.MADV_NOHUGEPAGE)
-        elif nbytes == _HUGE_PAGE and self._slow_pages < _SLOW_IN_A_ROW:  # so it was a new page
-            self._slow_pages = 0
+        _PACE.note(time.thread_time() - began, is_new_page=nbytes == _HUGE_PAGE)
+        if _PACE.is_slow():
+            self.use_small_pages()
+
+    def use_small_pages(self) -> None:
+        self._has_small_pages = True
+        self.madvise(mmap.MADV_NOHUGEPAGE)
 
     def _give_back(self, start: int, stop: int) -> None:
         """Free the pages that lie wholly between two offsets."""

@@ -46,12 +46,16 @@ def map_runs(
     runs: Sequence[Run],
     *,
     threaded: bool,
+    staged: bool = True,
     progress: Progress | None = None,
 ) -> list[T]:
-    """Apply `work` to each run and join the results in order. No thread outlives the call."""
+    """Apply `work` to each run and join the results in order. No thread outlives the call.
+
+    Unless it is `staged`, the work gets a buffer with no room in it.
+    """
     results: list[list[T]] = [[] for _ in runs]
     failures: list[BaseException] = []
-    largest = max((run.nbytes for run in runs), default=0)
+    largest = max((run.nbytes for run in runs if staged), default=0)
 
     def take_turns(own: deque[int]) -> None:
         try:

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.lib import format as npy
 
-from gpupickle.arrays.allocate import allocate
+from gpupickle.arrays.allocate import SMALL
 from gpupickle.arrays.lazy import LazyArray, is_raw, warn_of_raw
 from gpupickle.errors import DamagedFileError, LoadError, as_damage, warn
 from gpupickle.files.source import Source
 from gpupickle.format.strides import Array, Layout, dtype_name, extent, view
+from gpupickle.loading.filling import fill, room_for
 from gpupickle.loading.lazy import LeftInFile
 from gpupickle.unpickling.safe_loop import loop_for
 from gpupickle.unpickling.session import Session
@@ -48,13 +49,12 @@ def read_bytes(source: Source, session: Session, nbytes: Any) -> Array | LazyArr
     if session.is_inert:
         return session.local(LeftInFile).skip(source, nbytes)
     source.need(nbytes)
-    try:
-        host = allocate(nbytes)
-    except (MemoryError, OverflowError, ValueError) as error:
-        raise LoadError(
-            f"it declares an array of {nbytes:,} bytes, for which there is no room"
-        ) from error
-    source.readinto(host)
+    host = room_for(nbytes)
+    if source.descriptor is None or nbytes < SMALL:
+        source.readinto(host)
+    else:
+        fill(host, source, source.position)
+        source.seek(source.position + nbytes)
     return host
 
 

@@ -4,10 +4,10 @@ import functools
 import struct
 import tarfile
 import zipfile
-import zlib
 from typing import IO, Any
 
 import numpy as np
+from zlib_ng import zlib_ng
 
 from gpupickle.arrays.file_memory import Check, FileMemory
 from gpupickle.arrays.lazy import LazyArray
@@ -17,6 +17,7 @@ from gpupickle.files.source import Source
 from gpupickle.format.framing import PIECE
 from gpupickle.format.strides import Array
 from gpupickle.loading.array_files import read_bytes
+from gpupickle.loading.filling import fill, room_for
 from gpupickle.loading.lazy import LeftInFile
 from gpupickle.unpickling.session import Session
 
@@ -114,8 +115,8 @@ class Zip(Members):
         offset = self._offset(member)
         if self._mapped is not None and (self._start + offset) % 16 == 0:
             return np.frombuffer(self._mapped, np.uint8, nbytes, self._start + offset)
-        data = read_bytes(self.whole.part(offset, nbytes), self._session, nbytes)
-        if member.CRC not in (0, zlib.crc32(np.asarray(data).data)):
+        data = room_for(nbytes)
+        if member.CRC not in (0, fill(data, self._source, self._start + offset)):
             raise _failure(name)
         return data
 
@@ -158,7 +159,7 @@ class _Crc32:
     _value = 0
 
     def update(self, data: Any) -> None:
-        self._value = zlib.crc32(data, self._value)
+        self._value = zlib_ng.crc32(data, self._value)
 
     def intdigest(self) -> int:
         return self._value

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import gpupickle
+from gpupickle.arrays.allocate import _Pace
 from gpupickle.arrays.memory import address_of
 from tests.support.workers import fresh, script
 
@@ -65,6 +66,7 @@ arrays = gpupickle.load(sys.argv[1])
 @pytest.mark.parametrize(("slow_seconds", "advice"), [(-1, "nh"), (60, "hg")])
 def test_huge_pages_are_given_up_where_they_are_slow(monkeypatch, slow_seconds, advice):
     monkeypatch.setattr("gpupickle.arrays.allocate._SLOW_SECONDS", slow_seconds)
+    monkeypatch.setattr("gpupickle.arrays.allocate._PACE", _Pace())
     values = np.arange(2 * MIB)
     loaded = gpupickle.loads(gpupickle.dumps(values))
     with open("/proc/self/smaps") as file:

@@ -1,0 +1,40 @@
+"""Long arrays in other tools' files are read in pieces, and checked as a whole."""
+
+import joblib
+import numpy as np
+import pytest
+import torch
+
+import gpupickle
+from gpupickle.format.framing import PIECE
+
+SIZES = pytest.mark.parametrize("nbytes", [0, 1, PIECE, PIECE + 1, 5 * PIECE - 3])
+
+
+def noise(nbytes):
+    return np.random.default_rng(0).integers(256, size=nbytes, dtype=np.uint8)
+
+
+@SIZES
+def test_a_tensor_is_read_whole_from_a_file_and_from_memory(tmp_path, nbytes):
+    torch.save(tensor := torch.from_numpy(noise(nbytes)), path := tmp_path / "x.pt")
+    assert gpupickle.load(path).equal(tensor)
+    assert gpupickle.loads(path.read_bytes()).equal(tensor)
+
+
+@SIZES
+def test_what_follows_a_joblib_array_is_found(tmp_path, nbytes):
+    joblib.dump([noise(nbytes), "after"], tmp_path / "x")
+    array, after = gpupickle.load(tmp_path / "x")
+    assert np.array_equal(array, noise(nbytes))
+    assert after == "after"
+
+
+@pytest.mark.parametrize("piece", range(5))
+def test_damage_is_found_in_any_piece(tmp_path, piece):
+    torch.save(torch.from_numpy(noise(5 * PIECE)), path := tmp_path / "x.pt")
+    data = bytearray(path.read_bytes())
+    data[piece * PIECE + PIECE // 2] ^= 1
+    path.write_bytes(data)
+    with pytest.raises(gpupickle.DamagedFileError, match="fails its checksum"):
+        gpupickle.load(path)
