@@ -8,7 +8,6 @@ import importlib
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from types import FrameType
 from typing import Any
 
@@ -22,6 +21,7 @@ Block = contextlib.AbstractContextManager[Any]
 
 # The packages that are patched once they have been imported.
 _PACKAGES = ("torch", "lightning", "pytorch_lightning", "lightning_fabric")
+_EXECUTORS = "concurrent.futures.thread"  # which cannot be imported while the program exits
 
 # The packages whose threads outlast the call that happens to start them, and run none of its code.
 _KEEP_THREADS = {"gpupickle", "joblib", "tqdm", *sys.stdlib_module_names}
@@ -167,8 +167,12 @@ def _install(patcher: RedirectPatcher) -> None:
     for package in _PACKAGES:
         patcher.after_import(package, functools.partial(_install_backend, package))
     patcher.wrap(threading.Thread, "start", _start_thread)
-    patcher.wrap(ThreadPoolExecutor, "submit", _submit)
+    patcher.after_import(_EXECUTORS, _install_in_executors)
     _install_backend("cupy", patcher)  # at once, since it may be needed for the import itself
+
+
+def _install_in_executors(patcher: RedirectPatcher) -> None:
+    patcher.wrap(sys.modules[_EXECUTORS].ThreadPoolExecutor, "submit", _submit)
 
 
 def _install_backend(package: str, patcher: RedirectPatcher) -> None:

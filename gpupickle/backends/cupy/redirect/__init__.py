@@ -74,8 +74,8 @@ def _install_in_cupy(patcher: RedirectPatcher) -> None:
     names, aliases = _public_names(_public_modules(state_of_imports()))
 
     def stand_in(real: Any) -> Any:
-        if stands_in():  # asked only now, since asking starts the driver
-            with contextlib.suppress(DeviceError):  # what has no stand-in fails as it would have
+        with contextlib.suppress(DeviceError):  # what has no stand-in fails as it would have
+            if stands_in():  # asked only now, since asking starts the driver
                 module, *attribute = names[id(real)]
                 return functools.reduce(getattr, attribute, stand_in_for(module))
         return real
