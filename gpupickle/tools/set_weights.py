@@ -11,6 +11,7 @@ from gpupickle.arrays.cast import is_floating
 from gpupickle.arrays.lazy import as_lazy, chunks, is_raw, listing, slabs
 from gpupickle.errors import GPUPickleError, WeightsError, warn
 from gpupickle.files.open import StorageOptions
+from gpupickle.files.progress import Progress, progress_bar
 from gpupickle.format.framing import Checksum
 from gpupickle.format.strides import numpy_dtype
 from gpupickle.objects.find_arrays import CONSTANTS, ArrayFinder, Found, named_arrays
@@ -30,6 +31,7 @@ def set_weights(
     *,
     key: str | None = None,
     strict: bool = True,
+    progress: bool = False,
     storage_options: StorageOptions = None,
     limits: Mapping[str, int] | None = None,
 ) -> list[str]:
@@ -42,6 +44,7 @@ def set_weights(
 
     :param key: the part of a checkpoint to take. By default it is the one that fits the model.
     :param strict: False sets what fits and skips the rest.
+    :param progress: show a progress bar on the standard error stream.
     :returns: the names that were skipped.
     """
     with contextlib.ExitStack() as stack:
@@ -56,7 +59,9 @@ def set_weights(
             model, offered, arrays, origin, may_search=key is None, strict=strict
         )
         was_on_meta = any(_is_on_meta(found) for _, found, _ in steps)
-        _fill(steps, offered)
+        total = sum(array.nbytes for _, _, array in steps)
+        with progress_bar(progress, "Loading", total) as bar:
+            _fill(steps, offered, bar)
     if was_on_meta:
         _warn_of_unfilled(model, skipped)
     return skipped
@@ -174,7 +179,7 @@ def _are_equal(one: Any, other: Any) -> bool:
     return sums[0].intdigest() == sums[1].intdigest()
 
 
-def _fill(steps: deque[_Step], offered: Offered) -> None:
+def _fill(steps: deque[_Step], offered: Offered, progress: Progress | None) -> None:
     """Take the steps, and let go of each, so that an array that is replaced is freed."""
     total, done = len(steps), 0
     made: dict[int, Any] = {}  # by the id of each array that has been set: what took its place
@@ -186,6 +191,8 @@ def _fill(steps: deque[_Step], offered: Offered) -> None:
             if found.replace and not found.accessor.assign:
                 found.replace(made[id(found.array)])
             done += 1
+            if progress:
+                progress(source.nbytes)
     except Exception as error:
         state = f"is now partly set ({done:,} of {total:,} weights): do not use it"
         if isinstance(error, GPUPickleError):

@@ -194,6 +194,11 @@ def test_a_masked_array_keeps_its_mask_if_the_weights_have_none():
     assert model["layer"].tolist() == [3, None]
 
 
+def test_progress_is_shown(capsys):
+    gpupickle.set_weights({"w": np.zeros(2)}, saved({"w": np.ones(2)}), progress=True)
+    assert "16/16 bytes" in capsys.readouterr().err
+
+
 def test_a_masked_array_gets_its_mask():
     gpupickle.set_weights(model := {"layer": np.ma.zeros(2)}, saved(MODELS["masked"]()))
     assert model["layer"].tolist() == [1, None]
