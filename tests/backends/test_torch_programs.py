@@ -78,3 +78,9 @@ def test_the_layouts_of_older_exports_are_read(marker, weights):
         archive.writestr(marker, "pt2")
         archive.writestr(weights, torch_saved(net().state_dict(keep_vars=True)))
     assert listed(gpupickle.weights(io.BytesIO(file.getvalue()))) == listed(net().state_dict())
+
+
+def test_a_scripted_part_has_its_state_dict_keys_in_a_file_of_ours():
+    model = nn.Sequential(nn.Linear(4, 4), torch.jit.script(net()))
+    stored = gpupickle.weights(io.BytesIO(gpupickle.dumps(model)))
+    assert listed(stored) == listed(model.state_dict())

@@ -20,6 +20,7 @@ from gpupickle.registry import TYPE_RULES, Accessor, Part
 
 _PERSISTENT = "torch_utils.persistence._reconstruct_persistent_obj"
 _COMPILED = "torch._dynamo.eval_frame.OptimizedModule"
+_SCRIPTED = "torch.jit.load"
 _TRACED = [f"torch.fx.graph_module.reduce_{kind}graph_module" for kind in ("", "deploy_")]
 _MOST_MODULES = 500_000
 
@@ -113,6 +114,9 @@ def name_stored_module(root: Any) -> Iterator[Part]:
         if count > _MOST_MODULES:  # a few that share their children can have this many names
             raise ValueError(f"a module has more than {_MOST_MODULES:,} submodules")
         prefix, module, ancestors = pending.pop()
+        if dotted_name(module) == _SCRIPTED:  # which has a rule of its own
+            yield Part(prefix.removesuffix("."), module)
+            continue
         state = _state_of(module)
         tables = [state.pop(key, None) for key in ("_parameters", "_buffers", "_modules")]
         parameters, buffers, children = (t if isinstance(t, dict) else None for t in tables)
