@@ -19,7 +19,7 @@ HEAD = 512  # enough to tell any container, tar being the last to show itself
 _GULP = 8 << 20
 _SIP = 64 << 10
 _COPY_ON_WRITE: dict[str, Any] = {"access": mmap.ACCESS_COPY}
-if sys.platform == "linux":  # which would refuse a file that is larger than its memory and swap
+if hasattr(mmap, "MADV_HUGEPAGE"):  # Linux, which would refuse a file larger than memory and swap
     _COPY_ON_WRITE = {"flags": mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0x4000)}
 _LOCAL_FILES = (io.BufferedReader, io.BufferedRandom, io.FileIO)
 # These claim to seek, but do it by decompressing everything again.
