@@ -1,13 +1,13 @@
-"""Host memory to be filled, in huge pages for as long as those are the faster kind.
+"""Host memory to be filled, in huge pages or in small ones, whichever are faster at the time.
 
-They usually halve the time of a load. But a virtual machine may have handed its free huge pages
-back to its host, and each then costs several times as much as the same memory in small ones.
+Huge pages usually halve the time of a load. But a virtual machine may have handed its free ones
+back to its host, and each then costs several times as much as the same memory in small pages. That
+lasts until the small pages that it kept are used up too.
 """
 
 import contextlib
 import ctypes
 import functools
-import itertools
 import mmap
 import time
 import weakref
@@ -30,22 +30,30 @@ _POPULATE_WRITE = 23  # Linux's advice to map a range at once, and not by a faul
 
 
 def allocate(nbytes: int) -> Array:
-    return allocate_each([nbytes])[0]
+    return Arena(nbytes).take(nbytes)
 
 
 def allocate_each(sizes: list[int]) -> list[Array]:
-    """Allocate arrays side by side, so that they share huge pages. Each is freed on its own."""
-    *starts, total = 0, *itertools.accumulate(nbytes + -nbytes % ALIGNMENT for nbytes in sizes)
-    if total >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
-        with contextlib.suppress(OSError):
-            region = _Region(-1, total + _HUGE_PAGE, mmap.MAP_PRIVATE)
-            first = -address_of(np.frombuffer(region, np.uint8)) % _HUGE_PAGE
-            if _PACE.is_slow():
-                region.use_small_pages()
-            else:
-                region.madvise(mmap.MADV_HUGEPAGE, first, total - total % _HUGE_PAGE)
-            return [region.lend(first + at, n) for at, n in zip(starts, sizes, strict=True)]
-    return [_aligned(nbytes) for nbytes in sizes]
+    return list(map(Arena(sum(map(_padded, sizes))).take, sizes))
+
+
+class Arena:
+    """Room for arrays side by side, so that they share huge pages. Each is freed on its own."""
+
+    def __init__(self, nbytes: int = 0) -> None:
+        self.room = nbytes = _padded(nbytes)
+        self._region: _Region | None = None
+        if nbytes >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+            with contextlib.suppress(OSError):
+                self._region = _Region.of(nbytes)
+
+    def take(self, nbytes: int) -> Array:
+        """Allocate the next array, for which there must be `room`."""
+        self.room -= _padded(nbytes)
+        if self._region is not None:
+            return self._region.lend(nbytes)
+        whole = np.empty(nbytes + ALIGNMENT, np.uint8)
+        return whole[-address_of(whole) % ALIGNMENT :][:nbytes]
 
 
 def part_to_fill(array: Array, start: int, nbytes: int) -> memoryview:
@@ -57,40 +65,53 @@ def part_to_fill(array: Array, start: int, nbytes: int) -> memoryview:
     return part
 
 
-def _aligned(nbytes: int) -> Array:
-    whole = np.empty(nbytes + ALIGNMENT, np.uint8)
-    return whole[-address_of(whole) % ALIGNMENT :][:nbytes]
+def _padded(nbytes: int) -> int:
+    return nbytes + -nbytes % ALIGNMENT
 
 
 class _Pace:
-    """Whether huge pages have been slow of late. Some loads allocate each array on its own."""
+    """Which size of page is the faster one at present. Some loads use many regions."""
 
-    _in_a_row = 0
+    _is_huge = True
+    _other_seconds = 0.0  # what the other size took, when it was given up
+    _slow_in_a_row = 0
     _until = 0.0
 
-    def note(self, seconds: float, *, is_new_page: bool) -> None:
-        """Take the time of one first write. A quick one counts only if its page was new."""
-        if seconds > _SLOW_SECONDS:
-            self._in_a_row += 1
-            if self._in_a_row >= _SLOW_IN_A_ROW:
-                self._in_a_row, self._until = 0, time.monotonic() + _RETRY_SECONDS
-        elif is_new_page:
-            self._in_a_row = 0
+    def prefers_huge(self) -> bool:
+        if time.monotonic() > self._until:  # what was measured is out of date
+            self._is_huge, self._other_seconds = True, 0.0
+        return self._is_huge
 
-    def is_slow(self) -> bool:
-        return time.monotonic() < self._until
+    def note(self, seconds: float) -> None:
+        """Take the time for a huge page's worth of new memory, in the size that is preferred."""
+        is_slow = seconds > max(_SLOW_SECONDS, self._other_seconds)
+        self._slow_in_a_row = self._slow_in_a_row + 1 if is_slow else 0
+        if self._slow_in_a_row >= _SLOW_IN_A_ROW:
+            self._is_huge, self._other_seconds = not self._is_huge, seconds
+            self._slow_in_a_row, self._until = 0, time.monotonic() + _RETRY_SECONDS
 
 
 _PACE = _Pace()
 
 
 class _Region(mmap.mmap):
-    """The memory of some arrays that were allocated together."""
+    """The memory of an arena."""
 
-    _has_small_pages = False
+    _next: int  # where the next array begins
+    _whole_pages: tuple[int, int]  # the start and size of the part that huge pages would fill
+    _is_huge: bool
 
-    def lend(self, start: int, nbytes: int) -> Array:
-        """Return a part, whose pages are freed when the last view of it dies."""
+    @classmethod
+    def of(cls, nbytes: int) -> "_Region":
+        region = cls(-1, nbytes + _HUGE_PAGE, mmap.MAP_PRIVATE)
+        region._next = -address_of(np.frombuffer(region, np.uint8)) % _HUGE_PAGE
+        region._whole_pages = region._next, nbytes - nbytes % _HUGE_PAGE
+        region._advise(_PACE.prefers_huge())
+        return region
+
+    def lend(self, nbytes: int) -> Array:
+        """Return the next part, whose pages are freed when the last view of it dies."""
+        start, self._next = self._next, self._next + _padded(nbytes)
         array = np.frombuffer(self, np.uint8, nbytes, start)
         # Not at exit, when another handler may yet save the array.
         weakref.finalize(array, self._give_back, start, start + nbytes).atexit = False
@@ -98,19 +119,20 @@ class _Region(mmap.mmap):
 
     def prepare(self, address: int, nbytes: int) -> None:
         """Fault in at most a huge page's worth. These calls let other threads run meanwhile."""
-        if self._has_small_pages:
+        if (is_huge := _PACE.prefers_huge()) != self._is_huge:
+            self._advise(is_huge)
+        began = time.thread_time()
+        if not is_huge:
             lead = address % mmap.PAGESIZE
             _madvise()(address - lead, nbytes + lead, _POPULATE_WRITE)  # an old kernel just refuses
-            return
-        began = time.thread_time()
-        ctypes.memset(address + nbytes - 1, 0, 1)
-        _PACE.note(time.thread_time() - began, is_new_page=nbytes == _HUGE_PAGE)
-        if _PACE.is_slow():
-            self.use_small_pages()
+            _PACE.note((time.thread_time() - began) * _HUGE_PAGE / (nbytes + lead))
+        elif -address % _HUGE_PAGE < nbytes:  # a new page begins here
+            ctypes.memset(address + nbytes - 1, 0, 1)
+            _PACE.note(time.thread_time() - began)
 
-    def use_small_pages(self) -> None:
-        self._has_small_pages = True
-        self.madvise(mmap.MADV_NOHUGEPAGE)
+    def _advise(self, is_huge: bool) -> None:
+        self._is_huge = is_huge
+        self.madvise(mmap.MADV_HUGEPAGE if is_huge else mmap.MADV_NOHUGEPAGE, *self._whole_pages)
 
     def _give_back(self, start: int, stop: int) -> None:
         """Free the pages that lie wholly between two offsets."""

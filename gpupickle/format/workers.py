@@ -2,7 +2,10 @@
 
 import contextlib
 import ctypes
+import functools
+import itertools
 import os
+import queue
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -41,54 +44,90 @@ def _cores() -> int:
     return os.cpu_count() or 1
 
 
+class Workers(contextlib.AbstractContextManager["Workers"]):
+    """Helper threads that are started when first needed, and end with the block."""
+
+    def __init__(self) -> None:
+        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._threads: list[threading.Thread] = []
+
+    def __exit__(self, *_: object) -> None:
+        self._jobs.put(None)
+        for thread in self._threads:
+            if thread.is_alive():
+                thread.join()
+
+    def map_runs(
+        self,
+        work: Callable[[Run, Stage], list[T]],
+        runs: Sequence[Run],
+        *,
+        threaded: bool,
+        staged: bool = True,
+        progress: Progress | None = None,
+    ) -> list[T]:
+        """Apply `work` to each run and join the results in order.
+
+        Unless it is `staged`, the work gets a buffer with no room in it.
+        """
+        results: list[list[T]] = [[] for _ in runs]
+        failures: list[BaseException] = []
+        largest = max((run.nbytes for run in runs if staged), default=0)
+        count = _thread_count(runs) if threaded else 1
+        bounds = itertools.pairwise(len(runs) * turn // count for turn in range(count + 1))
+        shares = [deque(range(*bound)) for bound in bounds]
+        at_work = [threading.Lock() for _ in shares]
+
+        def take_turns(own: int) -> None:
+            with at_work[own]:
+                try:
+                    stage = Stage.allocate(largest)
+                    for number in _claims(shares[own], shares):
+                        if failures:
+                            return
+                        results[number] = work(runs[number], stage)
+                        if progress:
+                            progress(runs[number].nbytes)
+                except BaseException as error:
+                    failures.append(error)
+
+        try:
+            self._hand_out([functools.partial(take_turns, own) for own in range(1, count)])
+            take_turns(0)
+            _wait_for(at_work)  # a helper that comes after this finds nothing left to do
+        except BaseException as error:  # Ctrl-C: the helpers must let go of the file first
+            failures.insert(0, error)
+            _wait_for(at_work)
+        if failures:
+            raise failures[0]
+        return [result for group in results for result in group]
+
+    def _hand_out(self, jobs: list[Callable[[], None]]) -> None:
+        # There may be no thread to be had, as when the interpreter is shutting down.
+        with contextlib.suppress(RuntimeError):
+            for number, job in enumerate(jobs):
+                if number == len(self._threads):
+                    self._threads.append(threading.Thread(target=self._serve, name=THREAD_NAME))
+                    self._threads[-1].start()
+                self._jobs.put(job)
+
+    def _serve(self) -> None:
+        while job := self._jobs.get():
+            job()
+            del job  # which holds the arrays that it filled
+        self._jobs.put(None)  # for the next thread
+
+
 def map_runs(
     work: Callable[[Run, Stage], list[T]],
     runs: Sequence[Run],
     *,
     threaded: bool,
-    staged: bool = True,
     progress: Progress | None = None,
 ) -> list[T]:
-    """Apply `work` to each run and join the results in order. No thread outlives the call.
-
-    Unless it is `staged`, the work gets a buffer with no room in it.
-    """
-    results: list[list[T]] = [[] for _ in runs]
-    failures: list[BaseException] = []
-    largest = max((run.nbytes for run in runs if staged), default=0)
-
-    def take_turns(own: deque[int]) -> None:
-        try:
-            stage = Stage.allocate(largest)
-            for number in _claims(own, shares):
-                if failures:
-                    return
-                results[number] = work(runs[number], stage)
-                if progress:
-                    progress(runs[number].nbytes)
-        except BaseException as error:
-            failures.append(error)
-
-    count = _thread_count(runs) if threaded else 1
-    shares = [
-        deque(range(len(runs) * i // count, len(runs) * (i + 1) // count)) for i in range(count)
-    ]
-    helpers = []
-    try:
-        for share in shares[1:]:
-            helpers.append(threading.Thread(target=take_turns, args=(share,), name=THREAD_NAME))
-            try:
-                helpers[-1].start()
-            except RuntimeError:  # no thread to be had, as when the interpreter is shutting down
-                take_turns(share)
-        take_turns(shares[0])
-        _join(helpers)
-    except BaseException as error:  # Ctrl-C: the helpers must let go of the file before it closes
-        failures.insert(0, error)
-        _join(helpers)
-    if failures:
-        raise failures[0]
-    return [result for group in results for result in group]
+    """`Workers.map_runs`, on threads that do not outlive the call."""
+    with Workers() as workers:
+        return workers.map_runs(work, runs, threaded=threaded, progress=progress)
 
 
 def _claims(own: deque[int], shares: list[deque[int]]) -> Iterator[int]:
@@ -105,7 +144,7 @@ def _thread_count(runs: Sequence[Run]) -> int:
     return max(1, min(_cores(), _MAX_THREADS, bulky // _RUNS_PER_THREAD))
 
 
-def _join(threads: list[threading.Thread]) -> None:
-    for thread in threads:
-        if thread.is_alive():
-            thread.join()
+def _wait_for(locks: list[threading.Lock]) -> None:
+    for lock in locks:
+        with lock:
+            pass

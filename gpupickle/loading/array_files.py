@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.lib import format as npy
 
-from gpupickle.arrays.allocate import SMALL
 from gpupickle.arrays.lazy import LazyArray, is_raw, warn_of_raw
 from gpupickle.errors import DamagedFileError, LoadError, as_damage, warn
 from gpupickle.files.source import Source
 from gpupickle.format.strides import Array, Layout, dtype_name, extent, view
-from gpupickle.loading.filling import fill, room_for
+from gpupickle.loading.filling import Filler
 from gpupickle.loading.lazy import LeftInFile
 from gpupickle.unpickling.safe_loop import loop_for
 from gpupickle.unpickling.session import Session
@@ -48,14 +47,7 @@ def read_bytes(source: Source, session: Session, nbytes: Any) -> Array | LazyArr
         raise DamagedFileError(f"it declares an array of {nbytes!r} bytes")
     if session.is_inert:
         return session.local(LeftInFile).skip(source, nbytes)
-    source.need(nbytes)
-    host = room_for(nbytes)
-    if source.descriptor is None or nbytes < SMALL:
-        source.readinto(host)
-    else:
-        fill(host, source, source.position)
-        source.seek(source.position + nbytes)
-    return host
+    return session.local(Filler).read(source, nbytes)
 
 
 def read_array(source: Source, session: Session, shape: Any, dtype: Any, order: Any) -> Any:

@@ -1,39 +1,71 @@
-"""Read a run of bytes from another tool's file into new memory, on a few threads if it is long."""
+"""Read the arrays of another tool's file into new memory, on a few threads if they are long."""
 
 import functools
-import itertools
+from collections.abc import Callable
+from typing import TypeVar
 
 from zlib_ng import zlib_ng  # whose CRC-32 is over ten times as fast as zlib's
 
-from gpupickle.arrays.allocate import allocate, part_to_fill
+from gpupickle.arrays.allocate import SMALL, Arena, allocate, part_to_fill
 from gpupickle.errors import LoadError
 from gpupickle.files.source import Source
 from gpupickle.format.framing import PIECE, Run
 from gpupickle.format.strides import Array
-from gpupickle.format.workers import Stage, map_runs
+from gpupickle.format.workers import Stage, Workers
+
+T = TypeVar("T")
+
+_LARGEST_ARENA = 64 << 20  # but for one that holds a single, larger array
+_STEP = PIECE // 4  # small enough for two threads to share an array of a few megabytes
 
 
-def room_for(nbytes: int) -> Array:
-    """Allocate the bytes that a file declares."""
-    try:
-        return allocate(nbytes)
-    except (MemoryError, OverflowError, ValueError) as error:
-        raise LoadError(
-            f"it declares an array of {nbytes:,} bytes, for which there is no room"
-        ) from error
+class Filler(Workers):
+    """The memory and the threads of one load, which meets its arrays one at a time."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._arena = Arena()
 
-def fill(host: Array, source: Source, start: int) -> int:
-    """Fill an allocated array from `start` on, in a source that can seek. Returns its CRC-32."""
+    def read(self, source: Source, nbytes: int) -> Array:
+        """Read the next bytes of a source."""
+        source.need(nbytes)
+        host = self._allocate(nbytes, (source.size or 0) - source.position)
+        if source.descriptor is None or nbytes < SMALL:
+            source.readinto(host)
+        else:
+            self._fill(host, source, source.position, len)
+            source.seek(source.position + nbytes)
+        return host
 
-    def read_run(run: Run, _: Stage | None = None) -> list[tuple[int, int]]:
-        part = part_to_fill(host, run.start, run.nbytes)
-        source.read_at(start + run.start, part)
-        return [(zlib_ng.crc32(part), run.nbytes)]  # while it is still in the cache
+    def read_with_crc(self, source: Source, start: int, nbytes: int) -> tuple[Array, int]:
+        """Read some bytes of a source that can seek, and take their CRC-32."""
+        host = self._allocate(nbytes, (source.size or 0) - start)
+        parts = self._fill(host, source, start, lambda part: (zlib_ng.crc32(part), len(part)))
+        return host, functools.reduce(lambda crc, part: zlib_ng.crc32_combine(crc, *part), parts, 0)
 
-    if host.nbytes <= PIECE:
-        return read_run(Run(0, host.nbytes, []))[0][0]
-    bounds = itertools.pairwise([*range(0, host.nbytes, PIECE), host.nbytes])
-    runs = [Run(low, high - low, []) for low, high in bounds]
-    parts = map_runs(read_run, runs, threaded=source.descriptor is not None, staged=False)
-    return functools.reduce(lambda crc, part: zlib_ng.crc32_combine(crc, *part), parts, 0)
+    def _allocate(self, nbytes: int, left_in_file: int) -> Array:
+        try:
+            if nbytes < SMALL:
+                return allocate(nbytes)
+            if nbytes > self._arena.room:
+                self._arena = Arena(max(nbytes, min(left_in_file, _LARGEST_ARENA)))
+            return self._arena.take(nbytes)
+        except (MemoryError, OverflowError, ValueError) as error:
+            raise LoadError(
+                f"it declares an array of {nbytes:,} bytes, for which there is no room"
+            ) from error
+
+    def _fill(
+        self, host: Array, source: Source, start: int, measure: Callable[[memoryview], T]
+    ) -> list[T]:
+        """Fill an array from `start` on, and `measure` each part while it is in the cache."""
+
+        def read_run(run: Run, _: Stage | None = None) -> list[T]:
+            part = part_to_fill(host, run.start, run.nbytes)
+            source.read_at(start + run.start, part)
+            return [measure(part)]
+
+        if host.nbytes <= _STEP:
+            return read_run(Run(0, host.nbytes, []))
+        runs = [Run(at, min(_STEP, host.nbytes - at), []) for at in range(0, host.nbytes, _STEP)]
+        return self.map_runs(read_run, runs, threaded=source.descriptor is not None, staged=False)

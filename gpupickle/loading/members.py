@@ -17,7 +17,7 @@ from gpupickle.files.source import Source
 from gpupickle.format.framing import PIECE
 from gpupickle.format.strides import Array
 from gpupickle.loading.array_files import read_bytes
-from gpupickle.loading.filling import fill, room_for
+from gpupickle.loading.filling import Filler
 from gpupickle.loading.lazy import LeftInFile
 from gpupickle.unpickling.session import Session
 
@@ -115,8 +115,9 @@ class Zip(Members):
         offset = self._offset(member)
         if self._mapped is not None and (self._start + offset) % 16 == 0:
             return np.frombuffer(self._mapped, np.uint8, nbytes, self._start + offset)
-        data = room_for(nbytes)
-        if member.CRC not in (0, fill(data, self._source, self._start + offset)):
+        filler = self._session.local(Filler)
+        data, crc = filler.read_with_crc(self._source, self._start + offset, nbytes)
+        if member.CRC not in (0, crc):
             raise _failure(name)
         return data
 

@@ -100,7 +100,8 @@ class Session:
         self._locals: dict[type, Any] = {}
         self._later: deque[Callable[[], object]] = deque()
         self._depth = 0
-        self._patches: contextlib.ExitStack | None = None
+        self._exits = contextlib.ExitStack()
+        self._has_patched = False
 
     def __enter__(self) -> "Session":
         self._token = _ACTIVE.set(self)
@@ -117,9 +118,8 @@ class Session:
             if error is None:
                 self.placer.placement.conclude()
         finally:
-            if self._patches:
-                self._patches.close()
-            self._patches, self.names.on_import = None, id
+            self._exits.close()
+            self._has_patched, self.names.on_import = False, id
             _ACTIVE.reset(self._token)
             for held in self._later, self._locals, self.names.callable:
                 held.clear()
@@ -129,12 +129,12 @@ class Session:
 
         That is when torch has been imported, or when a class's `__setstate__` would import it.
         """
-        if self._patches is None and self.runs_code:
+        if not self._has_patched and self.runs_code:
             setstate = getattr(code, "__setstate__", None) if isinstance(code, type) else code
             names = setstate.__code__.co_names if type(setstate) is FunctionType else ()
             if sys.modules.get("torch") or ("torch" in names and is_importable("torch")):
-                self._patches = contextlib.ExitStack()
-                self._patches.enter_context(TORCH_LOAD.block())
+                self._has_patched = True
+                self._exits.enter_context(TORCH_LOAD.block())
 
     def catch_up(self) -> None:
         """Do what has been put off so far."""
@@ -157,9 +157,14 @@ class Session:
         return bool(self._loops)
 
     def local(self, cls: type[T]) -> T:
-        """This load's one instance of a class, in which a backend or a reader keeps its notes."""
+        """This load's one instance of a class, in which a backend or a reader keeps its notes.
+
+        If it is a context manager, its block ends with the load.
+        """
         if cls not in self._locals:
-            self._locals[cls] = cls()
+            self._locals[cls] = made = cls()
+            if isinstance(made, contextlib.AbstractContextManager):
+                self._exits.enter_context(made)
         found: T = self._locals[cls]
         return found
 

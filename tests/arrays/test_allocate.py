@@ -1,11 +1,14 @@
 """Loaded arrays lie side by side, and yet each lives and dies on its own."""
 
 import gc
+import itertools
 import mmap
 import pickle
 import re
 import sys
+import threading
 
+import joblib
 import numpy as np
 import pytest
 
@@ -62,15 +65,59 @@ arrays = gpupickle.load(sys.argv[1])
     assert [set(array.tobytes()) for array in again] == [{i + 1} for i in range(len(SIZES))]
 
 
-@pytest.mark.skipif(not hasattr(mmap, "MADV_HUGEPAGE"), reason="needs huge pages")
-@pytest.mark.parametrize(("slow_seconds", "advice"), [(-1, "nh"), (60, "hg")])
-def test_huge_pages_are_given_up_where_they_are_slow(monkeypatch, slow_seconds, advice):
-    monkeypatch.setattr("gpupickle.arrays.allocate._SLOW_SECONDS", slow_seconds)
-    monkeypatch.setattr("gpupickle.arrays.allocate._PACE", _Pace())
-    values = np.arange(2 * MIB)
-    loaded = gpupickle.loads(gpupickle.dumps(values))
+def advice_for(array):
     with open("/proc/self/smaps") as file:
         regions = re.findall(r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", file.read(), re.M | re.S)
-    (flags,) = (f for low, high, f in regions if int(low, 16) <= address_of(loaded) < int(high, 16))
-    assert advice in flags.split()
+    (flags,) = (f for low, high, f in regions if int(low, 16) <= address_of(array) < int(high, 16))
+    return {"hg", "nh"} & set(flags.split())
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    now = [1000.0]
+    monkeypatch.setattr("time.monotonic", lambda: now[0])
+    return now
+
+
+@pytest.mark.parametrize(
+    ("milliseconds", "prefers_huge"),
+    [
+        ([0.1] * 9, True),
+        ([4, 4, 0.1, 4, 4], True),
+        ([4, 4, 4], False),
+        ([4, 4, 4, 2, 2, 2, 2], False),
+        ([4, 4, 4, 6, 6, 6], True),
+        ([4, 4, 4, 6, 6, 6, 4, 4, 4], True),
+    ],
+)
+def test_the_faster_size_of_page_is_preferred(clock, milliseconds, prefers_huge):
+    pace = _Pace()
+    for each in milliseconds:
+        pace.note(each / 1000)
+    assert pace.prefers_huge() is prefers_huge
+    clock[0] += 1
+    assert pace.prefers_huge()
+
+
+@pytest.mark.skipif(not hasattr(mmap, "MADV_HUGEPAGE"), reason="needs huge pages")
+@pytest.mark.parametrize(("seconds", "advice"), [(60, "nh"), (0, "hg")])
+def test_huge_pages_are_given_up_where_they_are_slow(monkeypatch, clock, seconds, advice):
+    pace = _Pace()
+    monkeypatch.setattr(pace, "note", lambda _: _Pace.note(pace, seconds))
+    monkeypatch.setattr("gpupickle.arrays.allocate._PACE", pace)
+    values = np.arange(2 * MIB)
+    loaded = gpupickle.loads(gpupickle.dumps(values))
+    assert advice_for(loaded) == {advice}
     assert np.array_equal(loaded, values)
+
+
+@pytest.mark.skipif(not hasattr(mmap, "MADV_HUGEPAGE"), reason="needs huge pages")
+def test_another_tools_arrays_lie_side_by_side_too(tmp_path):
+    joblib.dump([np.full(n, i + 1, np.uint8) for i, n in enumerate(SIZES)], tmp_path / "file")
+    threads = threading.enumerate()
+    arrays = gpupickle.load(tmp_path / "file")
+    assert threading.enumerate() == threads
+    gaps = [address_of(b) - address_of(a) - a.nbytes for a, b in itertools.pairwise(arrays)]
+    assert all(0 <= gap < 64 for gap in gaps)
+    del arrays[1::2]
+    assert [set(array.tobytes()) for array in arrays] == [{1}, {3}, {5}]
