@@ -74,6 +74,13 @@ class ReplaceWith(NamedTuple):
     value: Any
 
 
+class PlainSave(NamedTuple):
+    """A save as an ordinary pickle, for a `TypeRule.reduce_plainly`."""
+
+    protocol: int
+    copies: dict[Any, Any]  # a backend's copies on the host
+
+
 class Placeholder:
     """What a backend loads in place of a library's object, until the object's state arrives."""
 
@@ -111,8 +118,8 @@ class TypeRule(NamedTuple):
     fit: Callable[[Any, dict[str, Array], object], dict[str, Array]] | None = None
     # A wrapper or its stand-in -> what it wraps.
     inner: Callable[[Any], Any] | None = None
-    # (obj, the `PlainSave`) -> a reduce tuple for an ordinary pickle, in place of `reduce`.
-    reduce_plainly: Callable[[Any, Any], Any] | None = None
+    # obj -> a reduce tuple for an ordinary pickle, in place of `reduce`.
+    reduce_plainly: Callable[[Any, PlainSave], Any] | None = None
     copies_on_write: bool = False  # whether its arrays share memory only until they are written
     is_users: bool = False  # whether a user has registered the class
 

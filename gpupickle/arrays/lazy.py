@@ -173,8 +173,8 @@ def read_together(arrays: Sequence[LazyArray]) -> list[Array]:
     """Read some arrays. Those that overlap in the file share memory here too."""
     packing = Packing([array.record for array in arrays])
     blocks = allocate_each([payload.nbytes for payload in packing.payloads])
-    for block, fetch in zip(blocks, packing.fetches, strict=True):
-        fetch(0, address_of(block), block.nbytes)
+    for payload, block in enumerate(blocks):
+        packing.fetch(payload, 0, address_of(block), block.nbytes)
     views = (packing.views[number] for number in range(len(arrays)))
     return [
         np.ndarray(layout.shape, array.dtype, blocks[payload], offset, layout.strides)

@@ -60,6 +60,13 @@ class Library:
         """A block to be filled. Raises `OutOfMemoryError` if there is no room."""
         return np.empty(nbytes, np.uint8)
 
+    def maker(self, layout: Layout, nbytes: int) -> Callable[[], tuple[Any, int]] | None:
+        """A function that gives a new array on the host, and the address of its `nbytes` to fill.
+
+        None if that would be no quicker than a block and a view of it.
+        """
+        return None
+
     def write(self, block: Any, start: int, address: int, nbytes: int) -> None:
         """Copy to a block from a host address, and wait. Several threads may call at once."""
         ctypes.memmove(address_of(block) + start, address, nbytes)

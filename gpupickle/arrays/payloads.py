@@ -9,8 +9,7 @@ from typing import NamedTuple
 from gpupickle.arrays.memory import Memory, Packed
 from gpupickle.arrays.record import Record
 from gpupickle.format.index import Payload, View
-from gpupickle.format.strides import extent
-from gpupickle.format.writer import Fetch
+from gpupickle.format.strides import Layout, extent
 
 _WIDEST_ALIGNMENT = 16  # of any dtype's elements
 
@@ -28,81 +27,122 @@ class Packing:
 
     def __init__(self, records: Sequence[Record]) -> None:
         self.payloads: list[Payload] = []
-        self.fetches: list[Fetch] = []
         self.views: dict[int, View] = {}
         self._records = records
+        self._memories: list[Memory] = []  # of each payload, and where it starts there
+        self._starts: list[int] = []
+        places = {(record.memory, record.device) for record in records}
         # One memory of each kind on a device speaks for all the others.
-        self.memories = {(type(r.memory), r.device): r.memory for r in records}.values()
-        self.ordered = any(record.memory.ordered for record in records)
-        for members, low, high in sorted(overlapping(records)):
-            self._add(members, low, high)
+        self.memories = {(type(memory), device): memory for memory, device in places}.values()
+        self.ordered = any(memory.ordered for memory, _ in places)
+        ties = {tie.members[0]: tie for tie in _ties(records)}
+        for number, record in enumerate(records):
+            if number in self.views:
+                continue
+            if number in ties:
+                self._add_shared(*ties[number])
+            elif whole := _whole_payload(record.layout, record.library, record.device):
+                self.views[number] = View(len(self.payloads), 0, record.layout)
+                self.payloads.append(whole)
+                self._memories.append(record.memory)
+                self._starts.append(record.start)
+            else:
+                self._add_uneven(number)
 
     def synchronize(self) -> None:
         """Finish what is pending on every device that is to be read."""
         for memory in self.memories:
             memory.synchronize()
 
-    def _add(self, members: list[int], low: int, high: int) -> None:
-        layout, library, device, memory, start, _, _ = self._records[members[0]]
-        _, _, has_gaps, itemsize = extent(layout)
-        number = len(self.payloads)
-        before = 0
-        if len(members) > 1:
-            records = [self._records[member] for member in members]
-            itemsize, start = max((extent(r.layout).itemsize, r.start) for r in records)
-            # Padding keeps the widest elements aligned, which torch cannot do without.
-            itemsize = min(itemsize & -itemsize, _WIDEST_ALIGNMENT) or 1
-            before = (low - start) % itemsize
-            for member, record in zip(members, records, strict=True):
-                self.views[member] = View(number, before + record.start - low, record.layout)
-        elif has_gaps:
+    def fetch(self, payload: int, start: int, address: int, nbytes: int) -> None:
+        """Copy some of a payload's bytes to a host address."""
+        self._memories[payload].read(self._starts[payload] + start, address, nbytes)
+
+    def _add_shared(self, members: list[int], low: int, high: int) -> None:
+        records = [self._records[member] for member in members]
+        itemsize, start = max((extent(r.layout).itemsize, r.start) for r in records)
+        # Padding keeps the widest elements aligned, which torch cannot do without.
+        itemsize = min(itemsize & -itemsize, _WIDEST_ALIGNMENT) or 1
+        before = (low - start) % itemsize
+        after = (low - before - high) % itemsize
+        for member, record in zip(members, records, strict=True):
+            self.views[member] = View(
+                len(self.payloads), before + record.start - low, record.layout
+            )
+        self._add(records[0], records[0].memory, low, high, before, after)
+
+    def _add_uneven(self, number: int) -> None:
+        """Add a lone array that is empty, has gaps, runs backwards or ends within an element."""
+        record = self._records[number]
+        layout, memory, start = record.layout, record.memory, record.start
+        if extent(layout).has_gaps:
             memory = packed = Packed(memory, start, layout)
-            low, high = 0, packed.nbytes
-            self.views[members[0]] = View(number, -extent(packed.layout).low, packed.layout)
-        else:
-            self.views[members[0]] = View(number, start - low, layout)
-        nbytes = before + high - low
-        nbytes += -nbytes % (itemsize or 1) if nbytes else min(itemsize, _WIDEST_ALIGNMENT)
-        self.payloads.append(Payload(nbytes, library, device))
-        self.fetches.append(_fetch(memory, low, high, before, nbytes))
+            layout, start = packed.layout, -extent(packed.layout).low
+        low, high, _, itemsize = extent(layout)
+        after = (low - high) % itemsize if high > low else min(itemsize, _WIDEST_ALIGNMENT)
+        self.views[number] = View(len(self.payloads), -low, layout)
+        self._add(record, memory, start + low, start + high, 0, after)
+
+    def _add(
+        self, like: Record, memory: Memory, low: int, high: int, before: int, after: int
+    ) -> None:
+        self.payloads.append(Payload(before + high - low + after, like.library, like.device))
+        self._memories.append(
+            _Padded(memory, low, high) if before or after or low == high else memory
+        )
+        self._starts.append(low - before)
+
+
+@functools.lru_cache(maxsize=4096)
+def _whole_payload(layout: Layout, library: str, device: str) -> Payload | None:
+    """The payload of a lone array, if that is simply the bytes from its first element on."""
+    low, high, has_gaps, itemsize = extent(layout)
+    is_whole = low == 0 < high and not has_gaps and not high % itemsize
+    return Payload(high, library, device) if is_whole else None
 
 
 def overlapping(records: Sequence[Record]) -> Iterator[Overlap]:
-    """Group the records whose bytes overlap."""
+    """Group the records whose bytes overlap. One that overlaps no other is a group of its own."""
+    yield from (ties := list(_ties(records)))
+    tied = {member for tie in ties for member in tie.members}
+    for number, record in enumerate(records):
+        if number not in tied:
+            low, high, _, _ = extent(record.layout)
+            yield Overlap([number], record.start + low, record.start + high)
+
+
+def _ties(records: Sequence[Record]) -> Iterator[Overlap]:
+    """The groups of two or more records whose bytes overlap."""
     spaces = defaultdict(list)
-    for number, (layout, library, device, memory, start, _, _) in enumerate(records):
-        low, high, _, _ = extent(layout)
-        if low == high:
-            yield Overlap([number], start, start)
-        else:
-            spaces[library, device, memory].append((start + low, start + high, number))
-    for spans in spaces.values():
-        spans.sort()
-        members: list[int] = []
-        begin = end = spans[0][0]
-        for low, high, number in spans:
-            if members and low >= end:
-                yield Overlap(sorted(members), begin, end)
-                members, begin = [], low
-            members.append(number)
-            end = max(end, high)
-        yield Overlap(sorted(members), begin, end)
+    lows, highs = [], []
+    for number, record in enumerate(records):
+        reach = extent(record.layout)
+        lows.append(low := record.start + reach.low)
+        highs.append(high := record.start + reach.high)
+        if low < high:
+            spaces[record.library, record.device, record.memory].append(number)
+    for numbers in spaces.values():
+        numbers.sort(key=lows.__getitem__)
+        first, end = 0, lows[numbers[0]]
+        for place, number in enumerate(numbers):
+            if lows[number] >= end:
+                if place - first > 1:
+                    yield Overlap(sorted(numbers[first:place]), lows[numbers[first]], end)
+                first = place
+            if highs[number] > end:
+                end = highs[number]
+        if len(numbers) - first > 1:
+            yield Overlap(sorted(numbers[first:]), lows[numbers[first]], end)
 
 
-def _fetch(memory: Memory, low: int, high: int, before: int, total: int) -> Fetch:
-    if 0 < total == high - low:
-        return functools.partial(_fetch_plain, memory, low)
-    return functools.partial(_fetch_padded, memory, low, high, before)
+class _Padded(Memory):
+    """Some bytes of another memory, with zeros on both sides."""
 
+    def __init__(self, memory: Memory, low: int, high: int) -> None:
+        self._memory, self._low, self._high = memory, low, high
 
-def _fetch_plain(memory: Memory, low: int, start: int, address: int, nbytes: int) -> None:
-    memory.read(low + start, address, nbytes)
-
-
-def _fetch_padded(
-    memory: Memory, low: int, high: int, before: int, start: int, address: int, nbytes: int
-) -> None:
-    ctypes.memset(address, 0, nbytes)
-    first, last = max(start, before), min(start + nbytes, before + high - low)
-    if first < last:
-        memory.read(low + first - before, address + first - start, last - first)
+    def read(self, start: int, address: int, nbytes: int) -> None:
+        ctypes.memset(address, 0, nbytes)
+        first, last = max(start, self._low), min(start + nbytes, self._high)
+        if first < last:
+            self._memory.read(first, address + first - start, last - first)

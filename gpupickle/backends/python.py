@@ -1,4 +1,7 @@
-"""The standard library's types, and our own."""
+"""The standard library's types, and our own.
+
+Every load imports this module, so it imports the code that saves only when that is needed.
+"""
 
 import codecs
 import collections
@@ -13,19 +16,19 @@ from gpupickle import stored
 from gpupickle.backends import numpy as numpy  # which has the rules for our own `LazyArray`
 from gpupickle.errors import UnsafeError
 from gpupickle.imports import imported
-from gpupickle.mixin import PortableNet, state
 from gpupickle.objects.attributes import vars_of
 from gpupickle.objects.markers import is_packed
 from gpupickle.objects.recipes import Name
 from gpupickle.objects.stand_ins import Missing, construct, is_stand_in, stand_in
 from gpupickle.registry import BACKENDS, NAME_RULES, TYPE_RULES
-from gpupickle.saving.by_value import is_registered
 from gpupickle.unpickling.session import current_session
 
 
 @TYPE_RULES.add("reduce", "builtins.module")
 def reduce_module(module: ModuleType) -> Any:
     """Save a module by its name, unless it is one that cloudpickle would store by value."""
+    from gpupickle.saving.by_value import is_registered
+
     if sys.modules.get(module.__name__) is not module or is_registered(module.__name__):
         return NotImplemented
     return Name("importlib", "import_module"), (module.__name__,)
@@ -66,6 +69,8 @@ def name_keras_model(stub: Any) -> Any:
 @TYPE_RULES.add("repair", "gpupickle.mixin.PortableNet")
 def repair_portable_net(net: Any, packed: Any) -> Any:
     """Unpack a state of version 1 for a stand-in, or where a `__setstate__` would not."""
+    from gpupickle.mixin import PortableNet, state
+
     if not is_packed(packed):
         return packed
     if isinstance(net, Missing):

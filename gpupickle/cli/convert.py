@@ -6,7 +6,7 @@ import sys
 import gpupickle
 from gpupickle.cli.arguments import add_reading_options, pair, reading_options
 from gpupickle.cli.output import for_each_file, printable
-from gpupickle.files.compression import CODECS
+from gpupickle.files.codecs import CODECS
 
 SUMMARY = "write a portable pickle, a torch file, or the weights alone"
 EXAMPLES = [

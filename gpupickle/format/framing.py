@@ -1,5 +1,6 @@
 """Where each part of a file of ours lies. docs/format.rst describes the same in prose."""
 
+import functools
 import pickle as op
 import struct
 from collections.abc import Iterable
@@ -138,23 +139,34 @@ _PADDINGS = [
 _SHORTEST_LEAD_IN = len(_PADDINGS[0]) + 8
 
 
+@functools.lru_cache(maxsize=4096)
+def _lead_in(past_alignment: int, nbytes: int) -> bytes:
+    padding = _PADDINGS[-(past_alignment + _SHORTEST_LEAD_IN) % ALIGNMENT]
+    return padding + nbytes.to_bytes(8, "little")
+
+
 def plan(sizes: Iterable[int], position: int) -> tuple[list[Run], int]:
     """Lay out payloads from `position` on. Returns their runs and where the last one ends."""
     runs = []
-    start = position
+    start, cut = position, _next_cut(position)
     pieces: list[Piece] = []
     for payload, nbytes in enumerate(sizes):
-        lead_in = _PADDINGS[-(position + _SHORTEST_LEAD_IN) % ALIGNMENT]
-        lead_in += nbytes.to_bytes(8, "little")
+        lead_in = _lead_in(position % ALIGNMENT, nbytes)
         begin = 0
         while lead_in or begin < nbytes:
-            if position // PIECE != start // PIECE:
+            if position >= cut:
                 runs.append(Run(start, position - start, pieces))
-                start, pieces = position, []
+                start, cut, pieces = position, _next_cut(position), []
             position += len(lead_in)
-            size = min(nbytes - begin, PIECE - position % PIECE)
+            size = nbytes - begin
+            if position + size > cut:
+                size = min(size, _next_cut(position) - position)
             pieces.append((payload, begin, size, position - start, lead_in))
             position, begin, lead_in = position + size, begin + size, b""
     if pieces:
         runs.append(Run(start, position - start, pieces))
     return runs, position
+
+
+def _next_cut(position: int) -> int:
+    return position - position % PIECE + PIECE

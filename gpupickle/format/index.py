@@ -47,8 +47,8 @@ class Index:
     def encode(self) -> bytes:
         layouts: dict[Layout, int] = {}
         entries = [
-            (entry[0], entry[1], layouts.setdefault(entry[2], len(layouts)))
-            if isinstance(entry, View)
+            (entry.payload, entry.offset, layouts.setdefault(entry.layout, len(layouts)))
+            if type(entry) is View
             else entry
             for entry in self.entries
         ]

@@ -1,6 +1,8 @@
 """Read a file of ours, and check it."""
 
+import mmap
 from collections.abc import Callable, Iterator, Mapping
+from typing import cast
 
 from gpupickle.errors import DamagedFileError
 from gpupickle.files.progress import Progress
@@ -11,6 +13,8 @@ from gpupickle.format.index import Index
 from gpupickle.format.workers import Stage, map_runs
 
 Store = Callable[[int, int, int, int], object]  # (payload, start within it, host address, size)
+
+_BAD_LEAD_IN = "the padding before a payload is damaged"
 
 
 def is_ours(source: Source) -> bool:
@@ -39,7 +43,7 @@ class Reader:
         _check(part, header.index_checksum, "index")
         self.index = Index.decode(framing.unwrap_index(part))
 
-        sizes = [payload.nbytes for payload in self.index.payloads]
+        self.sizes = sizes = [payload.nbytes for payload in self.index.payloads]
         if sum(sizes) > header.total:
             raise DamagedFileError("the index lists more data than the file holds")
         self._runs, self.end = framing.plan(sizes, framing.HEADER_SIZE + header.index_size)
@@ -84,8 +88,10 @@ class Reader:
                     done = at + size
             source.read_at(self.start + run.start + done, view[done : run.nbytes])
             found: list[int] = []
+            has_at = cast(bytearray, view.obj).startswith
             for payload, begin, size, at, lead_in in run.pieces:
-                _check_lead_in(view[at - len(lead_in) : at], lead_in)
+                if not has_at(lead_in, at - len(lead_in)):
+                    raise DamagedFileError(_BAD_LEAD_IN)
                 if payload in in_place:
                     found.append(checksum(targets[payload]))
                     continue
@@ -97,12 +103,13 @@ class Reader:
         threaded = source.descriptor is not None
         self._found = map_runs(read_run, self._runs, threaded=threaded, progress=progress)
 
-    def check_lead_ins(self, mapped: memoryview) -> None:
+    def check_lead_ins(self, mapped: mmap.mmap) -> None:
         """In place of `read_payloads`, check only the bytes between the payloads."""
         for run in self._runs:
             for _, _, _, at, lead_in in run.pieces:
                 end = self.start + run.start + at
-                _check_lead_in(mapped[end - len(lead_in) : end], lead_in)
+                if lead_in and mapped[end - len(lead_in) : end] != lead_in:
+                    raise DamagedFileError(_BAD_LEAD_IN)
 
     def finish(self, *, compare_table: bool = False) -> bytes:
         """Read and check the rest, and return the graph."""
@@ -145,8 +152,3 @@ class Reader:
 def _check(part: bytes, expected: int, name: str) -> None:
     if checksum(part) != expected:
         raise DamagedFileError(f"the {name} fails its checksum")
-
-
-def _check_lead_in(found: memoryview, expected: bytes) -> None:
-    if found.tobytes() != expected:
-        raise DamagedFileError("the padding before a payload is damaged")

@@ -82,8 +82,8 @@ def extent(layout: Layout) -> Extent:
 
 def check_bounds(layout: Layout, offset: int, nbytes: int) -> None:
     """Raise `ValueError` unless an array that starts at `offset` stays within `nbytes`."""
-    low, high, _, _ = extent(layout)
-    if offset + low < 0 or offset + high > nbytes:
+    reach = extent(layout)
+    if offset + reach.low < 0 or offset + reach.high > nbytes:
         raise ValueError(f"an array of shape {layout.shape} reaches outside its {nbytes} bytes")
 
 

@@ -25,6 +25,7 @@ _FUNCTIONS = {
 }
 SLOTS = 5 + len(_FUNCTIONS)
 _CLONED_BELOW = 1 << 20  # a tensor over borrowed memory cannot be resized, as observers need
+_BININT = struct.Struct("<ci").pack
 
 
 def _get(slot: int) -> bytes:
@@ -37,7 +38,7 @@ def _put(slot: int) -> bytes:
 
 def _int(value: int) -> bytes:
     if -(1 << 31) <= value < 1 << 31:
-        return op.BININT + value.to_bytes(4, "little", signed=True)
+        return _BININT(op.BININT, value)
     return op.LONG1 + b"\x08" + value.to_bytes(8, "little", signed=True)
 
 
@@ -91,22 +92,26 @@ def _ndarray(layout: Layout, offset: int) -> list[bytes]:
 def encode(index: Index) -> bytes:
     """The opcodes that follow the payloads: they leave the stack empty and the slots filled."""
     payloads = index.payloads
-    modules = {"torch" if payload.library == "torch" else "numpy" for payload in payloads}
+    distinct = set(payloads)
+    modules = {"torch" if payload.library == "torch" else "numpy" for payload in distinct}
     modules |= {"numpy"} if modules else set()
-    kinds = {payload.device.partition(":")[0] for payload in payloads}
+    kinds = {payload.device.partition(":")[0] for payload in distinct}
 
     parts = [op.LIST, _put(_PAYLOADS)]
     parts += [_global("_operator", "getitem"), _put(ENTRY), _put(PICK), _put(_SCRATCH), op.POP]
     for slot, (module, qualname) in enumerate(_FUNCTIONS.values(), 5):
         parts += [_global(module, qualname) if module in modules else op.NONE, _put(slot), op.POP]
-    for number, (nbytes, library, _) in enumerate(payloads):
-        if library == "torch":
-            parts.append(_int(number).join(_TO_TENSOR[nbytes < _CLONED_BELOW]))
+    numbers = [_BININT(op.BININT, number) for number in range(len(payloads))]
+    parts += [
+        number.join(_TO_TENSOR[payload.nbytes < _CLONED_BELOW])
+        for number, payload in zip(numbers, payloads, strict=True)
+        if payload.library == "torch"
+    ]
     parts += [op.POP, op.MARK]
     for entry in index.entries:
         if isinstance(entry, View):
             template = _tensor if payloads[entry.payload].library == "torch" else _ndarray
-            parts.append(_int(entry.payload).join(template(entry.layout, entry.offset)))
+            parts.append(numbers[entry.payload].join(template(entry.layout, entry.offset)))
         elif isinstance(entry, Global):
             parts.append(_global(*entry))
         else:

@@ -11,17 +11,15 @@ from gpupickle.format.framing import Header, Run, checksum
 from gpupickle.format.index import Index
 from gpupickle.format.workers import Stage, map_runs
 
-Fetch = Callable[[int, int, int], object]  # (start within the payload, host address, size)
+Fetch = Callable[[int, int, int, int], object]  # (payload, start within it, host address, size)
 
 
 class Writer:
     """The bytes of one file, all settled but for the payloads, which are fetched as needed."""
 
-    def __init__(
-        self, index: Index, graph: bytes, fetches: Sequence[Fetch], *, ordered: bool = False
-    ) -> None:
+    def __init__(self, index: Index, graph: bytes, fetch: Fetch, *, ordered: bool = False) -> None:
         """With `ordered`, the payloads are fetched first to last, by the calling thread."""
-        self._fetches = fetches
+        self._fetch = fetch
         self._ordered = ordered
         front = framing.wrap_index(index.encode())
         sizes = (payload.nbytes for payload in index.payloads)
@@ -45,7 +43,7 @@ class Writer:
     def _write(
         self, store: Callable[[memoryview, int], None], threaded: bool, progress: Progress | None
     ) -> None:
-        fetches = self._fetches
+        fetch = self._fetch
 
         def write_run(run: Run, stage: Stage) -> list[int]:
             # Hashing the staged copy keeps a file valid while another thread goes on training.
@@ -53,7 +51,7 @@ class Writer:
             checksums = []
             for payload, begin, size, at, lead_in in run.pieces:
                 view[at - len(lead_in) : at] = lead_in
-                fetches[payload](begin, address + at, size)
+                fetch(payload, begin, address + at, size)
                 checksums.append(checksum(view[at : at + size]))
             store(view[: run.nbytes], run.start)
             return checksums

@@ -19,7 +19,7 @@ import cloudpickle
 
 from gpupickle.arrays.devices import is_host
 from gpupickle.errors import SaveError
-from gpupickle.files.compression import CODECS
+from gpupickle.files.codecs import CODECS
 from gpupickle.files.open import is_path
 from gpupickle.format.framing import begins_ours
 from gpupickle.imports import is_importable
@@ -28,7 +28,8 @@ from gpupickle.loading.takeover import first_bytes, load_and_follow, load_instea
 from gpupickle.patching import Patcher
 from gpupickle.registry import BACKENDS, DEVICE_LIBRARIES, rule_for, user_classes
 from gpupickle.saving import write_graph
-from gpupickle.saving.pickler import Graph, Hooks, pickle_graph, preview_graph
+from gpupickle.saving.builder import Graph, Hooks
+from gpupickle.saving.pickler import pickle_graph, preview_graph
 from gpupickle.unpickling.placement import AUTO, BLOCK_DEVICE, Placement
 from gpupickle.unpickling.session import TORCH_LOAD
 

@@ -15,7 +15,8 @@ from gpupickle.mixin import PortableNet
 from gpupickle.objects.attributes import ATOMS
 from gpupickle.registry import DEVICE_LIBRARIES, TYPE_RULES, rule_for
 from gpupickle.saving import write_graph
-from gpupickle.saving.pickler import Hooks, pickle_graph, preview_graph
+from gpupickle.saving.builder import Hooks
+from gpupickle.saving.pickler import pickle_graph, preview_graph
 from gpupickle.stored import open_parcel
 
 

@@ -1,10 +1,11 @@
-"""Read the payloads of a file of ours into the blocks of their libraries."""
+"""Read the payloads of a file of ours into the arrays of their libraries."""
 
 import bisect
 import ctypes
 import functools
 import itertools
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -15,8 +16,9 @@ from gpupickle.arrays.memory import address_of
 from gpupickle.errors import warn
 from gpupickle.files.progress import progress_bar
 from gpupickle.format.framing import ALIGNMENT
+from gpupickle.format.index import View
 from gpupickle.format.reader import Reader
-from gpupickle.format.strides import Array
+from gpupickle.format.strides import Array, Layout
 from gpupickle.unpickling.options import LoadOptions
 
 Place = tuple[Library, str]
@@ -24,38 +26,85 @@ Place = tuple[Library, str]
 _LARGEST_BATCH = 32 << 20
 
 
-def read_blocks(reader: Reader, places: list[Place], options: LoadOptions) -> list[Any]:
-    sizes = [payload.nbytes for payload in reader.index.payloads]
+def read_arrays(reader: Reader, places: list[Place], options: LoadOptions) -> Callable[[View], Any]:
+    """Read the payloads, and return the function that gives the array for a view of one."""
     streams = {place: place[0].streams_to(place[1]) for place in set(places)}
+    whole: dict[int, Any] = {}
     if options.mmap and not any(streams.values()) and (mapped := _map(reader)) is not None:
-        spans = zip(places, reader.offsets(), sizes, strict=True)
-        return [library.adopt(mapped[start : start + n]) for (library, _), start, n in spans]
+        spans = zip(places, reader.offsets(), reader.sizes, strict=True)
+        blocks = dict(
+            enumerate(library.adopt(mapped[start : start + n]) for (library, _), start, n in spans)
+        )
+    else:
+        whole, addresses = _small_arrays(reader, places, streams)
+        blocks = _read_blocks(reader, places, streams, addresses, options.progress)
 
+    def array(view: View) -> Any:
+        if view.payload in whole:
+            return whole[view.payload]
+        library, device = places[view.payload]
+        return library.view(blocks[view.payload], view.layout, view.offset, device)
+
+    return array
+
+
+def _small_arrays(
+    reader: Reader, places: list[Place], streams: dict[Place, bool]
+) -> tuple[dict[int, Any], dict[int, int]]:
+    """Make the small host arrays that have a payload to themselves, and so need no block.
+
+    Returns them, and the addresses to fill, by payload.
+    """
+    views = [entry for entry in reader.index.entries if type(entry) is View]
+    uses, sizes = Counter(view.payload for view in views), reader.sizes
+    arrays, addresses = {}, {}
+
+    @functools.cache
+    def maker(place: Place, layout: Layout, nbytes: int) -> Callable[[], tuple[Any, int]] | None:
+        return None if streams[place] else place[0].maker(layout, nbytes)
+
+    for view in views:
+        nbytes = sizes[payload := view.payload]
+        is_alone = nbytes < SMALL and uses[payload] == 1 and not view.offset
+        if is_alone and (make := maker(places[payload], view.layout, nbytes)):
+            arrays[payload], addresses[payload] = make()
+    return arrays, addresses
+
+
+def _read_blocks(
+    reader: Reader,
+    places: list[Place],
+    streams: dict[Place, bool],
+    addresses: dict[int, int],
+    shows_progress: bool,
+) -> dict[int, Any]:
+    """Read each payload into a new block, or to its host address if it has one."""
+    sizes = reader.sizes
     large = [n for n, place in enumerate(places) if sizes[n] >= SMALL and not streams[place]]
     hosts = dict(zip(large, allocate_each([sizes[number] for number in large]), strict=True))
     batches = [_Batch(place, places, sizes) for place in streams if streams[place]]
-    batched = {number: address for batch in batches for number, address in batch.addresses.items()}
-    blocks: list[Any] = [None] * len(places)
+    for batch in batches:
+        addresses = addresses | batch.addresses
+    blocks = {}
     for number, (library, device) in enumerate(places):
         if number in hosts:
             blocks[number] = library.adopt(hosts[number])
-        elif number not in batched:
+        elif number not in addresses:
             blocks[number] = library.empty(sizes[number], device)
     for library, device in streams:
         library.synchronize(device)
 
     def store(payload: int, start: int, address: int, nbytes: int) -> None:
-        if payload in batched:
-            ctypes.memmove(batched[payload] + start, address, nbytes)
+        if payload in addresses:
+            ctypes.memmove(addresses[payload] + start, address, nbytes)
         else:
             places[payload][0].write(blocks[payload], start, address, nbytes)
 
     in_place = {number: functools.partial(part_to_fill, host) for number, host in hosts.items()}
-    with progress_bar(options.progress, "Loading", sum(sizes)) as progress:
+    with progress_bar(shows_progress, "Loading", sum(sizes)) as progress:
         reader.read_payloads(store, in_place, progress)
     for batch in batches:
-        for number, block in batch.upload():
-            blocks[number] = block
+        blocks.update(batch.upload())
     return blocks
 
 
@@ -90,5 +139,5 @@ def _map(reader: Reader) -> Array | None:
     if mapped is None:
         warn(f"{reader.source.name} was read into memory: mmap needs a local, uncompressed file")
         return None
-    reader.check_lead_ins(memoryview(mapped))
+    reader.check_lead_ins(mapped)
     return np.frombuffer(mapped, np.uint8)

@@ -18,7 +18,7 @@ from gpupickle.format import table
 from gpupickle.format.framing import Checksum
 from gpupickle.format.index import Entry, Global, Index, View
 from gpupickle.format.reader import Reader
-from gpupickle.loading.blocks import read_blocks
+from gpupickle.loading.blocks import read_arrays
 from gpupickle.loading.lazy import LeftInFile, damage_error
 from gpupickle.objects.find_arrays import named_arrays
 from gpupickle.objects.gc_pause import gc_paused
@@ -39,16 +39,10 @@ def load_native(source: Source, session: Session) -> Any:
     if session.is_inert:
         return _leave_arrays(reader, session)
     places = session.placer.locate_all(index)
-    blocks = read_blocks(reader, places, session.options)
+    array = read_arrays(reader, places, session.options)
     graph = reader.finish()
     if damaged := reader.damaged():
         raise _damage(reader, graph, damaged)
-
-    def array(view: View) -> Any:
-        payload, offset, layout = view
-        library, device = places[payload]
-        return library.view(blocks[payload], layout, offset, device)
-
     return run_graph(graph, index, session, array)
 
 

@@ -2,8 +2,9 @@
 
 import functools
 import io
+import itertools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import IO, Any
 
 import cloudpickle
@@ -170,12 +171,10 @@ def write_graph(
     # `write` may outlive this call, and the graph holds the live arrays.
     opcodes, is_plain = graph.opcodes, graph.is_plain
 
-    def write(file: File, fetches: Sequence[Fetch], ordered: bool) -> None:
+    def write(file: File, fetch: Fetch, ordered: bool) -> None:
         with gc_paused():
             writer = (
-                PlainWriter(opcodes)
-                if is_plain
-                else Writer(index, opcodes, fetches, ordered=ordered)
+                PlainWriter(opcodes) if is_plain else Writer(index, opcodes, fetch, ordered=ordered)
             )
         with (
             open_sink(file, fsync, storage_options) as sink,
@@ -194,10 +193,10 @@ def write_graph(
 def index_of(graph: Graph) -> tuple[Index, Packing]:
     """Lay out a graph's arrays, now that all their sharing is known."""
     packing = Packing([entry for entry in graph.entries if type(entry) is Record])
-    views = (packing.views[number] for number in range(len(packing.views)))
+    views = map(packing.views.__getitem__, itertools.count())
     entries: list[Entry] = [
         next(views)
-        if isinstance(entry, Record)
+        if type(entry) is Record
         else Global(entry.module, entry.qualname)
         if isinstance(entry, Name)
         else str(entry)

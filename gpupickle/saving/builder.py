@@ -124,6 +124,8 @@ class Builder:
         if type(obj) not in RECIPES:
             self.current = obj
             reduced = self.reducer.for_pickler(obj)
+            if type(reduced) is Record:  # as thousands are, in a large state dict
+                return self.write_record(reduced)
             if reduced is NotImplemented or type(reduced) is str or isinstance(obj, ModuleType):
                 reduced = self._reduce_named(obj, reduced)
             if type(reduced) not in RECIPES:
@@ -139,6 +141,9 @@ class Builder:
         if reduced is NotImplemented and self._hooks.by_value:
             return self._definitions.reduce(obj)
         return reduced
+
+    def write_record(self, record: Record) -> Any:
+        raise NotImplementedError
 
     def write_call(self, call: Call) -> Any:
         return call.reduced

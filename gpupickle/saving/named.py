@@ -8,7 +8,7 @@ from typing import Any
 
 from gpupickle.environment.versions import Versions
 from gpupickle.objects.stand_ins import is_stand_in
-from gpupickle.saving.pickler import Graph
+from gpupickle.saving.builder import Graph
 
 
 def versions_of(graph: Graph) -> Versions:

@@ -8,7 +8,7 @@ import os
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,7 +19,7 @@ from gpupickle.format.workers import THREAD_NAME
 from gpupickle.format.writer import Fetch
 from gpupickle.saving.snapshot import Snapshot
 
-Write = Callable[[File, Sequence[Fetch], bool], None]  # (file, payloads, whether on one thread)
+Write = Callable[[File, Fetch, bool], None]  # (file, its payloads, whether on one thread)
 
 
 class Pending(concurrent.futures.Future[None]):
@@ -57,7 +57,7 @@ def write_in_turn(file: File | Pending, packing: Packing, write: Write) -> None:
         return
     earlier = [save for save in _queue.last if not save.done()]
     concurrent.futures.wait([save for save in earlier if _name(save.file) == _name(file)])
-    write(file, packing.fetches, packing.ordered)
+    write(file, packing.fetch, packing.ordered)
 
 
 def _name(file: File) -> object:
@@ -90,7 +90,7 @@ def _run(save: Pending, earlier: list[Pending], snapshot: Snapshot, write: Write
     try:
         with contextlib.closing(snapshot):
             concurrent.futures.wait(earlier)
-            write(save.file, snapshot.fetches, True)  # more threads would slow the training
+            write(save.file, snapshot.fetch, True)  # more threads would slow the training
     except BaseException as error:
         _queue.unheard[save] = error
         save.set_exception(error)

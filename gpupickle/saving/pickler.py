@@ -70,8 +70,8 @@ class _GraphBuilder(Builder):
         start = table.set_read_only(settle(records, self.reducer.unshared, self._early))
         for number, record in records.items():
             graph.entries[number] = record
-        graph.libraries |= {record.library for record in records.values()}
-        graph.devices |= {record.device for record in records.values()}
+            graph.libraries.add(record.library)
+            graph.devices.add(record.device)
         # PROTO goes. STOP may be counted in a frame, so a harmless opcode takes its place.
         graph.opcodes = b"".join((start, buffer.getbuffer()[2:-1], pickle.MEMOIZE))
 

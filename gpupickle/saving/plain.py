@@ -14,9 +14,10 @@ from gpupickle.files.progress import Progress
 from gpupickle.format.framing import PIECE
 from gpupickle.imports import import_name, imported
 from gpupickle.objects.recipes import DeviceText, DeviceValue, Name
+from gpupickle.registry import PlainSave
 from gpupickle.saving.builder import RECIPES, Builder, Graph, Hooks
 from gpupickle.saving.pickler import preview_graph
-from gpupickle.saving.reducer import PlainSave, Reducer
+from gpupickle.saving.reducer import Reducer
 
 BufferCallback = Callable[[Any], Any]
 
@@ -61,7 +62,7 @@ class _PlainBuilder(Builder):
     """Writes each recipe as the value that it has on the CPU."""
 
     def __init__(self, root: Any, hooks: Hooks, protocol: int, **options: Any) -> None:
-        plain = PlainSave(protocol)
+        plain = PlainSave(protocol, {})
         super().__init__(hooks, Reducer(hooks.reducer_override, hooks.dispatch_table, plain))
         self._root = root
         self._protocol = protocol

@@ -7,18 +7,18 @@ import sys
 import typing
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 import cloudpickle
 import numpy as np
 
+from gpupickle.arrays.record import Record
 from gpupickle.imports import package_of
 from gpupickle.objects.attributes import has_slots, split_slots
 from gpupickle.objects.device_fields import mark_devices, named_values
 from gpupickle.objects.stand_ins import Missing
-from gpupickle.registry import TypeRule, has_backend, rule_for
+from gpupickle.registry import PlainSave, TypeRule, has_backend, rule_for
 
 PROTOCOL = 5
 
@@ -40,14 +40,6 @@ BEYOND_PICKLE = {
     for cls, reduce in cloudpickle.Pickler._dispatch_table.items()
     if cls not in (logging.Logger, logging.RootLogger, MethodType, CodeType)
 }
-
-
-@dataclass
-class PlainSave:
-    """A save as an ordinary pickle, for a `TypeRule.reduce_plainly`."""
-
-    protocol: int
-    copies: dict[Any, Any] = field(default_factory=dict)  # a backend's copies on the host
 
 
 class Reducer:
@@ -82,9 +74,11 @@ class Reducer:
         A pickler asks twice when an object's arguments hold the object. It then gets new ones,
         since the first are half written, and would load as empty.
         """
-        key = id(obj)
-        known = self._earlier.pop(key, None)
-        _, reduced = self._done[key] = known or (obj, self._reduce(obj))
+        known = self._earlier.pop(id(obj), None) if self._earlier else None
+        reduced = known[1] if known else self._reduce(obj)
+        if type(reduced) is Record and not self.has_met_users_code:  # it can be made again
+            return reduced
+        self._done[id(obj)] = obj, reduced
         return with_contents(iter, reduced) if type(reduced) is tuple else reduced
 
     def peek(self, obj: Any) -> Any:

@@ -1,38 +1,12 @@
 """`dump(gather=True)`: every rank takes part in each gather, and the first writes the file."""
 
-import contextvars
 import sys
 from collections.abc import Callable
 from typing import Any
 
+from gpupickle.arrays.gathering import ACTIVE, Gathering
 from gpupickle.errors import SaveError
 from gpupickle.saving.builder import Graph
-
-ACTIVE: contextvars.ContextVar["Gathering | None"] = contextvars.ContextVar("gather", default=None)
-
-
-class Gathering:
-    """The collectives of one save. Every rank runs them all, in the order in which they came."""
-
-    def __init__(self) -> None:
-        self.signatures: list[str] = []
-        self._collectives: list[Callable[[], Any]] = []
-        self._done = 0
-
-    def add(self, signature: str, collective: Callable[[], Any]) -> Callable[[], Any]:
-        """Add a collective, and return the function with which the writer gets its result."""
-        self.signatures.append(signature)
-        self._collectives.append(collective)
-        count = len(self._collectives)
-        return lambda: self.run_until(count)
-
-    def run_until(self, count: int) -> Any:
-        result = None
-        while self._done < count:
-            self._done += 1
-            del result  # before the next is made
-            result = self._collectives[self._done - 1]()
-        return result
 
 
 def save_gathered(take_apart: Callable[[], Graph], write: Callable[[Graph], None]) -> None:

@@ -8,7 +8,7 @@ from gpupickle.arrays.memory import bytes_at
 from gpupickle.arrays.payloads import Packing
 from gpupickle.format.framing import Run, plan
 from gpupickle.format.workers import THREAD_NAME, Stage, map_runs
-from gpupickle.format.writer import Fetch, payload_starts
+from gpupickle.format.writer import payload_starts
 
 KEPT_SECONDS = 60 * 60  # for which a buffer waits for the next save
 
@@ -16,7 +16,7 @@ _spares: list[tuple[HostBuffer, threading.Timer]] = []
 
 
 class Snapshot:
-    """The payloads as they are now. `fetches` reads them, and holds no live array."""
+    """The payloads as they are now. `fetch` reads them, and holds no live array."""
 
     def __init__(self, packing: Packing) -> None:
         runs, nbytes = plan((payload.nbytes for payload in packing.payloads), 0)
@@ -26,11 +26,11 @@ class Snapshot:
 
         def copy(run: Run, _: Stage) -> list[None]:
             for payload, begin, size, at, _lead_in in run.pieces:
-                packing.fetches[payload](begin, base + run.start + at, size)
+                packing.fetch(payload, begin, base + run.start + at, size)
             return []
 
         map_runs(copy, runs, threaded=not packing.ordered)
-        self.fetches = [self._fetch(start) for start in payload_starts(runs)]
+        self._starts = payload_starts(runs)
 
     def close(self) -> None:
         """Keep the buffer for the next save, and give it back if none comes in time."""
@@ -41,13 +41,10 @@ class Snapshot:
         with contextlib.suppress(RuntimeError):  # the interpreter is shutting down
             timer.start()
 
-    def _fetch(self, first: int) -> Fetch:
-        def fetch(start: int, address: int, nbytes: int) -> None:
-            # `memmove` would let go of the GIL, and wait for it behind training for every piece.
-            source = self._buffer.bytes.data[first + start : first + start + nbytes]
-            bytes_at(address, nbytes).data[:] = source
-
-        return fetch
+    def fetch(self, payload: int, start: int, address: int, nbytes: int) -> None:
+        # `memmove` would let go of the GIL, and wait for it behind training for every piece.
+        start += self._starts[payload]
+        bytes_at(address, nbytes).data[:] = self._buffer.bytes.data[start : start + nbytes]
 
 
 def _spare_or_new(nbytes: int) -> HostBuffer:

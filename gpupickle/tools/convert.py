@@ -19,7 +19,8 @@ from gpupickle.loading.folder import Folder, open_checkpoint
 from gpupickle.loading.hdf5 import Named
 from gpupickle.objects.unwrap import unwrap as without_wrappers
 from gpupickle.saving import write_graph
-from gpupickle.saving.pickler import Hooks, pickle_graph
+from gpupickle.saving.builder import Hooks
+from gpupickle.saving.pickler import pickle_graph
 from gpupickle.tools import torch_file
 from gpupickle.tools.targets import Target, shard_size, split
 from gpupickle.tools.writers import EXPORTS, TORCH, Job, fitted

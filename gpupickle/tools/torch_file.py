@@ -50,13 +50,11 @@ def write_object(
     with zipfile.ZipFile(file, "w") as archive:
         with _open(archive, "data.pkl") as member, io.BufferedWriter(member) as buffered:
             TorchPickler(buffered, storages, substitute).dump(obj)
-        for number, (payload, fetch) in enumerate(
-            zip(packing.payloads, packing.fetches, strict=True)
-        ):
+        for number, payload in enumerate(packing.payloads):
             with _open(archive, f"data/{number}") as member:
                 for start in range(0, payload.nbytes, PIECE):
                     piece = buffer[: payload.nbytes - start]
-                    fetch(start, address_of(piece), piece.size)
+                    packing.fetch(number, start, address_of(piece), piece.size)
                     member.write(piece.data)
                     progress(piece.size)
         for name, text in ("byteorder", b"little"), ("version", b"3\n"):

@@ -115,7 +115,7 @@ def test_an_index_that_lies_is_refused_though_its_checksums_hold(
     index = Index([Payload(8, "numpy", "cpu")], [View(0, offset, Layout(dtype, shape, strides))])
     with open(tmp_path / "file", "wb") as file, monkeypatch.context() as patch:
         patch.setattr("gpupickle.format.table.encode", lambda _: b"")
-        Writer(index, pickle.NONE, [lambda *_: None]).write(file)
+        Writer(index, pickle.NONE, lambda *_: None).write(file)
     with pytest.raises(gpupickle.DamagedFileError, match="index is not valid"):
         gpupickle.load(tmp_path / "file", mmap=mmap)
 

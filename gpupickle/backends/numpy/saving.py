@@ -10,8 +10,7 @@ from gpupickle.arrays.record import READ_ONLY, Record
 from gpupickle.format.strides import Array, dtype_name, numpy_dtype
 from gpupickle.imports import dotted_name
 from gpupickle.objects.recipes import Name
-from gpupickle.registry import NAME_RULES, TYPE_RULES
-from gpupickle.saving.reducer import PlainSave
+from gpupickle.registry import NAME_RULES, TYPE_RULES, PlainSave
 
 _VIEW = Name("numpy", "ndarray.view")
 _TAKE = Name("numpy", "take")

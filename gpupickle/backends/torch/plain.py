@@ -4,8 +4,7 @@ from typing import Any
 
 from gpupickle.arrays.devices import ACCELERATORS, kind_of
 from gpupickle.backends.torch.storage import import_torch
-from gpupickle.registry import BACKENDS, TYPE_RULES
-from gpupickle.saving.reducer import PlainSave
+from gpupickle.registry import BACKENDS, TYPE_RULES, PlainSave
 from gpupickle.unpickling.session import current_session
 
 _STORAGES = ("torch.storage.UntypedStorage", "torch.storage.TypedStorage")

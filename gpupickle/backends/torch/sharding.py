@@ -4,6 +4,7 @@ import copyreg
 from typing import Any
 
 from gpupickle.arrays.devices import normalize
+from gpupickle.arrays.gathering import ACTIVE, Gathering
 from gpupickle.arrays.memory import Deferred
 from gpupickle.arrays.record import Record
 from gpupickle.backends.torch.storage import host_bytes, import_torch
@@ -11,7 +12,6 @@ from gpupickle.errors import SaveError
 from gpupickle.format.strides import Layout
 from gpupickle.objects.recipes import Name
 from gpupickle.registry import TYPE_RULES
-from gpupickle.saving.sharded import ACTIVE, Gathering
 
 _PRIVATE = ("__composable_api_", "_is_fsdp_managed_module", "_fsdp_use_orig_params")
 _HOOKS = ("_forward", "_backward", "_state_dict", "_load_state_dict")

@@ -160,6 +160,20 @@ class Torch(Library):
         with _room_on(device, nbytes):
             return torch.empty(nbytes, dtype=torch.uint8, device=device).untyped_storage()
 
+    def maker(self, layout: Layout, nbytes: int) -> Callable[[], tuple[Any, int]] | None:
+        empty_strided, cpu = import_torch().empty_strided, _device("cpu")
+
+        def make() -> tuple[Any, int]:
+            tensor = empty_strided(shape, strides, dtype=dtype, device=cpu)
+            return tensor, tensor.data_ptr()
+
+        with contextlib.suppress(ValueError, RuntimeError):  # `view` will say what is wrong
+            dtype, shape, strides = _geometry(layout)
+            storage = make()[0].untyped_storage()
+            if storage.device == cpu and storage.nbytes() == nbytes:
+                return make
+        return None
+
     def split(self, block: Any, sizes: list[int], device: str) -> list[Any]:
         with _room_on(device, block.nbytes()):
             return [part.clone().untyped_storage() for part in _bytes_of(block).split(sizes)]
@@ -176,8 +190,9 @@ class Torch(Library):
                 _bytes_of(block)[start + done : start + done + size].copy_(stage[:size])
 
     def view(self, block: Any, layout: Layout, offset: int, device: str) -> Any:
-        empty, itemsize, shape, strides = _geometry(layout, device)
-        return empty().set_(block, offset // itemsize, shape, strides)
+        dtype, shape, strides = _geometry(layout)
+        empty = import_torch().empty(0, dtype=dtype, device=_device(device))
+        return empty.set_(block, offset // dtype.itemsize, shape, strides)
 
     def synchronize(self, device: str) -> None:
         if device != "cpu":
@@ -204,14 +219,13 @@ def _device(name: str) -> Any:
 
 
 @functools.lru_cache(maxsize=4096)
-def _geometry(layout: Layout, device: str) -> tuple[Any, int, tuple[int, ...], tuple[int, ...]]:
+def _geometry(layout: Layout) -> tuple[Any, tuple[int, ...], tuple[int, ...]]:
+    """The dtype, the shape and the strides, as torch has them."""
     torch = import_torch()
     dtype = vars(torch).get(layout.dtype)
     if not isinstance(dtype, torch.dtype):
         raise ValueError(f"torch {torch.__version__} has no dtype {layout.dtype}")
-    empty = functools.partial(torch.empty, 0, dtype=dtype, device=_device(device))
-    strides = tuple(stride // dtype.itemsize for stride in layout.strides)
-    return empty, dtype.itemsize, layout.shape, strides
+    return dtype, layout.shape, tuple(stride // dtype.itemsize for stride in layout.strides)
 
 
 TORCH = BACKENDS.add("library", "torch")(Torch())
