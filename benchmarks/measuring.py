@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import inspect
 import mmap
 import os
 import statistics
@@ -23,7 +24,9 @@ PAGE = 4096
 PAUSE = 4  # seconds before a first load; Linux reports free pages to a host after two
 _FIRST_LOAD = """
 import time, torch, {module}
+{read_through}
 time.sleep({pause})
+_read_through({path!r})
 start = time.perf_counter()
 loaded = {module}.load({path!r})
 print(time.perf_counter() - start)
@@ -92,12 +95,22 @@ def load_and_touch(load, path):
     return obj
 
 
+def _read_through(path):
+    """Have all of a file in the page cache. A virtual machine may trim that at any moment."""
+    buffer = bytearray(1 << 18)
+    with open(path, "rb", buffering=0) as file:
+        while file.readinto(buffer):
+            pass
+
+
 def _settle(path, cold):
-    """Let the disk catch up, so that one contender's writes do not slow the next."""
+    """Let the disk catch up, so that one write does not slow the next. Empty or fill the cache."""
     with open(path, "rb") as file:
         os.fsync(file.fileno())
         if cold:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        else:
+            _read_through(path)
 
 
 def compare(obj, nbytes, folder, rounds, cold):
@@ -107,22 +120,15 @@ def compare(obj, nbytes, folder, rounds, cold):
     results = defaultdict(lambda: defaultdict(list))
     for _ in range(rounds):
         for name, save in savers.items():
-            results["save"][name].append(measure(nbytes, save, obj, folder / name))
-            (folder / name).unlink()
-    for name, save in savers.items():
-        save(obj, folder / name)
-        _settle(folder / name, cold)
-    for _ in range(rounds):
-        for name, load in loaders(obj).items():
-            if (path := folder / name.partition(",")[0]).exists():
-                _settle(path, cold)
-                results["load"][name].append(measure(nbytes, load_and_touch, load, path))
-    for _ in range(rounds):
-        for name, save in savers.items():
-            results["overwrite"][name].append(measure(nbytes, save, obj, folder / name))
-            _settle(folder / name, cold)
-    for name in savers:
-        (folder / name).unlink()
+            results["save"][name].append(measure(nbytes, save, obj, path := folder / name))
+            for title, load in loaders(obj).items():
+                if title.partition(",")[0] == name:
+                    _settle(path, cold)
+                    results["load"][title].append(measure(nbytes, load_and_touch, load, path))
+            _settle(path, cold)
+            results["overwrite"][name].append(measure(nbytes, save, obj, path))
+            _settle(path, cold)
+            path.unlink()
     return {
         work: {name: summary(runs) for name, runs in row.items()} for work, row in results.items()
     }
@@ -131,10 +137,10 @@ def compare(obj, nbytes, folder, rounds, cold):
 def compare_on_their_file(obj, tool, folder, rounds):
     """`load` against another tool's own loader, on a file that the tool wrote."""
     SAVERS[tool](obj, path := folder / tool)
-    _settle(path, cold=False)
     nbytes, results = path.stat().st_size + (100 << 20), defaultdict(list)
     for _ in range(rounds):
         for name, load in {"gpupickle": gpupickle.load, tool: THEIR_LOADERS[tool]}.items():
+            _settle(path, cold=False)
             results[name].append(measure(nbytes, load, path))
     path.unlink()
     return {"load": {name: summary(runs) for name, runs in results.items()}}
@@ -157,7 +163,12 @@ def first_loads(obj, folder, rounds):
         _settle(folder / name, cold=False)
 
     def run(module, saver, pause):
-        source = _FIRST_LOAD.format(module=module, pause=pause, path=str(folder / saver))
+        source = _FIRST_LOAD.format(
+            module=module,
+            pause=pause,
+            path=str(folder / saver),
+            read_through=inspect.getsource(_read_through),
+        )
         return Result(
             float(subprocess.check_output([sys.executable, "-c", source], env=_compiled(folder)))
         )

@@ -29,14 +29,10 @@ _LARGEST_BATCH = 32 << 20
 def read_arrays(reader: Reader, places: list[Place], options: LoadOptions) -> Callable[[View], Any]:
     """Read the payloads, and return the function that gives the array for a view of one."""
     streams = {place: place[0].streams_to(place[1]) for place in set(places)}
-    whole: dict[int, Any] = {}
+    whole, addresses = _small_arrays(reader, places, streams)
     if options.mmap and not any(streams.values()) and (mapped := _map(reader)) is not None:
-        spans = zip(places, reader.offsets(), reader.sizes, strict=True)
-        blocks = dict(
-            enumerate(library.adopt(mapped[start : start + n]) for (library, _), start, n in spans)
-        )
+        blocks = _mapped_blocks(reader, places, addresses, mapped)
     else:
-        whole, addresses = _small_arrays(reader, places, streams)
         blocks = _read_blocks(reader, places, streams, addresses, options.progress)
 
     def array(view: View) -> Any:
@@ -69,6 +65,19 @@ def _small_arrays(
         if is_alone and (make := maker(places[payload], view.layout, nbytes)):
             arrays[payload], addresses[payload] = make()
     return arrays, addresses
+
+
+def _mapped_blocks(
+    reader: Reader, places: list[Place], addresses: dict[int, int], mapped: Array
+) -> dict[int, Any]:
+    """Lay a block over each payload, or copy it to its host address if it has one."""
+    blocks, first = {}, address_of(mapped)
+    for number, (start, nbytes) in enumerate(zip(reader.offsets(), reader.sizes, strict=True)):
+        if number in addresses:
+            ctypes.memmove(addresses[number], first + start, nbytes)
+        else:
+            blocks[number] = places[number][0].adopt(mapped[start : start + nbytes])
+    return blocks
 
 
 def _read_blocks(
