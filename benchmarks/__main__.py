@@ -28,7 +28,7 @@ def main():
     parser = argparse.ArgumentParser("python -m benchmarks")
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--devices", nargs="+", choices=devices, default=devices)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--cold", action="store_true", help="evict each file before loading it")
     parser.add_argument("--folder", help="where to write; by default the temporary folder")
     parser.add_argument("--chart", help="a PNG file to draw")

@@ -60,12 +60,12 @@ class Library:
         """A block to be filled. Raises `OutOfMemoryError` if there is no room."""
         return np.empty(nbytes, np.uint8)
 
-    def maker(self, layout: Layout, nbytes: int) -> Callable[[], tuple[Any, int]] | None:
-        """A function that gives a new array on the host, and the address of its `nbytes` to fill.
+    def empty_arrays(self, layout: Layout, nbytes: int, count: int) -> tuple[list[Any], list[int]]:
+        """New host arrays that have `nbytes` each to be filled, and the addresses of those.
 
-        None if that would be no quicker than a block and a view of it.
+        Returns none where that would be no quicker than a block and a view of it.
         """
-        return None
+        return [], []
 
     def write(self, block: Any, start: int, address: int, nbytes: int) -> None:
         """Copy to a block from a host address, and wait. Several threads may call at once."""

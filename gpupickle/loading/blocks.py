@@ -4,7 +4,7 @@ import bisect
 import ctypes
 import functools
 import itertools
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -19,6 +19,7 @@ from gpupickle.format.framing import ALIGNMENT
 from gpupickle.format.index import View
 from gpupickle.format.reader import Reader
 from gpupickle.format.strides import Array, Layout
+from gpupickle.objects.gc_pause import gc_paused
 from gpupickle.unpickling.options import LoadOptions
 
 Place = tuple[Library, str]
@@ -44,6 +45,7 @@ def read_arrays(reader: Reader, places: list[Place], options: LoadOptions) -> Ca
     return array
 
 
+@gc_paused()
 def _small_arrays(
     reader: Reader, places: list[Place], streams: dict[Place, bool]
 ) -> tuple[dict[int, Any], dict[int, int]]:
@@ -51,19 +53,20 @@ def _small_arrays(
 
     Returns them, and the addresses to fill, by payload.
     """
-    views = [entry for entry in reader.index.entries if type(entry) is View]
-    uses, sizes = Counter(view.payload for view in views), reader.sizes
+    layouts: dict[int, Layout | None] = {}
+    for entry in reader.index.entries:
+        if type(entry) is View:
+            is_alone = not (entry.offset or entry.payload in layouts)
+            layouts[entry.payload] = entry.layout if is_alone else None
+    kinds = defaultdict(list)
+    for payload, layout in layouts.items():
+        kinds[places[payload], layout, reader.sizes[payload]].append(payload)
     arrays, addresses = {}, {}
-
-    @functools.cache
-    def maker(place: Place, layout: Layout, nbytes: int) -> Callable[[], tuple[Any, int]] | None:
-        return None if streams[place] else place[0].maker(layout, nbytes)
-
-    for view in views:
-        nbytes = sizes[payload := view.payload]
-        is_alone = nbytes < SMALL and uses[payload] == 1 and not view.offset
-        if is_alone and (make := maker(places[payload], view.layout, nbytes)):
-            arrays[payload], addresses[payload] = make()
+    for (place, layout, nbytes), payloads in kinds.items():
+        if layout and nbytes < SMALL and not streams[place]:
+            made = place[0].empty_arrays(layout, nbytes, len(payloads))
+            arrays.update(zip(payloads, made[0], strict=False))
+            addresses.update(zip(payloads, made[1], strict=False))
     return arrays, addresses
 
 

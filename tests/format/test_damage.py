@@ -13,6 +13,8 @@ import pytest
 import torch
 
 import gpupickle
+from gpupickle.arrays.payloads import Packing
+from gpupickle.arrays.record import Record
 from gpupickle.format import framing
 from gpupickle.format.index import Index, Payload, View
 from gpupickle.format.strides import Layout
@@ -118,6 +120,24 @@ def test_an_index_that_lies_is_refused_though_its_checksums_hold(
         Writer(index, pickle.NONE, lambda *_: None).write(file)
     with pytest.raises(gpupickle.DamagedFileError, match="index is not valid"):
         gpupickle.load(tmp_path / "file", mmap=mmap)
+
+
+@pytest.mark.parametrize("mmap", [False, True])
+@pytest.mark.parametrize(("shape", "strides"), [((2,), (4,)), ((9,), (7,)), ((0,), (4,))])
+def test_a_tensor_that_is_smaller_than_its_payload_has_room_for_all_of_it(
+    tmp_path, mmap, shape, strides
+):
+    data = np.arange(1000, dtype=np.float32)
+    view = View(0, 0, Layout("float32", shape, strides))
+    index = Index([Payload(data.nbytes, "torch", "cpu")], [view])
+    first_entry = b"h\x00h\x01K\x00\x86R"
+    with open(tmp_path / "file", "wb") as file:
+        Writer(index, first_entry, Packing([Record.of(data, "numpy", "cpu", data)]).fetch).write(
+            file
+        )
+    tensor = gpupickle.load(tmp_path / "file", mmap=mmap)
+    assert tensor.untyped_storage().nbytes() == data.nbytes
+    assert tensor.equal(pickle.loads((tmp_path / "file").read_bytes()))
 
 
 def test_a_table_that_differs_from_the_index_is_reported(monkeypatch):

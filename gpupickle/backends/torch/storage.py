@@ -160,19 +160,15 @@ class Torch(Library):
         with _room_on(device, nbytes):
             return torch.empty(nbytes, dtype=torch.uint8, device=device).untyped_storage()
 
-    def maker(self, layout: Layout, nbytes: int) -> Callable[[], tuple[Any, int]] | None:
-        empty_strided, cpu = import_torch().empty_strided, _device("cpu")
-
-        def make() -> tuple[Any, int]:
-            tensor = empty_strided(shape, strides, dtype=dtype, device=cpu)
-            return tensor, tensor.data_ptr()
-
+    def empty_arrays(self, layout: Layout, nbytes: int, count: int) -> tuple[list[Any], list[int]]:
+        empty, cpu = import_torch().empty_strided, _device("cpu")
         with contextlib.suppress(ValueError, RuntimeError):  # `view` will say what is wrong
             dtype, shape, strides = _geometry(layout)
-            storage = make()[0].untyped_storage()
+            tensors = [empty(shape, strides, dtype=dtype, device=cpu) for _ in range(count)]
+            storage = tensors[0].untyped_storage()
             if storage.device == cpu and storage.nbytes() == nbytes:
-                return make
-        return None
+                return tensors, [tensor.data_ptr() for tensor in tensors]
+        return [], []
 
     def split(self, block: Any, sizes: list[int], device: str) -> list[Any]:
         with _room_on(device, block.nbytes()):
