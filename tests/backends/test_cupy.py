@@ -112,3 +112,12 @@ def test_a_handle_is_refused_by_name(one_gpu, kind):
             gpupickle.dumps(SimpleNamespace(handle=getattr(cupy().cuda, kind)()))
 
     one_gpu(save)
+
+def test_the_array_function_as_a_value_can_still_be_called(two_gpus):
+    def call(data):
+        array = gpupickle.loads(data)(GRID, dtype="float32")
+        return type(array).__module__, str(array.dtype), array.tolist()
+
+    data = two_gpus(lambda: pickle.dumps(cupy().array))
+    assert call(data) == ("numpy", "float32", GRID.tolist())
+    assert two_gpus(call, data) == ("cupy", "float32", GRID.tolist())

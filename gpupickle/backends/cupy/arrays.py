@@ -22,8 +22,15 @@ from gpupickle.format.strides import Array, Layout, numpy_dtype
 from gpupickle.format.workers import in_own_thread
 from gpupickle.imports import is_importable
 from gpupickle.objects.recipes import DeviceValue
-from gpupickle.registry import BACKENDS, NAME_RULES, TYPE_RULES, Accessor, Placeholder
-from gpupickle.unpickling.session import current_session
+from gpupickle.registry import (
+    BACKENDS,
+    NAME_RULES,
+    TYPE_RULES,
+    Accessor,
+    Placeholder,
+    present_devices,
+)
+from gpupickle.unpickling.session import active_session, current_session
 
 ARRAY_FUNCTIONS = (
     "cupy._core.core.array",
@@ -153,8 +160,13 @@ def record_of(array: Any) -> Record:
 
 
 @NAME_RULES.add("use", *ARRAY_FUNCTIONS)
-def rebuild_array(host: Any) -> Any:
-    return current_session().placer.array(host, "cupy")
+def rebuild_array(values: Any, *args: Any, **options: Any) -> Any:
+    """Place a pickled array. A model may also keep `cupy.array` as a value, and call it later."""
+    if (session := active_session()) is None:
+        return (_cupy() if present_devices(["cupy"]) else np).array(values, *args, **options)
+    if args or options:
+        raise TypeError("during a load, cupy.array takes only a NumPy array")
+    return session.placer.array(values, "cupy")
 
 
 def _assign(array: Any, values: Array) -> None:
