@@ -43,7 +43,15 @@ class _Beside(Placeholder):
 
 def _finish(array: Any, state: dict[str, Any]) -> Any:
     current_session().findings.add("containers", "joblib", instead_of="pickle")
+    if isinstance(array, np.ndarray) and _is_swapped(array.dtype):  # compiled code would refuse it
+        array = array.astype(array.dtype.newbyteorder("="))
     return as_subclass(array, state.get("subclass", np.ndarray))
+
+
+def _is_swapped(dtype: np.dtype[Any]) -> bool:
+    """Whether all of a dtype is in the other byte order, which joblib then turns into this one."""
+    parts = [field[0] for field in dtype.fields.values()] if dtype.fields else [dtype]
+    return all(part.byteorder not in "=|" and not part.isnative for part in parts)
 
 
 @contextlib.contextmanager

@@ -306,3 +306,11 @@ def test_an_unpickler_reads_pickles_that_share_a_memo_or_do_not(protocol, one_pi
     a, (b,), (c, d) = (unpickler.load() for _ in range(3))
     assert (a, b, c.tolist(), a is b, c is d) == (first, first, [0], one_pickler, True)
     assert gpupickle.weights(io.BytesIO(file.getvalue()))["2.1"].tolist() == [0]
+
+@pytest.mark.parametrize("dtype", [">f4", "<f4", ">i2,>f8", ">i2,<f8", ">i2,u1", "u1"])
+def test_joblibs_arrays_have_the_byte_order_that_joblib_gives_them(tmp_path, dtype):
+    joblib.dump(np.asfortranarray(np.arange(6).reshape(2, 3).astype(dtype)), tmp_path / "file")
+    found, expected = gpupickle.load(tmp_path / "file"), joblib.load(tmp_path / "file")
+    assert found.dtype == expected.dtype
+    assert found.strides == expected.strides
+    assert found.tolist() == expected.tolist()
