@@ -6,6 +6,7 @@ can be given up at any point, and the loop starts afresh: nothing will have run 
 
 import argparse
 import contextlib
+import dataclasses
 import enum
 import functools
 import operator
@@ -28,6 +29,8 @@ from gpupickle.unpickling.loop import OpcodeLoop
 _PROTOCOLS = {pickle.PROTO + bytes([number]): number for number in range(2, 6)}
 # The methods by which an object can run its class's code while it is unpickled, or discarded.
 _HOOKS = {"__new__", "__setstate__", "__reduce__", "__reduce_ex__", "__del__"}
+_HOOKS |= {"__getattr__", "__getattribute__"}  # which are asked for a `__setstate__`
+_KEY_HOOKS = {"__hash__", "__eq__"}
 _CONTAINER_HOOKS = {"__setitem__", "append", "extend", "add"}
 _LIBRARIES = ("numpy", "sklearn", "torch")  # whose own methods may run again
 _RUN_CODE = (".cloudpickle", ".dill", ".theano.functions")  # backends whose replacements may not
@@ -161,17 +164,25 @@ def _runs_no_users_code(cls: type) -> bool:
     hooks = _HOOKS | (_CONTAINER_HOOKS if issubclass(cls, list | dict | set | deque) else set())
     if any(vars(base).get("__slots__") for base in cls.__mro__):
         hooks.add("__setattr__")
+    if cls.__hash__ is not None:
+        hooks |= _KEY_HOOKS
     for base in cls.__mro__:
-        package, own = package_of(base), hooks & vars(base).keys()
+        package, own = (
+            package_of(base),
+            {name for name in hooks & vars(base).keys() if not _is_generated(base, name)},
+        )
         is_known = package in _LIBRARIES or (
             name_of_code(base) in ALLOWED and package != "gpupickle"
         )
-        is_generated = base.__module__ == "enum" or (own == {"__new__"} and _has_fields(base))
-        if own and not (is_known or is_generated):
+        if own and not (is_known or base.__module__ == "enum"):
             return False
     return True
 
 
-def _has_fields(cls: type) -> bool:
-    """Whether a class is a named tuple or an enumeration, whose `__new__` Python has written."""
-    return "_fields" in vars(cls) or issubclass(cls, enum.Enum)
+def _is_generated(cls: type, name: str) -> bool:
+    """Whether Python wrote a method of a named tuple, an enumeration or a dataclass."""
+    if name == "__new__":
+        return "_fields" in vars(cls) or issubclass(cls, enum.Enum)
+    code = getattr(vars(cls)[name], "__code__", None)
+    is_key_hook = name in _KEY_HOOKS and dataclasses.is_dataclass(cls)
+    return is_key_hook and code is not None and code.co_filename == "<string>"

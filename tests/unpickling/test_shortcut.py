@@ -58,6 +58,18 @@ class Finalized:
         CALLS.append("del")
 
 
+class Hashed:
+    def __hash__(self):
+        CALLS.append("hash")
+        return 1
+
+
+class Forwarding:
+    def __getattr__(self, name):
+        CALLS.append(name)
+        raise AttributeError(name)
+
+
 @pytest.fixture
 def looped(monkeypatch):
     """The outermost pickles that have run on the loop."""
@@ -123,7 +135,7 @@ def with_state(obj):
 
 @pytest.mark.parametrize(
     "make",
-    [lambda: with_state(Restoring()), ConstructsAnother, lambda: Collecting([1, 2]), Finalized],
+    [lambda: with_state(Restoring()), ConstructsAnother, lambda: Collecting([1, 2]), Finalized, lambda: {Hashed()}, lambda: with_state(Forwarding())],
 )
 def test_a_users_code_runs_as_often_as_under_pickle(looped, make):
     def calls(loads):
