@@ -1,5 +1,7 @@
 """Models that every test process can import, and ways to compare them on the CPU."""
 
+import collections
+
 import torch
 from torch import nn
 
@@ -34,6 +36,10 @@ class Tied(nn.Module):
 
 class PortableTied(gpupickle.PortableNet, Tied):
     pass
+
+
+class PortablePair(gpupickle.PortableNet, collections.namedtuple("Pair", "weight device")):
+    """A net that is made with its arrays, and has no other state."""
 
 
 class MLP(nn.Module):

@@ -19,7 +19,7 @@ from tests.support.workers import ROOT, fresh
 GOLDEN = ROOT / "tests" / "data" / "golden"
 GRID = np.arange(12.0).reshape(3, 4)
 FORMATS = pytest.mark.parametrize("version", range(1, framing.VERSION + 1))
-STATES = pytest.mark.parametrize("version", range(1, state.VERSION + 1))
+STATES = pytest.mark.parametrize("version", range(1, state.SHARING_VERSION + 1))
 
 
 def assert_close(found, expected):
@@ -83,6 +83,34 @@ def test_the_mixins_state(version):
     pipeline, ridge = joblib.load(GOLDEN / f"mixin{version}.joblib")
     assert_close(nets.predictions(pipeline)[:2], nets.predictions(nets.fitted_pipeline())[:2])
     assert_close(ridge.decision_function(X), Ridge().fit(X, Y).decision_function(X))
+
+
+def test_nets_that_share_a_part_and_one_that_is_made_with_its_arrays():
+    assert b"unpack_values" in (GOLDEN / "mixin2-sharing.pkl").read_bytes()
+    first, second, pair = read("mixin2-sharing.pkl", pickle.loads)
+    assert first.body is second.body
+    assert_close(models.outputs(second), models.outputs(models.Tied()))
+    assert pair.weight.tolist() == GRID.tolist()
+    assert pair.device == "cpu"
+
+
+def test_a_dump_file_with_an_example_and_a_read_only_array():
+    net = gpupickle.load(GOLDEN / "format1-example.pkl")
+    net.grid[1] = 7
+    assert net.row.tolist() == [7] * 4
+    assert not net.row.flags.writeable
+    report = gpupickle.check(GOLDEN / "format1-example.pkl")
+    assert report["verdict"] == "it loads, and gives the recorded answers"
+
+
+def test_what_portable_saved(two_gpus):
+    def devices(loads):
+        array, tensor, device = read("portable.pkl", loads)
+        assert array.tolist() == tensor.tolist() == GRID.tolist()
+        return type(array).__module__, str(tensor.device), str(device)
+
+    assert devices(pickle.loads) == ("numpy", "cpu", "cpu")
+    assert two_gpus(devices, gpupickle.loads) == ("cupy", "cuda:0", "cuda:1")
 
 
 def read(name, loads):

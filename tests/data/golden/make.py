@@ -1,4 +1,4 @@
-"""Write the golden files of today's formats. Those of a released format are never written again.
+"""Write the golden files of format 1 and mixin state 1. Only release 0.1.0 may write them.
 
 tests/cudasim/run python -m tests.data.golden.make
 """
