@@ -61,7 +61,8 @@ def _small_arrays(
     kinds = defaultdict(list)
     for payload, layout in layouts.items():
         kinds[places[payload], layout, reader.sizes[payload]].append(payload)
-    arrays, addresses = {}, {}
+    arrays: dict[int, Any] = {}
+    addresses: dict[int, int] = {}
     for (place, layout, nbytes), payloads in kinds.items():
         if layout and nbytes < SMALL and not streams[place]:
             made = place[0].empty_arrays(layout, nbytes, len(payloads))
