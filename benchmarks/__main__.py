@@ -51,8 +51,8 @@ def main():
                 obj, sizes[title], Path(folder), options.rounds, options.cold
             )
             if title == "GPT-2":
-                results[title]["first load"] = measuring.first_loads(
-                    obj, Path(folder), options.rounds
+                results[title] |= measuring.first_loads(
+                    obj, sizes[title], Path(folder), options.rounds
                 )
             reporting.print_results(
                 f"{title}: {sizes[title] / reporting.MIB:,.1f} MiB", results[title]

@@ -23,9 +23,10 @@ from benchmarks.workloads import tensors_of
 PAGE = 4096
 PAUSE = 4  # seconds before a first load; Linux reports free pages to a host after two
 _FIRST_LOAD = """
-import time, torch, {module}
-{read_through}
-time.sleep({pause})
+import mmap, time, numpy as np, torch, {module}
+PAGE = {page}
+{helpers}
+{before}
 _read_through({path!r})
 start = time.perf_counter()
 loaded = {module}.load({path!r})
@@ -46,6 +47,12 @@ def summary(runs):
     seconds = [run.seconds for run in runs]
     peak = statistics.median(run.peak_bytes for run in runs)
     return Result(statistics.median(seconds), peak, min(seconds), max(seconds))
+
+
+def _summaries(results):
+    return {
+        work: {name: summary(runs) for name, runs in row.items()} for work, row in results.items()
+    }
 
 
 def _status(field):
@@ -129,9 +136,7 @@ def compare(obj, nbytes, folder, rounds, cold):
             results["overwrite"][name].append(measure(nbytes, save, obj, path))
             _settle(path, cold)
             path.unlink()
-    return {
-        work: {name: summary(runs) for name, runs in row.items()} for work, row in results.items()
-    }
+    return _summaries(results)
 
 
 def compare_on_their_file(obj, tool, folder, rounds):
@@ -143,7 +148,7 @@ def compare_on_their_file(obj, tool, folder, rounds):
             _settle(path, cold=False)
             results[name].append(measure(nbytes, load, path))
     path.unlink()
-    return {"load": {name: summary(runs) for name, runs in results.items()}}
+    return _summaries({"load": results})
 
 
 def _compiled(folder):
@@ -152,38 +157,43 @@ def _compiled(folder):
     return {**os.environ, "PYTHONDONTWRITEBYTECODE": "", **cache}
 
 
-def first_loads(obj, folder, rounds):
-    """Time each load as the only one of a new process, which has imported torch and then waited.
+def first_loads(obj, nbytes, folder, rounds):
+    """Time each load as the only one of a new process, which has imported torch.
 
-    Memory that was freed a moment ago is much cheaper than any other on some virtual machines.
+    Memory that was freed a moment ago is much cheaper than any other on some virtual machines. So
+    one kind of process waits first, and another frees some, which stands for any other machine.
     The time includes whatever a loader imports when it is first used.
     """
-    for name in "gpupickle", "torch", "joblib":
-        SAVERS[name](obj, folder / name)
-        _settle(folder / name, cold=False)
+    loads = {name: (name, name) for name in ("gpupickle", "torch", "joblib")}
+    loads["torch, by gpupickle"] = "gpupickle", "torch"
+    works = {
+        "first load": f"time.sleep({PAUSE})",
+        "first load, cheap pages": f"_reclaim({nbytes})",
+    }
+    helpers = "".join(map(inspect.getsource, (_read_through, _reclaim)))
 
-    def run(module, saver, pause):
+    def run(module, saver, before):
         source = _FIRST_LOAD.format(
-            module=module,
-            pause=pause,
-            path=str(folder / saver),
-            read_through=inspect.getsource(_read_through),
+            module=module, page=PAGE, helpers=helpers, before=before, path=str(folder / saver)
         )
         return Result(
             float(subprocess.check_output([sys.executable, "-c", source], env=_compiled(folder)))
         )
 
-    loads = {name: (name, name) for name in ("gpupickle", "torch", "joblib")}
-    loads["torch, by gpupickle"] = "gpupickle", "torch"
-    results = defaultdict(list)
+    savers = {saver for _, saver in loads.values()}
+    for saver in savers:
+        SAVERS[saver](obj, folder / saver)
+        _settle(folder / saver, cold=False)
     for module, saver in loads.values():
-        run(module, saver, 0)
-    for _ in range(rounds):
-        for name, (module, saver) in loads.items():
-            results[name].append(run(module, saver, PAUSE))
-    for saver in {saver for _, saver in loads.values()}:
+        run(module, saver, "")
+    results = {work: defaultdict(list) for work in works}
+    for work, before in works.items():
+        for _ in range(rounds):
+            for name, (module, saver) in loads.items():
+                results[work][name].append(run(module, saver, before))
+    for saver in savers:
         (folder / saver).unlink()
-    return {name: summary(runs) for name, runs in results.items()}
+    return _summaries(results)
 
 
 def import_seconds(rounds, folder):

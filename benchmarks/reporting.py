@@ -5,6 +5,7 @@ MIB = 1 << 20
 # The workload and the work; then ours, theirs, and how many times as fast ours must be.
 SPEEDS = [
     ("GPT-2", "first load", "gpupickle", "torch", 2),
+    ("GPT-2", "first load, cheap pages", "gpupickle", "torch", 4),
     ("GPT-2", "load", "gpupickle", "torch", 4),
     ("GPT-2", "load", "torch, by gpupickle", "torch", 2),
     ("large arrays", "load", "gpupickle", "joblib", 2),
@@ -24,14 +25,14 @@ SPEEDS = [
 def print_results(title, results):
     print(f"\n{title}", flush=True)
     for work, row in results.items():
-        print(f"  {work:<22}{'ms':>9}{'range':>18}{'x ours':>9}{'peak MiB':>10}")
+        print(f"  {work:<24}{'ms':>9}{'range':>18}{'x ours':>9}{'peak MiB':>10}")
         for name, (seconds, peak, fastest, slowest) in row.items():
             ratio, spread = (
                 seconds / row["gpupickle"].seconds,
                 f"{1000 * fastest:.0f} to {1000 * slowest:.0f}",
             )
             memory = f"{peak / MIB:.0f}" if peak else ""
-            print(f"    {name:<20}{1000 * seconds:>9.1f}{spread:>18}{ratio:>9.2f}{memory:>10}")
+            print(f"    {name:<22}{1000 * seconds:>9.1f}{spread:>18}{ratio:>9.2f}{memory:>10}")
 
 
 def print_targets(results, sizes, imports):
