@@ -28,7 +28,7 @@ from gpupickle.unpickling.loop import OpcodeLoop
 
 _PROTOCOLS = {pickle.PROTO + bytes([number]): number for number in range(2, 6)}
 # The methods by which an object can run its class's code while it is unpickled, or discarded.
-_HOOKS = {"__new__", "__setstate__", "__reduce__", "__reduce_ex__", "__del__"}
+_HOOKS = {"__new__", "__setstate__", "__reduce__", "__reduce_ex__", "__del__", "_missing_"}
 _HOOKS |= {"__getattr__", "__getattribute__"}  # which are asked for a `__setstate__`
 _KEY_HOOKS = {"__hash__", "__eq__"}
 _CONTAINER_HOOKS = {"__setitem__", "append", "extend", "add"}
@@ -65,6 +65,7 @@ class _Attempt:
     def __init__(self, loop: OpcodeLoop) -> None:
         self._loop = loop
         self._proxies = [_proxy(object, id, id)]  # the first is not used, and so has no holders
+        self._uncalled: set[type] = set()  # the classes whose proxies have made nothing so far
         self._made: list[Any] = []  # the objects whose device fields have not been seen to
         self._awaiting: dict[int, Any] = {}  # the watched objects that have no state yet
 
@@ -76,8 +77,8 @@ class _Attempt:
         try:
             root = unpickler.load()
             del unpickler
-            # A class that was saved as a value has left its proxy in the object.
-            if len(set(map(sys.getrefcount, self._proxies))) > 1:
+            # A class that was saved as a value has left its proxy in the object, or in a call.
+            if self._uncalled or len(set(map(sys.getrefcount, self._proxies))) > 1:
                 raise _GiveUp
             if loop.session.placer.placement.has_moved:
                 loop.session.follower.note_whole(self._made)
@@ -104,13 +105,15 @@ class _Attempt:
             raise _GiveUp
         if issubclass(found, Placeholder) or not _runs_no_users_code(found):
             raise _GiveUp
-        if issubclass(found, enum.Enum) or found in (np.ndarray, np.dtype):
+        if issubclass(found, enum.Enum | np.generic) or found in (np.ndarray, np.dtype):
             return found  # whose repairs are only for Python 2's bytes
         rule, call = rule_for(found), NAME_RULES.named(dotted_name(found)).call
         is_watched = rule.repair or rule.device_fields or rule.as_device_value
         is_simple = name_of_code(found) in ALLOWED and (rule.accessor or not _has_attributes(found))
         if is_simple and not (is_watched or call):
             return found
+        if not call:  # as a storage has, whose class is also a value that our reader takes
+            self._uncalled.add(found)
         self._proxies.append(
             _proxy(found, self._call, self._new_watched if is_watched else self._new)
         )
@@ -119,6 +122,7 @@ class _Attempt:
     def _call(self, cls: Any, *args: Any) -> Any:
         if name_of_code(cls) not in ALLOWED:
             raise _GiveUp
+        self._uncalled.discard(cls)
         obj = self._loop.call(cls, args)
         if type(obj) in _WITH_DEVICE_FIELDS:
             self._made.append(obj)
@@ -127,10 +131,12 @@ class _Attempt:
         return obj
 
     def _new(self, cls: Any, *args: Any, **kwargs: Any) -> Any:
+        self._uncalled.discard(cls)
         self._made.append(obj := cls.__new__(cls, *args, **kwargs))
         return obj
 
     def _new_watched(self, cls: Any, *args: Any, **kwargs: Any) -> Any:
+        self._uncalled.discard(cls)
         obj = self._loop.new(cls, args, kwargs)
         vars(obj)["__setstate__"] = functools.partial(self._build, obj)  # C looks there first
         self._awaiting[id(obj)] = obj

@@ -164,3 +164,36 @@ def test_the_file_is_left_right_after_the_pickle():
     assert gpupickle.load(file) == Word("a")
     assert gpupickle.load(file) == [1]
     assert file.read() == b"rest"
+
+ROWS = np.rec.fromarrays([np.float32([1, 2]), np.float32([3, 4])])
+
+
+@pytest.mark.parametrize("dumps", [pickle.dumps, torch_saved])
+@pytest.mark.parametrize("obj", [ROWS[0], ROWS.dtype, np.asarray(ROWS), ROWS], ids=type)
+def test_a_record_keeps_its_dtype(dumps, obj):
+    assert repr(gpupickle.loads(dumps(obj))) == repr(obj)
+
+
+def test_a_row_can_be_written_to():
+    row = gpupickle.loads(pickle.dumps(ROWS[0]))
+    row["f0"] = 5
+    assert row.tolist() == (5, 3)
+
+
+class Kind(enum.Enum):
+    UNKNOWN = None
+    WORDS = (Word,)
+
+    @classmethod
+    def _missing_(cls, value):
+        return cls.UNKNOWN
+
+
+class AsText:
+    def __reduce__(self):
+        return str, (Word,)
+
+
+@pytest.mark.parametrize("obj", [[Kind.WORDS, Word("a")], AsText()])
+def test_a_call_is_given_the_class_itself(obj):
+    assert gpupickle.loads(data := pickle.dumps(obj)) == pickle.loads(data)

@@ -32,7 +32,9 @@ def scalar(dtype: Any, data: Any) -> Any:
         return data[()] if dtype.names else data
     if not dtype.itemsize:
         return dtype.type()
-    return np.frombuffer(raw_bytes(current_session(), data), dtype, 1)[0]
+    return from_buffer(raw_bytes(current_session(), data), dtype, -1, "C")[
+        0
+    ]  # a row can be written to
 
 
 @NAME_RULES.add("use", f"{_CORE}.numeric._frombuffer")
