@@ -107,8 +107,10 @@ class Workers(contextlib.AbstractContextManager["Workers"]):
         with contextlib.suppress(RuntimeError):
             for number, job in enumerate(jobs):
                 if number == len(self._threads):
-                    self._threads.append(threading.Thread(target=self._serve, name=THREAD_NAME))
-                    self._threads[-1].start()
+                    # A daemon, or a Ctrl-C that skipped `__exit__` would hang the program's end.
+                    thread = threading.Thread(target=self._serve, name=THREAD_NAME, daemon=True)
+                    self._threads.append(thread)
+                    thread.start()
                 self._jobs.put(job)
 
     def _serve(self) -> None:

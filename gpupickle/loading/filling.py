@@ -25,6 +25,7 @@ class Filler(Workers):
     def __init__(self) -> None:
         super().__init__()
         self._arena = Arena()
+        self._taken = 0
 
     def read(self, source: Source, nbytes: int) -> Array:
         """Read the next bytes of a source."""
@@ -48,7 +49,10 @@ class Filler(Workers):
             if nbytes < SMALL:
                 return allocate(nbytes)
             if nbytes > self._arena.room:
-                self._arena = Arena(max(nbytes, min(left_in_file, _LARGEST_ARENA)))
+                # No more arrays may come, and a huge page that is begun takes all of its memory.
+                spare = min(left_in_file, self._taken // 2, _LARGEST_ARENA)
+                self._arena = Arena(max(nbytes, spare))
+            self._taken += nbytes
             return self._arena.take(nbytes)
         except (MemoryError, OverflowError, ValueError) as error:
             raise LoadError(

@@ -118,11 +118,11 @@ class Session:
             if error is None:
                 self.placer.placement.conclude()
         finally:
-            self._exits.close()
+            _ACTIVE.reset(self._token)  # first, since Ctrl-C may cut the rest short
             self._has_patched, self.names.on_import = False, id
-            _ACTIVE.reset(self._token)
             for held in self._later, self._locals, self.names.callable:
                 held.clear()
+            self._exits.close()
 
     def watch_for_torch(self, code: Any = None) -> None:
         """Take over the file's own calls of ``torch.load``, once there can be any.

@@ -113,11 +113,23 @@ def test_huge_pages_are_given_up_where_they_are_slow(monkeypatch, clock, seconds
 
 @pytest.mark.skipif(not hasattr(mmap, "MADV_HUGEPAGE"), reason="needs huge pages")
 def test_another_tools_arrays_lie_side_by_side_too(tmp_path):
-    joblib.dump([np.full(n, i + 1, np.uint8) for i, n in enumerate(SIZES)], tmp_path / "file")
+    sizes = [20 * MIB, *SIZES]
+    joblib.dump([np.full(n, i, np.uint8) for i, n in enumerate(sizes)], tmp_path / "file")
     threads = threading.enumerate()
-    arrays = gpupickle.load(tmp_path / "file")
+    arrays = gpupickle.load(tmp_path / "file")[1:]
     assert threading.enumerate() == threads
     gaps = [address_of(b) - address_of(a) - a.nbytes for a, b in itertools.pairwise(arrays)]
     assert all(0 <= gap < 64 for gap in gaps)
     del arrays[1::2]
     assert [set(array.tobytes()) for array in arrays] == [{1}, {3}, {5}]
+
+
+def test_each_of_a_files_many_objects_takes_no_huge_page_of_its_own(tmp_path):
+    with open(tmp_path / "log", "wb") as file:
+        for _ in range(100):
+            np.save(file, np.ones(10_000))
+    with open(tmp_path / "log", "rb") as file:
+        base = gpupickle.load(file)
+    while getattr(base, "base", None) is not None:
+        base = base.base
+    assert memoryview(base).nbytes < 100_000

@@ -1,5 +1,7 @@
 """Long arrays in other tools' files are read in pieces, and checked as a whole."""
 
+import pickle
+
 import joblib
 import numpy as np
 import pytest
@@ -7,6 +9,8 @@ import torch
 
 import gpupickle
 from gpupickle.format.framing import PIECE
+from gpupickle.format.workers import Workers
+from gpupickle.loading.filling import Filler
 
 SIZES = pytest.mark.parametrize("nbytes", [0, 1, PIECE, PIECE + 1, 5 * PIECE - 3])
 
@@ -38,3 +42,14 @@ def test_damage_is_found_in_any_piece(tmp_path, piece):
     path.write_bytes(data)
     with pytest.raises(gpupickle.DamagedFileError, match="fails its checksum"):
         gpupickle.load(path)
+
+def test_ctrl_c_while_the_threads_end_leaves_no_load_running(tmp_path, monkeypatch):
+    def interrupted(filler, *error):
+        Workers.__exit__(filler, *error)
+        raise KeyboardInterrupt
+
+    joblib.dump(noise(5 * PIECE), tmp_path / "x")
+    monkeypatch.setattr(Filler, "__exit__", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        gpupickle.load(tmp_path / "x", safe=True)
+    assert gpupickle.loads(pickle.dumps(noise)) is noise
