@@ -68,6 +68,11 @@ def read_archive(kind: str, source: Source, session: Session, read_known: ReadKn
         name, _, package = tool
         session.found("containers", name, instead_of=kind)
         result = BACKENDS.named(package).readers[name](archive, session)
+    elif kind == "zip" and export_folder(archive.names) is not None:
+        raise LoadError(
+            "it is an archive of torch.export: open the program with torch.export.load, "
+            "or its arrays with gpupickle.weights"
+        )
     elif kind == "zip" and _has("config.json", "model.weights.h5")(archive.names):
         raise LoadError("it is a Keras 3 archive: open it with keras.saving.load_model")
     else:
