@@ -1,12 +1,15 @@
 """`Example`, and recording one for a file."""
 
+import base64
 import sys
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from gpupickle import replay
 from gpupickle.environment.versions import distributions_of
-from gpupickle.errors import OptionError, SaveError
+from gpupickle.errors import OptionError, SaveError, warn
 from gpupickle.format.example import StoredExample
 from gpupickle.saving.undo import left_as_it_was
 
@@ -58,9 +61,18 @@ def record(obj: Any, example: Any, dumps: Callable[[Any], bytes]) -> bytes | Non
             f"nothing was saved, since the example's call of {method} failed: "
             f"{type(error).__name__}: {error}"
         ) from error
+    if not any(map(_has_answer, outputs.values())):
+        warn(f"the example's call of {method} gave only NaN or nothing, so check can prove little")
     return StoredExample(
         method, stored.arguments, outputs, distributions_of([*sys.modules])
     ).encode()
+
+
+def _has_answer(output: str | dict[str, Any]) -> bool:
+    if isinstance(output, str):
+        return output not in ("None", "nothing")
+    values = np.frombuffer(base64.b64decode(output["data"]), output["format"])
+    return bool((values == values).any())
 
 
 def _parts(example: Any) -> tuple[str | None, tuple[tuple[Any, ...], dict[str, Any]]]:
