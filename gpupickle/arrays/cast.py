@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from gpupickle.arrays.computed import Elements
-from gpupickle.arrays.lazy import LazyArray, as_lazy
+from gpupickle.arrays.lazy import LazyArray, as_lazy, slabs
 from gpupickle.arrays.memory import Memory, address_of
-from gpupickle.errors import OptionError
+from gpupickle.errors import OptionError, warn
 from gpupickle.format.strides import Array, Layout, dtype_name, numpy_dtype
 
 _FLOATS = ("float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2")
@@ -33,6 +33,21 @@ def float_dtype(given: Any) -> np.dtype[Any]:
 
 def is_floating(dtype: np.dtype[Any]) -> bool:
     return dtype.name.startswith(("float", "bfloat"))
+
+
+def overflows(values: Array, dtype: np.dtype[Any]) -> bool:
+    """Whether some finite real numbers lie beyond the range of a floating-point dtype."""
+    import ml_dtypes
+
+    is_real = is_floating(values.dtype) or values.dtype.kind in "iu"
+    if not (is_real and is_floating(dtype) and values.size) or np.can_cast(values.dtype, dtype):
+        return False
+    largest = float(ml_dtypes.finfo(dtype).max)
+    with np.errstate(all="ignore"):
+        if -largest <= float(values.min()) and float(values.max()) <= largest:
+            return False
+        parts = (np.abs(slab.astype(np.float64)) for _, slab in slabs(values))
+        return any(((largest < part) & (part < np.inf)).any() for part in parts)
 
 
 class Caster:
@@ -70,6 +85,8 @@ class _Cast(Elements):
     def elements(self, first: int, stop: int) -> Array:
         values = np.empty(stop - first, self._stored)
         self._memory.read(self._origin + first * values.itemsize, address_of(values), values.nbytes)
+        if overflows(values, self.dtype):
+            warn(f"some values are too large for {self.dtype}, and are lost: choose a wider dtype")
         with np.errstate(all="ignore"):
             return _rounded(values, self.dtype)
 

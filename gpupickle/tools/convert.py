@@ -174,6 +174,7 @@ def _write_torch(contents: Contents, target: Target, casts: Casts, shown: bool) 
     total = sum(substitute(array).nbytes for array in contents.arrays().values()) if shown else 0
     with target.open() as sink, contents.checking(), progress_bar(shown, "Saving", total) as bar:
         torch_file.write_object(contents.objects[0], sink, bar or _ignore, substitute)
+    target.warn_of_old_shards()
 
 
 def _export(
@@ -203,6 +204,7 @@ def _export(
             return
         with target.open() as sink, contents.checking():
             write(arrays, sink)
+    target.warn_of_old_shards()
 
 
 def _ignore(nbytes: int) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gpupickle.arrays.cast import is_floating
+from gpupickle.arrays.cast import is_floating, overflows
 from gpupickle.arrays.lazy import as_lazy, chunks, is_raw, listing, slabs
 from gpupickle.errors import GPUPickleError, WeightsError, warn
 from gpupickle.files.open import StorageOptions
@@ -207,6 +207,8 @@ def _set(name: str, found: Found, source: Any, offered: Offered) -> Any:
         values = np.asarray(source)
     if values.dtype.kind == "c" and "complex" not in _dtype_of(found).name:
         values = values.real
+    if overflows(values, dtype := _dtype_of(found)):
+        warn(f"some values of {name} are too large for the model's {dtype}, and are lost")
     write: Any = found.accessor.assign or found.accessor.remake
     return write(found.array, values)
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from gpupickle.arrays.lazy import LazyArray
-from gpupickle.errors import ExistsError, OptionError
+from gpupickle.errors import ExistsError, OptionError, warn
 from gpupickle.files import remote
 from gpupickle.files.open import StorageOptions, open_sink
 from gpupickle.loading.folder import SHARD_INDEX
@@ -54,15 +54,22 @@ class Target:
         """Raise unless a file may be written."""
         if not self._exists(path):
             return
-        for source in self.sources:
-            is_local = os.path.exists(source) and os.path.exists(path)
-            if source == path or (is_local and os.path.samefile(source, path)):
-                raise OptionError(f"{path} is the source itself; choose another name")
+        if any(_is_same(path, source) for source in self.sources):
+            raise OptionError(f"{path} is the source itself; choose another name")
         if not self._force:
             raise ExistsError(f"{path} exists; pass --force (force=True) to replace it")
 
     def open(self, path: str | None = None) -> contextlib.AbstractContextManager[Any]:
         return open_sink(path or self.path, None, self._options)
+
+    def warn_of_old_shards(self) -> None:
+        """After writing one file: say so if shards of the same name hold another model."""
+        index = self.path + SHARD_INDEX
+        if self._exists(index) and not any(_is_same(index, source) for source in self.sources):
+            warn(
+                f"{index} and its shards are from an earlier save, and a reader may take them in "
+                f"place of {self.path}: delete them"
+            )
 
     def write_shards(
         self,
@@ -104,6 +111,11 @@ class Target:
             return local(*paths)
         systems, inner = zip(*(remote.locate(path, self._options) for path in paths), strict=True)
         return getattr(systems[0], method)(*inner)
+
+
+def _is_same(one: str, other: str) -> bool:
+    is_local = os.path.exists(one) and os.path.exists(other)
+    return one == other or (is_local and os.path.samefile(one, other))
 
 
 def _index(shards: dict[str, Arrays]) -> bytes:

@@ -6,6 +6,7 @@ was when it failed. This one can, at the cost of being Python.
 
 import _compat_pickle
 import copyreg
+import functools
 import itertools
 import operator
 import pickle
@@ -21,6 +22,7 @@ from gpupickle.arrays.lazy import LazyArray
 from gpupickle.arrays.library import KeyArray
 from gpupickle.errors import DamagedFileError, GPUPickleError, LoadError, TooLargeError, warn
 from gpupickle.files.source import Source
+from gpupickle.format import table
 from gpupickle.format.index import Index
 from gpupickle.imports import dotted_name, name_of_code
 from gpupickle.objects import stand_ins
@@ -145,6 +147,13 @@ class OpcodeLoop(_PythonUnpickler):  # type: ignore[misc]
     def _note(self, obj: Any, values: Iterable[Any]) -> None:
         if not self._is_ours:
             self._follower.note(obj, values)
+        elif self._repairs and isinstance(obj, tuple):  # whose writer may not have known its fields
+            self._follower.note(obj, (value for value in values if id(value) not in self._marked))
+
+    @functools.cached_property
+    def _marked(self) -> set[int]:
+        """The ids of the table's entries, among which the device strings are placed already."""
+        return set(map(id, self.memo[table.TABLE]))
 
     def _instead_of(self, code: Any, error: LoadError) -> StandIn:
         """With missing="stub", stand in for code that has failed. Otherwise raise its error."""

@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 import gpupickle
-from tests import models
+from tests import configs, models
 from tests.support.checkpoints import X, bits, damage, listed, net, peak_of, training_checkpoint
 from tests.support.savers import torch_saved
 
@@ -158,6 +158,7 @@ def test_a_windows_path_becomes_a_pure_one(converted, name):
 @pytest.mark.parametrize(
     "dtype", ["float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"]
 )
+@pytest.mark.filterwarnings("ignore:some values are too large")
 def test_a_cast_gives_the_bits_that_torch_gives(converted, stored, dtype):
     generator = torch.Generator().manual_seed(0)
     spread = torch.randn(3000, generator=generator).double() * torch.logspace(-12, 8, 3000)
@@ -290,3 +291,33 @@ def test_large_arrays_are_converted_in_parts(tmp_path, extension):
 def test_progress_is_shown(converted, capsys, name):
     converted(torch_saved(net().state_dict()), name, progress=True)
     assert "232/232 bytes" in capsys.readouterr().err
+
+def test_a_cast_that_overflows_gets_a_warning(converted):
+    source = torch_saved({"w": torch.tensor([1e5, 1])})
+    with pytest.warns(gpupickle.GPUPickleWarning, match="too large for float16"):
+        converted(source, "model.safetensors", dtype="float16")
+
+
+@pytest.mark.parametrize("extension", [".safetensors", ".bin"])
+def test_shards_that_are_left_from_another_model_get_a_warning(converted, extension):
+    converted(torch_saved(net(1).state_dict()), f"model{extension}", max_shard_size=100)
+    with pytest.warns(gpupickle.GPUPickleWarning, match="from an earlier save"):
+        converted(torch_saved(net(2).state_dict()), f"model{extension}")
+
+
+@pytest.mark.filterwarnings("error")
+def test_shards_can_be_joined_in_their_own_folder(converted, tmp_path):
+    converted(torch_saved(net().state_dict()), "model.safetensors", max_shard_size=100)
+    gpupickle.convert(tmp_path, target := tmp_path / "model.safetensors")
+    assert listed(gpupickle.weights(target)) == listed(net().state_dict())
+
+
+def test_a_device_in_a_named_tuple_still_follows(converted, two_gpus):
+    def swapped(path):
+        settings, tensor = gpupickle.load(path, device={"cuda:0": "cuda:1", "cuda:1": "cuda:0"})
+        return settings, str(tensor.device)
+
+    data = two_gpus(lambda: torch_saved([configs.Named("cuda:0", "cuda:0"), torch.ones(1).cuda()]))
+    path = converted(data, "model.pkl")
+    assert gpupickle.load(path)[0] == ("cuda:0", "cpu")
+    assert two_gpus(swapped, path) == (("cuda:0", "cuda:1"), "cuda:1")

@@ -215,3 +215,12 @@ def test_every_array_of_a_deep_chain_has_a_name_and_is_set():
         model := chain([0] * 3000), io.BytesIO(gpupickle.dumps(chain(range(3000))))
     )
     assert [w.item() for w in gpupickle.weights(model).values()] == list(range(3000))[::-1]
+
+@pytest.mark.parametrize(
+    ("value", "warns"), [(1e5, True), (-1e5, True), (6e4, False), (np.inf, False), (np.nan, False)]
+)
+def test_a_value_that_is_too_large_for_the_model_gets_a_warning(recwarn, value, warns):
+    norm = nn.BatchNorm1d(2)
+    norm.running_var[0] = value
+    gpupickle.set_weights(nn.BatchNorm1d(2).half(), norm.state_dict())
+    assert ["running_var are too large" in str(each.message) for each in recwarn] == [True] * warns
