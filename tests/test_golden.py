@@ -94,7 +94,8 @@ def test_nets_that_share_a_part_and_one_that_is_made_with_its_arrays():
     assert pair.device == "cpu"
 
 
-def test_a_dump_file_with_an_example_and_a_read_only_array():
+def test_a_dump_file_with_an_example_and_a_read_only_array(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))  # where the check's process finds the class
     net = gpupickle.load(GOLDEN / "format1-example.pkl")
     net.grid[1] = 7
     assert net.row.tolist() == [7] * 4

@@ -1,14 +1,11 @@
 """Loaded arrays lie side by side, and yet each lives and dies on its own."""
 
 import gc
-import itertools
 import mmap
 import pickle
 import re
 import sys
-import threading
 
-import joblib
 import numpy as np
 import pytest
 
@@ -109,19 +106,6 @@ def test_huge_pages_are_given_up_where_they_are_slow(monkeypatch, clock, seconds
     loaded = gpupickle.loads(gpupickle.dumps(values))
     assert advice_for(loaded) == {advice}
     assert np.array_equal(loaded, values)
-
-
-@pytest.mark.skipif(not hasattr(mmap, "MADV_HUGEPAGE"), reason="needs huge pages")
-def test_another_tools_arrays_lie_side_by_side_too(tmp_path):
-    sizes = [20 * MIB, *SIZES]
-    joblib.dump([np.full(n, i, np.uint8) for i, n in enumerate(sizes)], tmp_path / "file")
-    threads = threading.enumerate()
-    arrays = gpupickle.load(tmp_path / "file")[1:]
-    assert threading.enumerate() == threads
-    gaps = [address_of(b) - address_of(a) - a.nbytes for a, b in itertools.pairwise(arrays)]
-    assert all(0 <= gap < 64 for gap in gaps)
-    del arrays[1::2]
-    assert [set(array.tobytes()) for array in arrays] == [{1}, {3}, {5}]
 
 
 def test_each_of_a_files_many_objects_takes_no_huge_page_of_its_own(tmp_path):

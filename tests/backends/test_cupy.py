@@ -113,6 +113,7 @@ def test_a_handle_is_refused_by_name(one_gpu, kind):
 
     one_gpu(save)
 
+
 def test_the_array_function_as_a_value_can_still_be_called(two_gpus):
     def call(data):
         array = gpupickle.loads(data)(GRID, dtype="float32")

@@ -85,6 +85,7 @@ def test_a_scripted_part_has_its_state_dict_keys_in_a_file_of_ours():
     stored = gpupickle.weights(io.BytesIO(gpupickle.dumps(model)))
     assert listed(stored) == listed(model.state_dict())
 
+
 def test_load_refuses_an_exported_program_and_says_what_opens_it(tmp_path):
     program = torch.export.export(torch.nn.Linear(2, 2), (torch.ones(2),))
     torch.export.save(program, path := tmp_path / "model.pt2")

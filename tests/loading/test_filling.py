@@ -1,6 +1,9 @@
 """Long arrays in other tools' files are read in pieces, and checked as a whole."""
 
+import itertools
+import mmap
 import pickle
+import threading
 
 import joblib
 import numpy as np
@@ -8,6 +11,7 @@ import pytest
 import torch
 
 import gpupickle
+from gpupickle.arrays.memory import address_of
 from gpupickle.format.framing import PIECE
 from gpupickle.format.workers import Workers
 from gpupickle.loading.filling import Filler
@@ -43,6 +47,7 @@ def test_damage_is_found_in_any_piece(tmp_path, piece):
     with pytest.raises(gpupickle.DamagedFileError, match="fails its checksum"):
         gpupickle.load(path)
 
+
 def test_ctrl_c_while_the_threads_end_leaves_no_load_running(tmp_path, monkeypatch):
     def interrupted(filler, *error):
         Workers.__exit__(filler, *error)
@@ -53,3 +58,16 @@ def test_ctrl_c_while_the_threads_end_leaves_no_load_running(tmp_path, monkeypat
     with pytest.raises(KeyboardInterrupt):
         gpupickle.load(tmp_path / "x", safe=True)
     assert gpupickle.loads(pickle.dumps(noise)) is noise
+
+
+@pytest.mark.skipif(not hasattr(mmap, "MADV_HUGEPAGE"), reason="needs huge pages")
+def test_arrays_lie_side_by_side_and_no_thread_outlives_the_load(tmp_path):
+    sizes = [10 * PIECE, 100_001, PIECE + 7, 65_536, 70_000, 2 * PIECE, 90_003]
+    joblib.dump([np.full(n, i, np.uint8) for i, n in enumerate(sizes)], tmp_path / "file")
+    threads = threading.enumerate()
+    arrays = gpupickle.load(tmp_path / "file")[1:]
+    assert threading.enumerate() == threads
+    gaps = [address_of(b) - address_of(a) - a.nbytes for a, b in itertools.pairwise(arrays)]
+    assert all(0 <= gap < 64 for gap in gaps)
+    del arrays[1::2]
+    assert [set(array.tobytes()) for array in arrays] == [{1}, {3}, {5}]

@@ -307,6 +307,7 @@ def test_an_unpickler_reads_pickles_that_share_a_memo_or_do_not(protocol, one_pi
     assert (a, b, c.tolist(), a is b, c is d) == (first, first, [0], one_pickler, True)
     assert gpupickle.weights(io.BytesIO(file.getvalue()))["2.1"].tolist() == [0]
 
+
 @pytest.mark.parametrize("dtype", [">f4", "<f4", ">i2,>f8", ">i2,<f8", ">i2,u1", "u1"])
 def test_joblibs_arrays_have_the_byte_order_that_joblib_gives_them(tmp_path, dtype):
     joblib.dump(np.asfortranarray(np.arange(6).reshape(2, 3).astype(dtype)), tmp_path / "file")

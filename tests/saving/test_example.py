@@ -214,6 +214,7 @@ def test_convert_keeps_the_example_and_the_versions(no_frameworks, tmp_path):
     assert example_in(new.read_bytes()) == example_in(old.read_bytes())
     assert gpupickle.inspect(new)["writer"] == gpupickle.inspect(old)["writer"]
 
+
 @pytest.mark.parametrize("answer", [None, [], np.full(3, np.nan), {"loss": float("nan")}])
 def test_an_example_that_gives_no_answer_gets_a_warning(answer):
     with pytest.warns(gpupickle.GPUPickleWarning, match="only NaN or nothing"):

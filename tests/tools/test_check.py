@@ -80,7 +80,7 @@ def test_an_edited_class_is_caught(folder, run):
 
 
 def test_the_working_folder_is_empty_and_lends_no_module(folder, monkeypatch):
-    assert gpupickle.check(saved(folder, "return []", then="return os.listdir()"))["ok"]
+    assert gpupickle.check(saved(folder, "return 0", then="return len(os.listdir())"))["ok"]
     monkeypatch.chdir(folder)
     monkeypatch.delenv("PYTHONPATH")
     report = gpupickle.check("model.pkl")

@@ -292,6 +292,7 @@ def test_progress_is_shown(converted, capsys, name):
     converted(torch_saved(net().state_dict()), name, progress=True)
     assert "232/232 bytes" in capsys.readouterr().err
 
+
 def test_a_cast_that_overflows_gets_a_warning(converted):
     source = torch_saved({"w": torch.tensor([1e5, 1])})
     with pytest.warns(gpupickle.GPUPickleWarning, match="too large for float16"):

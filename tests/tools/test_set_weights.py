@@ -216,6 +216,7 @@ def test_every_array_of_a_deep_chain_has_a_name_and_is_set():
     )
     assert [w.item() for w in gpupickle.weights(model).values()] == list(range(3000))[::-1]
 
+
 @pytest.mark.parametrize(
     ("value", "warns"), [(1e5, True), (-1e5, True), (6e4, False), (np.inf, False), (np.nan, False)]
 )

@@ -135,7 +135,14 @@ def with_state(obj):
 
 @pytest.mark.parametrize(
     "make",
-    [lambda: with_state(Restoring()), ConstructsAnother, lambda: Collecting([1, 2]), Finalized, lambda: {Hashed()}, lambda: with_state(Forwarding())],
+    [
+        lambda: with_state(Restoring()),
+        ConstructsAnother,
+        lambda: Collecting([1, 2]),
+        Finalized,
+        lambda: {Hashed()},
+        lambda: with_state(Forwarding()),
+    ],
 )
 def test_a_users_code_runs_as_often_as_under_pickle(looped, make):
     def calls(loads):
@@ -164,6 +171,7 @@ def test_the_file_is_left_right_after_the_pickle():
     assert gpupickle.load(file) == Word("a")
     assert gpupickle.load(file) == [1]
     assert file.read() == b"rest"
+
 
 ROWS = np.rec.fromarrays([np.float32([1, 2]), np.float32([3, 4])])
 
