@@ -118,7 +118,7 @@ class TypeRule(NamedTuple):
     fit: Callable[[Any, dict[str, Array], object], dict[str, Array]] | None = None
     # A wrapper or its stand-in -> what it wraps.
     inner: Callable[[Any], Any] | None = None
-    # obj -> a reduce tuple for an ordinary pickle, in place of `reduce`.
+    # (obj, the save) -> a reduce tuple for an ordinary pickle, in place of `reduce`.
     reduce_plainly: Callable[[Any, PlainSave], Any] | None = None
     copies_on_write: bool = False  # whether its arrays share memory only until they are written
     is_users: bool = False  # whether a user has registered the class

@@ -1,10 +1,14 @@
 """An example, as a file stores it: a line of JSON, and then its arguments as a file of ours."""
 
+import base64
 import json
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from gpupickle.environment.distributions import Distribution
 from gpupickle.errors import as_damage
+from gpupickle.format.strides import Array
 from gpupickle.replay.outputs import Outputs
 
 
@@ -25,3 +29,9 @@ class StoredExample(NamedTuple):
             fields = json.loads(line)
             imported = [Distribution(*map(str, row)) for row in fields["imported"]]
             return cls(str(fields["method"]), arguments, dict(fields["outputs"]), imported)
+
+
+def array_of(output: dict[str, Any]) -> Array:
+    """The values of a recorded output that is an array."""
+    data = base64.b64decode(output["data"])
+    return np.frombuffer(data, output["format"]).reshape(output["shape"])

@@ -62,13 +62,14 @@ def read_archive(kind: str, source: Source, session: Session, read_known: ReadKn
     source = source.spooled()
     archive = Zip(source, session) if kind == "zip" else Tar(source)
     tool = next((tool for tool in _TOOLS[kind] if tool[1](archive.names)), None)
-    if kind == "zip" and session.is_inert and export_folder(archive.names) is not None:
+    is_export = kind == "zip" and export_folder(archive.names) is not None
+    if is_export and session.is_inert:
         tool = "torch export", export_folder, "torch"
     if tool:
         name, _, package = tool
         session.found("containers", name, instead_of=kind)
         result = BACKENDS.named(package).readers[name](archive, session)
-    elif kind == "zip" and export_folder(archive.names) is not None:
+    elif is_export:
         raise LoadError(
             "it is an archive of torch.export: open the program with torch.export.load, "
             "or its arrays with gpupickle.weights"

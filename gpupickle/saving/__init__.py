@@ -2,7 +2,6 @@
 
 import functools
 import io
-import itertools
 import os
 from collections.abc import Callable
 from typing import IO, Any
@@ -193,7 +192,7 @@ def write_graph(
 def index_of(graph: Graph) -> tuple[Index, Packing]:
     """Lay out a graph's arrays, now that all their sharing is known."""
     packing = Packing([entry for entry in graph.entries if type(entry) is Record])
-    views = map(packing.views.__getitem__, itertools.count())
+    views = (packing.views[number] for number in range(len(packing.views)))
     entries: list[Entry] = [
         next(views)
         if type(entry) is Record

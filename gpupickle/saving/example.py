@@ -1,16 +1,13 @@
 """`Example`, and recording one for a file."""
 
-import base64
 import sys
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from gpupickle import replay
 from gpupickle.environment.versions import distributions_of
 from gpupickle.errors import OptionError, SaveError, warn
-from gpupickle.format.example import StoredExample
+from gpupickle.format.example import StoredExample, array_of
 from gpupickle.saving.undo import left_as_it_was
 
 
@@ -71,7 +68,7 @@ def record(obj: Any, example: Any, dumps: Callable[[Any], bytes]) -> bytes | Non
 def _has_answer(output: str | dict[str, Any]) -> bool:
     if isinstance(output, str):
         return output not in ("None", "nothing")
-    values = np.frombuffer(base64.b64decode(output["data"]), output["format"])
+    values = array_of(output)
     return bool((values == values).any())
 
 

@@ -112,7 +112,7 @@ class _Attempt:
         is_simple = name_of_code(found) in ALLOWED and (rule.accessor or not _has_attributes(found))
         if is_simple and not (is_watched or call):
             return found
-        if not call:  # as a storage has, whose class is also a value that our reader takes
+        if not call:  # torch names a storage's class without calling it, and our reader takes that
             self._uncalled.add(found)
         self._proxies.append(
             _proxy(found, self._call, self._new_watched if is_watched else self._new)
@@ -173,10 +173,8 @@ def _runs_no_users_code(cls: type) -> bool:
     if cls.__hash__ is not None:
         hooks |= _KEY_HOOKS
     for base in cls.__mro__:
-        package, own = (
-            package_of(base),
-            {name for name in hooks & vars(base).keys() if not _is_generated(base, name)},
-        )
+        package = package_of(base)
+        own = {name for name in hooks & vars(base).keys() if not _is_generated(base, name)}
         is_known = package in _LIBRARIES or (
             name_of_code(base) in ALLOWED and package != "gpupickle"
         )

@@ -32,9 +32,8 @@ def scalar(dtype: Any, data: Any) -> Any:
         return data[()] if dtype.names else data
     if not dtype.itemsize:
         return dtype.type()
-    return from_buffer(raw_bytes(current_session(), data), dtype, -1, "C")[
-        0
-    ]  # a row can be written to
+    rows = from_buffer(raw_bytes(current_session(), data), dtype, -1, "C")  # which are writable
+    return rows[0]
 
 
 @NAME_RULES.add("use", f"{_CORE}.numeric._frombuffer")

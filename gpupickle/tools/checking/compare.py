@@ -1,6 +1,5 @@
 """Compare an example's outputs with those that were recorded."""
 
-import base64
 import math
 from collections import Counter
 from collections.abc import Iterable
@@ -9,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpupickle.errors import as_damage
+from gpupickle.format.example import array_of
 from gpupickle.format.strides import Array
 from gpupickle.replay.outputs import PYTHON_FLOAT, Outputs
 
@@ -82,7 +82,7 @@ class Comparison:
         return max(self._differences, key=lambda row: row[:2])[2] if self._differences else None
 
     def _compare_arrays(self, path: str, old: dict[str, Any], new: dict[str, Any]) -> None:
-        expected, found = _values(old), _values(new)
+        expected, found = array_of(old), array_of(new)
         if {expected.dtype.kind, found.dtype.kind} - set("biufc"):  # dates and spans of time
             if expected.astype(str).tolist() != found.astype(str).tolist():
                 self.mismatches.append(f"{path} has other values")
@@ -110,10 +110,6 @@ class Comparison:
                 "atol": atol,
             }
             self._differences.append((count > 0, float(gaps[at]), difference))
-
-
-def _values(leaf: dict[str, Any]) -> Array:
-    return np.frombuffer(base64.b64decode(leaf["data"]), leaf["format"]).reshape(leaf["shape"])
 
 
 def _number(value: Any) -> Any:
