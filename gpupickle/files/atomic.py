@@ -53,60 +53,68 @@ def atomic_write(path: str | os.PathLike[str], fsync: bool | None = None) -> Ite
     sync = old is not None if fsync is None else fsync
     if old is not None and sync:  # unsynced, the old file might be sent to the disk for nothing
         drop_from_cache(target)
+    unfinished: list[str] = []
     try:
-        file = _create(target, old is not None, sync)
-    except OSError as error:  # name the path that the caller knows
-        raise OSError(error.errno, error.strerror, path) from None
-    try:
-        with file:
+        with _create(path, target, old is not None, sync, unfinished) as file:
             if old is not None and os.path.dirname(file.name) == folder:
                 _copy_permissions(old, file.name)
             yield file
             is_synced = sync and sync_file(file)
+        refusal = None if file.name == target else _try_rename(file.name, target)
     except BaseException:
-        _remove(file.name)
+        for name in unfinished:
+            _remove(name)
         raise
-    is_atomic = file.name == target or _put_in_place(file.name, target, sync)
+    if refusal:
+        _copy_over(file.name, target, sync, refusal)
     if sync:
         sync_folder(folder)
-    if not is_atomic:
+    if refusal:
         _warn_once(folder, _NOT_ATOMIC)
     elif sync and not is_synced:
         _warn_once(folder, _NOT_SYNCED)
 
 
-def _create(target: str, exists: bool, sync: bool) -> NewFile:
-    """The file to write: beside the target, unless that folder refuses one or would keep it."""
-    folder = os.path.dirname(target)
-    if os.stat(folder).st_dev not in _keeping_mounts:
-        try:
-            return _create_in(folder, target, sync)
-        except OSError as error:  # a writable file may be mounted into a read-only folder
-            if not exists or error.errno not in _DENIED:
-                raise
-    if exists:
-        return _create_in(tempfile.gettempdir(), target, sync, 0o600)
-    return NewFile(target, sync)
+def _create(path: str, target: str, exists: bool, sync: bool, unfinished: list[str]) -> NewFile:
+    """The file to write: beside the target, unless that folder refuses one or would keep it.
+
+    A temporary file is listed as `unfinished` before it exists, since Ctrl-C may come between.
+    """
+
+    def create_in(folder: str, mode: int) -> NewFile:
+        temporary.sweep(temporary.Folder.local(folder), target)
+        unfinished.append(os.path.join(folder, temporary.name_for(target)))
+        return NewFile(unfinished[-1], sync, mode)
+
+    try:
+        if os.stat(folder := os.path.dirname(target)).st_dev not in _keeping_mounts:
+            try:
+                return create_in(folder, 0o666)
+            except OSError as error:  # a writable file may be mounted into a read-only folder
+                if not exists or error.errno not in _DENIED:
+                    raise
+        if exists:
+            return create_in(tempfile.gettempdir(), 0o600)
+        file = NewFile(target, sync)
+    except OSError as error:  # name the path that the caller knows
+        raise OSError(error.errno, error.strerror, path) from None
+    unfinished.append(target)
+    return file
 
 
-def _create_in(folder: str, target: str, sync: bool, mode: int = 0o666) -> NewFile:
-    temporary.sweep(temporary.Folder.local(folder), target)
-    return NewFile(os.path.join(folder, temporary.name_for(target)), sync, mode)
-
-
-def _put_in_place(finished: str, target: str, sync: bool) -> bool:
-    """Rename a finished file, or else copy it. Returns whether it was renamed."""
+def _try_rename(finished: str, target: str) -> OSError | None:
+    """Rename a finished file, or return the mount's refusal."""
     try:
         _rename(finished, target)
     except FileNotFoundError:
         raise
     except OSError as error:
-        refusal = error
-    except BaseException:
-        _remove(finished)
-        raise
-    else:
-        return True
+        return error
+    return None
+
+
+def _copy_over(finished: str, target: str, sync: bool, refusal: OSError) -> None:
+    """Copy a finished file that could not be renamed. If that fails too, it is kept."""
     finished = _set_aside(finished, target)
     try:
         if refusal.errno not in _CANNOT_RENAME or _is_mapped(target):
@@ -124,7 +132,6 @@ def _put_in_place(finished: str, target: str, sync: bool) -> bool:
         _remove(finished + temporary.FINISHED)
     else:
         _keeping_mounts.add(os.stat(finished).st_dev)
-    return False
 
 
 def _rename(source: str, target: str) -> None:

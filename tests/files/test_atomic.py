@@ -1,5 +1,7 @@
 """A failed save leaves the old file whole."""
 
+import contextlib
+import itertools
 import os
 import random
 import signal
@@ -14,6 +16,7 @@ import numpy as np
 import pytest
 
 import gpupickle
+from gpupickle.files import temporary
 from tests.support.workers import script
 
 SAVE_FOR_EVER = """
@@ -46,6 +49,30 @@ def test_a_save_stopped_at_any_moment_leaves_a_whole_file(tmp_path, how):
         loaded = gpupickle.load(path)
         assert (loaded["w"] == loaded["epoch"]).all()
     assert how == signal.SIGKILL or list(tmp_path.iterdir()) == [path]
+
+
+def test_ctrl_c_at_each_line_of_a_save_leaves_only_a_whole_file(tmp_path):
+    """A real signal seldom hits a narrow gap, such as the one just after the file is created."""
+
+    def interrupt(frame, event, _):
+        if event == "line" and next(lines) == moment:
+            raise KeyboardInterrupt
+        return interrupt if frame.f_globals["__name__"].startswith("gpupickle.files") else None
+
+    path, found = tmp_path / "checkpoint", set()
+    for moment in itertools.count():
+        gpupickle.dump("old", path, fsync=False)
+        temporary._next_sweeps.clear()  # so that each save runs the same lines
+        lines, tracer = itertools.count(), sys.gettrace()
+        sys.settrace(interrupt)
+        with contextlib.suppress(KeyboardInterrupt):
+            gpupickle.dump("new", path, fsync=False)
+        sys.settrace(tracer)
+        assert list(tmp_path.iterdir()) == [path]
+        if next(lines) <= moment:
+            break
+        found.add(gpupickle.load(path))
+    assert found == {"old", "new"}
 
 
 @pytest.mark.parametrize("compress", [None, "gzip"])
