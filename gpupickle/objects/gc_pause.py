@@ -2,25 +2,21 @@
 
 import contextlib
 import gc
-import threading
 from collections.abc import Iterator
-
-_LOCK = threading.RLock()
-_pauses: list[bool] = []  # for each pause in force, whether collection was on when it began
 
 
 @contextlib.contextmanager
 def gc_paused() -> Iterator[None]:
-    """Pause garbage collection until the last thread that paused it is done.
+    """Pause garbage collection. It frees nothing here, and its scans take a third of a save.
 
-    It frees nothing here, and scanning torch's objects takes a third of a save.
+    Whichever pause switched it off switches it on again. So there is no count for threads to
+    share, or for Ctrl-C to leave wrong.
     """
-    with _LOCK:
-        _pauses.append(gc.isenabled())
-        gc.disable()
+    if not gc.isenabled():
+        yield
+        return
     try:
+        gc.disable()
         yield
     finally:
-        with _LOCK:
-            if _pauses.pop():
-                gc.enable()
+        gc.enable()
