@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import itertools
+import math
 import os
 import queue
 import threading
@@ -12,13 +13,14 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 from gpupickle.files.progress import Progress
-from gpupickle.format.framing import Run
+from gpupickle.format.framing import PIECE, Run
 
 T = TypeVar("T")
 
 THREAD_NAME = "gpupickle"  # of every thread that this package starts
 _MAX_THREADS = 8  # more gain nothing: memory bandwidth is the limit by then
 _RUNS_PER_THREAD = 2
+SHORTEST_RUN = PIECE // 4  # that is worth handing to another thread
 
 
 class Stage(NamedTuple):
@@ -38,10 +40,20 @@ def in_own_thread() -> bool:
     return threading.current_thread().name == THREAD_NAME
 
 
-def _cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+def equal_runs(nbytes: int) -> list[Run]:
+    """Cut some bytes into as few runs as keep every thread busy, none longer than a piece.
+
+    After each run a thread may sleep until it gets the GIL, and a virtual core is slow to wake.
+    """
+    threads = _most_threads()
+    count = threads * max(math.ceil(nbytes / PIECE / threads), _RUNS_PER_THREAD)
+    step = max(math.ceil(nbytes / count), SHORTEST_RUN)
+    return [Run(at, min(step, nbytes - at), []) for at in range(0, nbytes, step)]
+
+
+def _most_threads() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, _MAX_THREADS)
 
 
 class Workers(contextlib.AbstractContextManager["Workers"]):
@@ -143,7 +155,7 @@ def _claims(own: deque[int], shares: list[deque[int]]) -> Iterator[int]:
 def _thread_count(runs: Sequence[Run]) -> int:
     """Runs of many small pieces are mostly Python's work, which threads would only fight over."""
     bulky = sum(len(run.pieces) < 64 for run in runs)
-    return max(1, min(_cores(), _MAX_THREADS, bulky // _RUNS_PER_THREAD))
+    return max(1, min(_most_threads(), bulky // _RUNS_PER_THREAD))
 
 
 def _wait_for(locks: list[threading.Lock]) -> None:

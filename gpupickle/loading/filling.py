@@ -9,14 +9,13 @@ from zlib_ng import zlib_ng  # whose CRC-32 is over ten times as fast as zlib's
 from gpupickle.arrays.allocate import SMALL, Arena, allocate, part_to_fill
 from gpupickle.errors import LoadError
 from gpupickle.files.source import Source
-from gpupickle.format.framing import PIECE, Run
+from gpupickle.format.framing import Run
 from gpupickle.format.strides import Array
-from gpupickle.format.workers import Stage, Workers
+from gpupickle.format.workers import SHORTEST_RUN, Stage, Workers, equal_runs
 
 T = TypeVar("T")
 
 _LARGEST_ARENA = 64 << 20  # but for one that holds a single, larger array
-_STEP = PIECE // 4  # small enough for two threads to share an array of a few megabytes
 
 
 class Filler(Workers):
@@ -69,7 +68,7 @@ class Filler(Workers):
             source.read_at(start + run.start, part)
             return [measure(part)]
 
-        if host.nbytes <= _STEP:
+        if host.nbytes <= SHORTEST_RUN:
             return read_run(Run(0, host.nbytes, []))
-        runs = [Run(at, min(_STEP, host.nbytes - at), []) for at in range(0, host.nbytes, _STEP)]
+        runs = equal_runs(host.nbytes)
         return self.map_runs(read_run, runs, threaded=source.descriptor is not None, staged=False)

@@ -30,7 +30,7 @@ def test_cupy_starts_no_context_on_the_gpus_of_other_jobs(tmp_path):
     def run():
         import cupy
 
-        gpupickle.format.workers._cores = lambda: 4
+        gpupickle.format.workers._most_threads = lambda: 4
         cupy.cuda.Device(2).use()
         array = cupy.asarray(np.ones(8 << 20))
         gpupickle.dump(array, path := tmp_path / "array")
