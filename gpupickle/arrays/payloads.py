@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import operator
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -12,6 +13,9 @@ from gpupickle.format.index import Payload, View
 from gpupickle.format.strides import Layout, extent
 
 _WIDEST_ALIGNMENT = 16  # of any dtype's elements
+
+# The start, the stop and the number of each record, by its library, device and memory.
+_Spaces = dict[tuple[str, str, Memory], list[tuple[int, int, int]]]
 
 
 class Overlap(NamedTuple):
@@ -29,23 +33,20 @@ class Packing:
         self.payloads: list[Payload] = []
         self.views: dict[int, View] = {}
         self._records = records
-        self._memories: list[Memory] = []  # of each payload, and where it starts there
-        self._starts: list[int] = []
-        places = {(record.memory, record.device) for record in records}
+        self._sources: list[Record] = []  # of each payload: its memory, and where it starts there
+        spaces = _spaces(records)
         # One memory of each kind on a device speaks for all the others.
-        self.memories = {(type(memory), device): memory for memory, device in places}.values()
-        self.ordered = any(memory.ordered for memory, _ in places)
-        ties = {tie.members[0]: tie for tie in _ties(records)}
+        self.memories = {(type(memory), device): memory for _, device, memory in spaces}.values()
+        self.ordered = any(memory.ordered for _, _, memory in spaces)
+        ties = {member: tie for tie in _ties(spaces) for member in tie.members}
         for number, record in enumerate(records):
-            if number in self.views:
-                continue
             if number in ties:
-                self._add_shared(*ties[number])
+                if number not in self.views:
+                    self._add_shared(*ties[number])
             elif whole := _whole_payload(record.layout, record.library, record.device):
                 self.views[number] = View(len(self.payloads), 0, record.layout)
                 self.payloads.append(whole)
-                self._memories.append(record.memory)
-                self._starts.append(record.start)
+                self._sources.append(record)
             else:
                 self._add_uneven(number)
 
@@ -56,7 +57,8 @@ class Packing:
 
     def fetch(self, payload: int, start: int, address: int, nbytes: int) -> None:
         """Copy some of a payload's bytes to a host address."""
-        self._memories[payload].read(self._starts[payload] + start, address, nbytes)
+        source = self._sources[payload]
+        source.memory.read(source.start + start, address, nbytes)
 
     def _add_shared(self, members: list[int], low: int, high: int) -> None:
         records = [self._records[member] for member in members]
@@ -87,10 +89,9 @@ class Packing:
         self, like: Record, memory: Memory, low: int, high: int, before: int, after: int
     ) -> None:
         self.payloads.append(Payload(before + high - low + after, like.library, like.device))
-        self._memories.append(
-            _Padded(memory, low, high) if before or after or low == high else memory
-        )
-        self._starts.append(low - before)
+        if before or after or low == high:
+            memory = _Padded(memory, low, high)
+        self._sources.append(like._replace(memory=memory, start=low - before))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -103,7 +104,7 @@ def _whole_payload(layout: Layout, library: str, device: str) -> Payload | None:
 
 def overlapping(records: Sequence[Record]) -> Iterator[Overlap]:
     """Group the records whose bytes overlap. One that overlaps no other is a group of its own."""
-    yield from (ties := list(_ties(records)))
+    yield from (ties := list(_ties(_spaces(records))))
     tied = {member for tie in ties for member in tie.members}
     for number, record in enumerate(records):
         if number not in tied:
@@ -111,28 +112,31 @@ def overlapping(records: Sequence[Record]) -> Iterator[Overlap]:
             yield Overlap([number], record.start + low, record.start + high)
 
 
-def _ties(records: Sequence[Record]) -> Iterator[Overlap]:
+def _spaces(records: Sequence[Record]) -> _Spaces:
+    spaces: _Spaces = defaultdict(list)
+    for number, (layout, library, device, memory, start, _, _) in enumerate(records):
+        low, high, _, _ = extent(layout)
+        spaces[library, device, memory].append((start + low, start + high, number))
+    return spaces
+
+
+def _ties(spaces: _Spaces) -> Iterator[Overlap]:
     """The groups of two or more records whose bytes overlap."""
-    spaces = defaultdict(list)
-    lows, highs = [], []
-    for number, record in enumerate(records):
-        reach = extent(record.layout)
-        lows.append(low := record.start + reach.low)
-        highs.append(high := record.start + reach.high)
-        if low < high:
-            spaces[record.library, record.device, record.memory].append(number)
-    for numbers in spaces.values():
-        numbers.sort(key=lows.__getitem__)
-        first, end = 0, lows[numbers[0]]
-        for place, number in enumerate(numbers):
-            if lows[number] >= end:
-                if place - first > 1:
-                    yield Overlap(sorted(numbers[first:place]), lows[numbers[first]], end)
-                first = place
-            if highs[number] > end:
-                end = highs[number]
-        if len(numbers) - first > 1:
-            yield Overlap(sorted(numbers[first:]), lows[numbers[first]], end)
+    for spans in spaces.values():
+        members: list[int] = []
+        begin = end = 0
+        for low, high, number in sorted(spans, key=operator.itemgetter(0)):
+            if low == high:
+                continue
+            if members and low < end:
+                members.append(number)
+                end = max(end, high)
+                continue
+            if len(members) > 1:
+                yield Overlap(sorted(members), begin, end)
+            members, begin, end = [number], low, high
+        if len(members) > 1:
+            yield Overlap(sorted(members), begin, end)
 
 
 class _Padded(Memory):

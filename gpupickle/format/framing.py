@@ -168,5 +168,16 @@ def plan(sizes: Iterable[int], position: int) -> tuple[list[Run], int]:
     return runs, position
 
 
+def payload_starts(runs: Iterable[Run], first: int = 0) -> list[int]:
+    """Where each payload of some planned runs begins, in a file that begins at `first`."""
+    return [
+        first + run.start + at for run in runs for _, begin, _, at, _ in run.pieces if not begin
+    ]
+
+
+def count_pieces(runs: Iterable[Run]) -> int:
+    return sum(len(run.pieces) for run in runs)
+
+
 def _next_cut(position: int) -> int:
     return position - position % PIECE + PIECE

@@ -47,7 +47,7 @@ class Reader:
         if sum(sizes) > header.total:
             raise DamagedFileError("the index lists more data than the file holds")
         self._runs, self.end = framing.plan(sizes, framing.HEADER_SIZE + header.index_size)
-        self._pieces = sum(len(run.pieces) for run in self._runs)
+        self._pieces = framing.count_pieces(self._runs)
         back = header.table_size + header.graph_size + framing.trailer_size(self._pieces)
         if self.end + back != header.total:
             raise DamagedFileError("the index and the header disagree about the file's size")
@@ -57,12 +57,7 @@ class Reader:
 
     def offsets(self) -> list[int]:
         """Where each payload begins in the source."""
-        return [
-            self.start + run.start + at
-            for run in self._runs
-            for _, begin, _, at, _ in run.pieces
-            if not begin
-        ]
+        return framing.payload_starts(self._runs, self.start)
 
     def read_payloads(
         self,

@@ -1,6 +1,6 @@
 """Write a file of ours."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from gpupickle.files.disk import NewFile
@@ -25,7 +25,7 @@ class Writer:
         sizes = (payload.nbytes for payload in index.payloads)
         self._runs, self._end = framing.plan(sizes, framing.HEADER_SIZE + len(front))
         self._back = table.encode(index), graph
-        pieces = sum(len(run.pieces) for run in self._runs)
+        pieces = framing.count_pieces(self._runs)
         self.total = self._end + sum(map(len, self._back)) + framing.trailer_size(pieces)
         parts = front, *self._back
         header = Header(framing.VERSION, 0, self.total, *map(len, parts), *map(checksum, parts))
@@ -62,8 +62,3 @@ class Writer:
         for part in (*self._back, framing.trailer(checksums, self.total)):
             store(memoryview(part), position)
             position += len(part)
-
-
-def payload_starts(runs: Sequence[Run]) -> list[int]:
-    """Where each payload of some planned runs begins."""
-    return [run.start + at for run in runs for _, begin, _, at, _ in run.pieces if not begin]

@@ -15,7 +15,6 @@ from dask.task_spec import DataNode, GraphNode, Task, TaskRef
 from gpupickle.errors import SaveError
 from gpupickle.format import framing
 from gpupickle.format.index import Index
-from gpupickle.format.writer import payload_starts
 from gpupickle.imports import package_of
 from gpupickle.interop.transport import needs_packing, pack
 from gpupickle.stored import open_parcel
@@ -88,7 +87,7 @@ def _split(data: bytes) -> list[bytes]:
     index = Index.decode(framing.unwrap_index(data[framing.HEADER_SIZE : front]))
     runs, end = framing.plan((payload.nbytes for payload in index.payloads), front)
     cuts = {0, framing.HEADER_SIZE, end, len(data)}
-    cuts.update(payload_starts(runs))
+    cuts.update(framing.payload_starts(runs))
     cuts.update(range(end + header.table_size, len(data), _CHUNK))
     return [data[start:stop] for start, stop in itertools.pairwise(sorted(cuts))]
 

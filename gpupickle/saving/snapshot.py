@@ -6,9 +6,8 @@ import threading
 from gpupickle.arrays.host_buffer import HostBuffer
 from gpupickle.arrays.memory import bytes_at
 from gpupickle.arrays.payloads import Packing
-from gpupickle.format.framing import Run, plan
+from gpupickle.format.framing import Run, payload_starts, plan
 from gpupickle.format.workers import THREAD_NAME, Stage, map_runs
-from gpupickle.format.writer import payload_starts
 
 KEPT_SECONDS = 60 * 60  # for which a buffer waits for the next save
 
