@@ -50,13 +50,14 @@ class Patcher:
                     self._install(self)
             yield
         finally:
+            self._inside.reset(inside)  # first, so that a patch which Ctrl-C leaves does nothing
             with LOCK:
                 self._blocks -= 1
                 if not self._blocks:
                     self.undo.close()
-                    while self._sites:
-                        self._sites.pop().remove(self)
-            self._inside.reset(inside)
+                    for site in reversed(self._sites):
+                        site.remove(self)
+                    self._sites.clear()  # last, so that the next block ends what Ctrl-C cut short
 
     def is_active(self) -> bool:
         """Whether this thread is in a block."""
@@ -95,8 +96,8 @@ class Patcher:
         site = _SITES.get((owner, name))
         if site is None or getattr(owner, name) is not site.expected:  # someone else replaced it
             site = _SITES[owner, name] = kind(owner, name)
-        site.add(self, wrapper)
         self._sites.append(site)
+        site.add(self, wrapper)
 
 
 class _Site:
@@ -119,14 +120,12 @@ class _Site:
             self._apply()
 
     def remove(self, patcher: Patcher) -> None:
-        """Take away one of a patcher's wrappers."""
-        if len(self._wrappers) > 1:
-            index = [each for each, _ in self._wrappers].index(patcher)
-            self._wrappers = self._wrappers[:index] + self._wrappers[index + 1 :]
-            return
-        self._wrappers, self.expected = [], self._found
-        if getattr(self._owner, self._name) is self._patch:
-            self._restore()
+        """Take away a patcher's wrappers, if it has any left."""
+        self._wrappers = [each for each in self._wrappers if each[0] is not patcher]
+        if not self._wrappers:
+            self.expected = self._found
+            if getattr(self._owner, self._name) is self._patch:
+                self._restore()
 
     def _apply(self) -> None:
         setattr(self._owner, self._name, self._patch)

@@ -203,3 +203,5 @@ def load_source(
         gc.collect()
         session.placer.release()
         raise
+    finally:
+        session.close()  # Ctrl-C may have come just as its block began or ended

@@ -104,9 +104,10 @@ class Session:
         self._has_patched = False
 
     def __enter__(self) -> "Session":
-        self._token = _ACTIVE.set(self)
+        self._outer = _ACTIVE.get()
         self.names.on_import = self.watch_for_torch
-        self.watch_for_torch()
+        self.watch_for_torch()  # which may take a while, and so be interrupted
+        _ACTIVE.set(self)
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
@@ -118,11 +119,16 @@ class Session:
             if error is None:
                 self.placer.placement.conclude()
         finally:
-            _ACTIVE.reset(self._token)  # first, since Ctrl-C may cut the rest short
-            self._has_patched, self.names.on_import = False, id
-            for held in self._later, self._locals, self.names.callable:
-                held.clear()
-            self._exits.close()
+            self.close()
+
+    def close(self) -> None:
+        """Let go of all that the load holds. This may be done twice."""
+        if _ACTIVE.get() is self:
+            _ACTIVE.set(self._outer)
+        self._has_patched, self.names.on_import = False, id
+        for held in self._later, self._locals, self.names.callable:
+            held.clear()
+        self._exits.close()
 
     def watch_for_torch(self, code: Any = None) -> None:
         """Take over the file's own calls of ``torch.load``, once there can be any.

@@ -1,6 +1,5 @@
 """A failed save leaves the old file whole."""
 
-import contextlib
 import itertools
 import os
 import random
@@ -17,6 +16,7 @@ import pytest
 
 import gpupickle
 from gpupickle.files import temporary
+from tests.support.interrupts import is_interrupted
 from tests.support.workers import script
 
 SAVE_FOR_EVER = """
@@ -52,25 +52,16 @@ def test_a_save_stopped_at_any_moment_leaves_a_whole_file(tmp_path, how):
 
 
 def test_ctrl_c_at_each_line_of_a_save_leaves_only_a_whole_file(tmp_path):
-    """A real signal seldom hits a narrow gap, such as the one just after the file is created."""
-
-    def interrupt(frame, event, _):
-        if event == "line" and next(lines) == moment:
-            raise KeyboardInterrupt
-        return interrupt if frame.f_globals["__name__"].startswith("gpupickle.files") else None
+    def save():
+        gpupickle.dump("new", path, fsync=False)
 
     path, found = tmp_path / "checkpoint", set()
     for moment in itertools.count():
         gpupickle.dump("old", path, fsync=False)
         temporary._next_sweeps.clear()  # so that each save runs the same lines
-        lines, tracer = itertools.count(), sys.gettrace()
-        sys.settrace(interrupt)
-        with contextlib.suppress(KeyboardInterrupt):
-            gpupickle.dump("new", path, fsync=False)
-        sys.settrace(tracer)
-        assert list(tmp_path.iterdir()) == [path]
-        if next(lines) <= moment:
+        if not is_interrupted(save, moment, package="gpupickle.files"):
             break
+        assert list(tmp_path.iterdir()) == [path]
         found.add(gpupickle.load(path))
     assert found == {"old", "new"}
 

@@ -1,0 +1,25 @@
+"""Ctrl-C at a chosen step. A real signal seldom hits a narrow gap."""
+
+import contextlib
+import itertools
+import sys
+
+
+def is_interrupted(action, moment, step="line", package="gpupickle"):
+    """Run `action`, with Ctrl-C at a package's `moment`th "line" or "call", if it gets so far."""
+    steps, tracer = itertools.count(), sys.gettrace()
+
+    def trace(frame, event, _):
+        if not frame.f_globals.get("__name__", "").startswith(package):
+            return None
+        if event == step and next(steps) == moment:
+            raise KeyboardInterrupt
+        return trace
+
+    sys.settrace(trace)
+    try:
+        with contextlib.suppress(KeyboardInterrupt):
+            action()
+    finally:
+        sys.settrace(tracer)
+    return next(steps) > moment
