@@ -205,9 +205,10 @@ def _fill(steps: deque[_Step], offered: Offered, progress: Progress | None) -> N
 def _set(name: str, found: Found, source: Any, offered: Offered) -> Any:
     with offered.reading(name):
         values = np.asarray(source)
-    if values.dtype.kind == "c" and "complex" not in _dtype_of(found).name:
+    dtype = _dtype_of(found)
+    if values.dtype.kind == "c" and "complex" not in dtype.name:
         values = values.real
-    if overflows(values, dtype := _dtype_of(found)):
+    if overflows(values, dtype):
         warn(f"some values of {name} are too large for the model's {dtype}, and are lost")
     write: Any = found.accessor.assign or found.accessor.remake
     return write(found.array, values)
