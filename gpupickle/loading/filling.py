@@ -4,9 +4,10 @@ import functools
 from collections.abc import Callable
 from typing import TypeVar
 
+import numpy as np
 from zlib_ng import zlib_ng  # whose CRC-32 is over ten times as fast as zlib's
 
-from gpupickle.arrays.allocate import SMALL, Arena, allocate, part_to_fill
+from gpupickle.arrays.allocate import SMALL, Arena, part_to_fill
 from gpupickle.errors import LoadError
 from gpupickle.files.source import Source
 from gpupickle.format.framing import Run
@@ -40,13 +41,16 @@ class Filler(Workers):
     def read_with_crc(self, source: Source, start: int, nbytes: int) -> tuple[Array, int]:
         """Read some bytes of a source that can seek, and take their CRC-32."""
         host = self._allocate(nbytes, (source.size or 0) - start)
+        if nbytes < SMALL:
+            source.read_at(start, host.data)
+            return host, zlib_ng.crc32(host.data)
         parts = self._fill(host, source, start, lambda part: (zlib_ng.crc32(part), len(part)))
         return host, functools.reduce(lambda crc, part: zlib_ng.crc32_combine(crc, *part), parts, 0)
 
     def _allocate(self, nbytes: int, left_in_file: int) -> Array:
         try:
             if nbytes < SMALL:
-                return allocate(nbytes)
+                return np.empty(nbytes, np.uint8)
             if nbytes > self._arena.room:
                 # No more arrays may come, and a huge page that is begun takes all of its memory.
                 spare = min(left_in_file, self._taken // 2, _LARGEST_ARENA)

@@ -150,7 +150,7 @@ class Torch(Library):
             return torch.from_numpy(host).untyped_storage()
         storage = self.empty(host.nbytes, "cpu")
         if host.nbytes:
-            bytes_at(storage.data_ptr(), host.nbytes)[:] = host
+            ctypes.memmove(storage.data_ptr(), host.tobytes(), host.nbytes)
         return storage
 
     def empty(self, nbytes: int, device: str) -> Any:
