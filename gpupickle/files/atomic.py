@@ -14,6 +14,7 @@ from typing import BinaryIO
 from gpupickle.errors import warn
 from gpupickle.files import temporary
 from gpupickle.files.disk import UNSUPPORTED, NewFile, drop_from_cache, sync_file, sync_folder
+from gpupickle.files.freeing import freed_later, wait_until_freed
 
 _DESCRIPTOR_FOLDERS = ("/dev/fd", "/proc/self/fd")
 _DENIED = {errno.EACCES, errno.EPERM, errno.EROFS}
@@ -53,22 +54,25 @@ def atomic_write(path: str | os.PathLike[str], fsync: bool | None = None) -> Ite
     sync = old is not None if fsync is None else fsync
     if old is not None and sync:  # unsynced, the old file might be sent to the disk for nothing
         drop_from_cache(target)
+    wait_until_freed()  # this save may need the space of the last one's old file
     unfinished: list[str] = []
-    try:
-        with _create(path, target, old is not None, sync, unfinished) as file:
-            if old is not None and os.path.dirname(file.name) == folder:
-                _copy_permissions(old, file.name)
-            yield file
-            is_synced = sync and sync_file(file)
-        refusal = None if file.name == target else _try_rename(file.name, target)
-    except BaseException:
-        for name in unfinished:
-            _remove(name)
-        raise
-    if refusal:
-        _copy_over(file.name, target, sync, refusal)
-    if sync:
-        sync_folder(folder)
+    with contextlib.ExitStack() as until_synced:
+        try:
+            with _create(path, target, old is not None, sync, unfinished) as file:
+                if old is not None and os.path.dirname(file.name) == folder:
+                    _copy_permissions(old, file.name)
+                yield file
+                is_synced = sync and sync_file(file)
+            until_synced.enter_context(freed_later(target))
+            refusal = None if file.name == target else _try_rename(file.name, target)
+        except BaseException:
+            for name in unfinished:
+                _remove(name)
+            raise
+        if refusal:
+            _copy_over(file.name, target, sync, refusal)
+        if sync:
+            sync_folder(folder)
     if refusal:
         _warn_once(folder, _NOT_ATOMIC)
     elif sync and not is_synced:

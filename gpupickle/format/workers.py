@@ -14,10 +14,10 @@ from typing import NamedTuple, TypeVar
 
 from gpupickle.files.progress import Progress
 from gpupickle.format.framing import PIECE, Run
+from gpupickle.threads import THREAD_NAME
 
 T = TypeVar("T")
 
-THREAD_NAME = "gpupickle"  # of every thread that this package starts
 _MAX_THREADS = 8  # more gain nothing: memory bandwidth is the limit by then
 _RUNS_PER_THREAD = 2
 SHORTEST_RUN = PIECE // 4  # that is worth handing to another thread
@@ -33,11 +33,6 @@ class Stage(NamedTuple):
     def allocate(cls, nbytes: int) -> "Stage":
         buffer = bytearray(nbytes or 1)
         return cls(memoryview(buffer), ctypes.addressof(ctypes.c_char.from_buffer(buffer)))
-
-
-def in_own_thread() -> bool:
-    """Whether this package started the current thread, so that its state is ours to change."""
-    return threading.current_thread().name == THREAD_NAME
 
 
 def equal_runs(nbytes: int) -> list[Run]:

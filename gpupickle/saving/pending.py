@@ -15,9 +15,9 @@ from typing import Any
 from gpupickle.arrays.payloads import Packing
 from gpupickle.errors import warn
 from gpupickle.files.open import File
-from gpupickle.format.workers import THREAD_NAME
 from gpupickle.format.writer import Fetch
 from gpupickle.saving.snapshot import Snapshot
+from gpupickle.threads import THREAD_NAME
 
 Write = Callable[[File, Fetch, bool], None]  # (file, its payloads, whether on one thread)
 

@@ -7,7 +7,8 @@ from gpupickle.arrays.host_buffer import HostBuffer
 from gpupickle.arrays.memory import bytes_at
 from gpupickle.arrays.payloads import Packing
 from gpupickle.format.framing import Run, payload_starts, plan
-from gpupickle.format.workers import THREAD_NAME, Stage, map_runs
+from gpupickle.format.workers import Stage, map_runs
+from gpupickle.threads import THREAD_NAME
 
 KEPT_SECONDS = 60 * 60  # for which a buffer waits for the next save
 
