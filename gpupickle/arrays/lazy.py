@@ -175,8 +175,7 @@ def read_together(arrays: Sequence[LazyArray]) -> list[Array]:
     blocks = allocate_each([payload.nbytes for payload in packing.payloads])
     for payload, block in enumerate(blocks):
         packing.fetch(payload, 0, address_of(block), block.nbytes)
-    views = (packing.views[number] for number in range(len(arrays)))
     return [
         np.ndarray(layout.shape, array.dtype, blocks[payload], offset, layout.strides)
-        for array, (payload, offset, layout) in zip(arrays, views, strict=True)
+        for array, (payload, offset, layout) in zip(arrays, packing.views, strict=True)
     ]

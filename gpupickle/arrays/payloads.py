@@ -31,7 +31,7 @@ class Packing:
 
     def __init__(self, records: Sequence[Record]) -> None:
         self.payloads: list[Payload] = []
-        self.views: dict[int, View] = {}
+        self.views: list[View] = []
         self._records = records
         self._sources: list[Record] = []  # of each payload: its memory, and where it starts there
         spaces = _spaces(records)
@@ -39,16 +39,18 @@ class Packing:
         self.memories = {(type(memory), device): memory for _, device, memory in spaces}.values()
         self.ordered = any(memory.ordered for _, _, memory in spaces)
         ties = {member: tie for tie in _ties(spaces) for member in tie.members}
+        tied_views: dict[int, View] = {}
         for number, record in enumerate(records):
             if number in ties:
-                if number not in self.views:
-                    self._add_shared(*ties[number])
+                if number not in tied_views:
+                    tied_views |= self._add_shared(*ties[number])
+                self.views.append(tied_views[number])
             elif whole := _whole_payload(record.layout, record.library, record.device):
-                self.views[number] = View(len(self.payloads), 0, record.layout)
+                self.views.append(View(len(self.payloads), 0, record.layout))
                 self.payloads.append(whole)
                 self._sources.append(record)
             else:
-                self._add_uneven(number)
+                self._add_uneven(record)
 
     def synchronize(self) -> None:
         """Finish what is pending on every device that is to be read."""
@@ -60,29 +62,30 @@ class Packing:
         source = self._sources[payload]
         source.memory.read(source.start + start, address, nbytes)
 
-    def _add_shared(self, members: list[int], low: int, high: int) -> None:
+    def _add_shared(self, members: list[int], low: int, high: int) -> dict[int, View]:
+        """Add one payload for some records that overlap, and return their views by number."""
         records = [self._records[member] for member in members]
         itemsize, start = max((extent(r.layout).itemsize, r.start) for r in records)
         # Padding keeps the widest elements aligned, which torch cannot do without.
         itemsize = min(itemsize & -itemsize, _WIDEST_ALIGNMENT) or 1
         before = (low - start) % itemsize
         after = (low - before - high) % itemsize
-        for member, record in zip(members, records, strict=True):
-            self.views[member] = View(
-                len(self.payloads), before + record.start - low, record.layout
-            )
+        payload = len(self.payloads)
         self._add(records[0], records[0].memory, low, high, before, after)
+        return {
+            member: View(payload, before + record.start - low, record.layout)
+            for member, record in zip(members, records, strict=True)
+        }
 
-    def _add_uneven(self, number: int) -> None:
+    def _add_uneven(self, record: Record) -> None:
         """Add a lone array that is empty, has gaps, runs backwards or ends within an element."""
-        record = self._records[number]
         layout, memory, start = record.layout, record.memory, record.start
         if extent(layout).has_gaps:
             memory = packed = Packed(memory, start, layout)
             layout, start = packed.layout, -extent(packed.layout).low
         low, high, _, itemsize = extent(layout)
         after = (low - high) % itemsize if high > low else min(itemsize, _WIDEST_ALIGNMENT)
-        self.views[number] = View(len(self.payloads), -low, layout)
+        self.views.append(View(len(self.payloads), -low, layout))
         self._add(record, memory, start + low, start + high, 0, after)
 
     def _add(

@@ -192,7 +192,7 @@ def write_graph(
 def index_of(graph: Graph) -> tuple[Index, Packing]:
     """Lay out a graph's arrays, now that all their sharing is known."""
     packing = Packing([entry for entry in graph.entries if type(entry) is Record])
-    views = (packing.views[number] for number in range(len(packing.views)))
+    views = iter(packing.views)
     entries: list[Entry] = [
         next(views)
         if type(entry) is Record

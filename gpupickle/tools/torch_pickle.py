@@ -75,7 +75,7 @@ class Storages:
 
     def pack(self) -> Packing:
         self._packing = Packing([array.record for _, array in self._arrays.values()])
-        for view in self._packing.views.values():
+        for view in self._packing.views:
             self._dtypes.setdefault(view.payload, set()).add(view.layout.dtype)
         return self._packing
 
