@@ -9,11 +9,14 @@ import io
 import os
 import sys
 import threading
+import weakref
 from collections.abc import Iterator
 
 from gpupickle.threads import THREAD_NAME
 
 _LARGE = 16 << 20  # a smaller file is freed in a few milliseconds
+
+_held: weakref.WeakSet[io.FileIO] = weakref.WeakSet()
 
 
 class _Closer(threading.Thread):
@@ -28,6 +31,7 @@ def freed_later(path: str) -> Iterator[None]:
         yield
         return
     try:
+        _held.add(held)
         yield
         _close_later(held)
     except BaseException:
@@ -63,5 +67,14 @@ def _hold(path: str) -> io.FileIO | None:
     return None
 
 
-if hasattr(os, "register_at_fork"):  # a child would keep the space for as long as it lived
-    os.register_at_fork(before=wait_until_freed)
+def _let_go_in_child() -> None:
+    """Close the handles that a fork copied, or they would keep the space while the child lived.
+
+    The parent cannot wait for its threads in place of this: a fork holds locks that they may need.
+    """
+    for file in list(_held):
+        file.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_let_go_in_child)

@@ -80,12 +80,12 @@ def test_the_next_save_has_the_space_before_it_writes(path, slow_disk, monkeypat
     assert held == [[]]
 
 
-def test_a_forked_child_does_not_keep_the_old_file(path, slow_disk):
+def test_a_fork_neither_waits_for_the_old_file_nor_keeps_it(path, slow_disk):
     gpupickle.dump("new", path)
-    slow_disk.set()
     if not (child := os.fork()):
         os._exit(len(held_in(path.parent)))
     assert os.waitpid(child, 0)[1] == 0
+    assert held_in(path.parent) == ["model (deleted)"]
 
 
 def test_a_file_on_a_network_mount_is_not_held(path, slow_disk, monkeypatch):
