@@ -29,15 +29,16 @@ class redirect:
             raise OptionError("to decorate a function, write @redirect() with the parentheses")
         Redirection(device)  # to refuse a bad one now
         self._device, self._pretend_gpu = device, pretend_gpu
-        self._open = threading.local()
+        # By thread. If a fork dropped these, as it does thread-locals, they would end in the child.
+        self._open: dict[int, list[contextlib.AbstractContextManager[None]]] = {}
 
     def __enter__(self) -> None:
         block = self._block()
         block.__enter__()
-        vars(self._open).setdefault("blocks", []).append(block)
+        self._open.setdefault(threading.get_ident(), []).append(block)
 
     def __exit__(self, *error: Any) -> None:
-        self._open.blocks.pop().__exit__(None, None, None)
+        self._open[threading.get_ident()].pop().__exit__(None, None, None)
 
     def __call__(self, function: F) -> F:
         return cast(F, redirected(function, self._block))

@@ -134,6 +134,7 @@ class RedirectPatcher(patching.Patcher):
 
     @contextlib.contextmanager
     def on_this_thread(self) -> Iterator[None]:
+        undo = _THREAD.undo  # kept here, or a fork would drop it and so run it in the child
         _THREAD.blocks += 1
         try:
             self.catch_up()
@@ -142,7 +143,7 @@ class RedirectPatcher(patching.Patcher):
             _THREAD.blocks -= 1
             if not _THREAD.blocks:
                 _THREAD.entered.clear()
-                _THREAD.undo.close()
+                undo.close()
 
     def catch_up(self) -> None:
         """Patch the libraries that have been imported since this was last called."""

@@ -96,6 +96,25 @@ def test_pools_of_processes_are_covered(python):
     assert done.stdout.splitlines() == ["[2]", "[4, 6]"], done.stderr
 
 
+FORK_BESIDE_A_THREAD = """
+    import os, threading, torch
+
+    started, stop = threading.Event(), threading.Event()
+    threading.Thread(target=lambda: (started.set(), stop.wait())).start()
+    started.wait()
+    if not os.fork():
+        print(torch.ones(1, device="cuda").cuda().device, flush=True)
+        os._exit(0)
+    os.wait()
+    stop.set()
+"""
+
+
+def test_a_process_forked_while_a_thread_runs_is_covered(python):
+    done = python(*RUN, "demo.py", source=FORK_BESIDE_A_THREAD, frameworks=True)
+    assert done.stdout == "cpu\n" and "Exception ignored" not in done.stderr, done.stderr
+
+
 EVERYWHERE = """
     import threading, torch
 
