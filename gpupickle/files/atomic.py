@@ -7,14 +7,16 @@ import shutil
 import stat
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any
 
 from gpupickle.errors import warn
 from gpupickle.files import temporary
 from gpupickle.files.disk import UNSUPPORTED, NewFile, drop_from_cache, sync_file, sync_folder
 from gpupickle.files.freeing import freed_later, wait_until_freed
+
+Fill = Callable[[Any], object]  # writes the contents to an open binary file
 
 _DESCRIPTOR_FOLDERS = ("/dev/fd", "/proc/self/fd")
 _DENIED = {errno.EACCES, errno.EPERM, errno.EROFS}
@@ -30,12 +32,14 @@ _warned: set[tuple[str, str]] = set()
 _keeping_mounts: set[int] = set()  # on which a file could be neither renamed nor removed
 
 
-@contextlib.contextmanager
-def atomic_write(path: str | os.PathLike[str], fsync: bool | None = None) -> Iterator[BinaryIO]:
-    """Yield a new file that takes the place of `path` if the block ends without an error.
+def write_atomically(path: str | os.PathLike[str], fill: Fill, fsync: bool | None) -> None:
+    """Have `fill` write a new file, which takes the place of `path` unless `fill` raises.
 
     `fsync=None` syncs only when a file is replaced, since only then can a power cut lose
     something that existed. Pipes, devices and `/dev/stdout` are written to, not replaced.
+
+    This is no context manager, because Ctrl-C can come just as an `__enter__` ends or an `__exit__`
+    begins, and the temporary file would then stay.
     """
     path = os.fsdecode(path)
     try:
@@ -44,7 +48,7 @@ def atomic_write(path: str | os.PathLike[str], fsync: bool | None = None) -> Ite
         old = None
     if old is not None and (not stat.S_ISREG(old.st_mode) or _names_a_descriptor(path)):
         with open(path, "ab" if stat.S_ISREG(old.st_mode) else "wb") as stream:
-            yield stream
+            fill(stream)
         return
     if old is not None and not os.access(path, os.W_OK):
         raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), path)
@@ -61,7 +65,7 @@ def atomic_write(path: str | os.PathLike[str], fsync: bool | None = None) -> Ite
             with _create(path, target, old is not None, sync, unfinished) as file:
                 if old is not None and os.path.dirname(file.name) == folder:
                     _copy_permissions(old, file.name)
-                yield file
+                fill(file)
                 is_synced = sync and sync_file(file)
             until_synced.enter_context(freed_later(target))
             refusal = None if file.name == target else _try_rename(file.name, target)

@@ -9,7 +9,7 @@ from typing import IO, Any
 
 from gpupickle.errors import LoadError, OptionError
 from gpupickle.files import remote
-from gpupickle.files.atomic import atomic_write
+from gpupickle.files.atomic import Fill, write_atomically
 from gpupickle.files.disk import NewFile
 from gpupickle.files.source import Source
 
@@ -49,26 +49,22 @@ def naming_errors(name: str) -> Iterator[None]:
         raise
 
 
-@contextlib.contextmanager
-def open_sink(
-    file: File, fsync: bool | None = None, storage_options: StorageOptions = None
-) -> Iterator[Any]:
-    """Open a file to write. What a path named before stays whole unless the block succeeds."""
+def write_file(
+    file: File, fill: Fill, fsync: bool | None = None, storage_options: StorageOptions = None
+) -> None:
+    """Open a file and have `fill` write it. If that fails, what a path named before stays whole."""
     if isinstance(file, str | os.PathLike) and os.path.basename(file) in ("", ".", ".."):
         raise IsADirectoryError(errno.EISDIR, "It names a folder, not a file", os.fspath(file))
     if isinstance(file, str) and remote.is_url(file):
-        with remote.open_to_write(file, fsync, storage_options) as stream:
-            yield stream
-        return
-    if isinstance(file, str | os.PathLike):
-        with atomic_write(file, fsync) as stream:
-            yield stream
-        return
-    _check_open_file(file, "write", "dumps")
-    yield file
-    if fsync:
-        file.flush()
-        os.fsync(file.fileno())
+        remote.write_url(file, fill, fsync, storage_options)
+    elif isinstance(file, str | os.PathLike):
+        write_atomically(file, fill, fsync)
+    else:
+        _check_open_file(file, "write", "dumps")
+        fill(file)
+        if fsync:
+            file.flush()
+            os.fsync(file.fileno())
 
 
 def _check_open_file(file: object, method: str, alternative: str) -> None:

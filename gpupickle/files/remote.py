@@ -5,12 +5,12 @@ import errno
 import io
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from gpupickle.errors import require
 from gpupickle.files import temporary
-from gpupickle.files.atomic import atomic_write
+from gpupickle.files.atomic import Fill, write_atomically
 from gpupickle.files.source import RandomAccess
 
 _CACHES = ("simplecache", "filecache", "blockcache", "cached")
@@ -77,11 +77,10 @@ def open_to_read(url: str, storage_options: Mapping[str, Any] | None) -> Any:
     )
 
 
-@contextlib.contextmanager
-def open_to_write(
-    url: str, fsync: bool | None, storage_options: Mapping[str, Any] | None
-) -> Iterator[Any]:
-    """Open a URL to write. What it named stays whole unless the block ends without an error."""
+def write_url(
+    url: str, fill: Fill, fsync: bool | None, storage_options: Mapping[str, Any] | None
+) -> None:
+    """Open a URL and have `fill` write it. If that fails, what it named before stays whole."""
     system, path = locate(url, storage_options)
     with contextlib.ExitStack() as stack:
         while not _protocols(system).isdisjoint(_CACHES):
@@ -90,11 +89,11 @@ def open_to_write(
         if "file" in _protocols(system):
             if system.auto_mkdir:
                 os.makedirs(os.path.dirname(path), exist_ok=True)
-            yield stack.enter_context(atomic_write(path, fsync))
+            write_atomically(path, fill, fsync)
         elif _protocols(system) & _UPLOADS_ARE_ATOMIC:
-            yield stack.enter_context(_upload(system, path))
+            _upload(system, path, fill)
         else:
-            yield stack.enter_context(_write_and_move(system, path))
+            _write_and_move(system, path, fill)
 
 
 def _protocols(system: Any) -> set[str]:
@@ -111,11 +110,10 @@ def _evict(cache: Any, path: str) -> None:
             cache.pop_from_cache(path)
 
 
-@contextlib.contextmanager
-def _upload(system: Any, path: str) -> Iterator[Any]:
+def _upload(system: Any, path: str, fill: Fill) -> None:
     upload = system.open(path, "wb", autocommit=False, block_size=_LARGEST_READ)
     try:
-        yield upload
+        fill(upload)
         upload.close()
         upload.commit()
     except BaseException:
@@ -125,8 +123,7 @@ def _upload(system: Any, path: str) -> Iterator[Any]:
         raise
 
 
-@contextlib.contextmanager
-def _write_and_move(system: Any, path: str) -> Iterator[Any]:
+def _write_and_move(system: Any, path: str, fill: Fill) -> None:
     if system.isdir(path):  # `mv` would move the file into it
         raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
     parent = path[: path.rfind("/") + 1]
@@ -140,7 +137,7 @@ def _write_and_move(system: Any, path: str) -> Iterator[Any]:
     written = parent + temporary.name_for(path)
     try:
         with system.open(written, "wb") as file:
-            yield file
+            fill(file)
     except BaseException:
         with contextlib.suppress(Exception):
             system.rm_file(written)

@@ -10,7 +10,7 @@ from gpupickle.errors import (
     warn,
 )
 from gpupickle.files.limits import Limits
-from gpupickle.files.open import File, StorageOptions, open_sink, open_source
+from gpupickle.files.open import File, StorageOptions, open_source, write_file
 from gpupickle.files.source import Source
 from gpupickle.keras import archive, keras3, masks, recovery, unattached, usercode, writer
 from gpupickle.keras.archive import Archive
@@ -41,8 +41,7 @@ def convert(
             _prepare_for_keras(found)
             groups = writer.groups_of(found.model)
             image = writer.image(writer.VERSIONS[keras], groups, found.config(), found.training)
-    with open_sink(dst, storage_options=storage_options) as file:
-        file.write(image)
+    write_file(dst, lambda file: file.write(image), storage_options=storage_options)
 
 
 def _prepare_for_keras(found: Recovered) -> None:

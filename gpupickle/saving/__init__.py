@@ -13,7 +13,7 @@ from gpupickle.arrays.record import Record
 from gpupickle.errors import OptionError, warn
 from gpupickle.files import compression
 from gpupickle.files.compression import Compress
-from gpupickle.files.open import File, StorageOptions, open_sink
+from gpupickle.files.open import File, StorageOptions, write_file
 from gpupickle.files.progress import progress_bar
 from gpupickle.format.framing import with_example
 from gpupickle.format.index import Entry, Global, Index
@@ -175,16 +175,17 @@ def write_graph(
             writer = (
                 PlainWriter(opcodes) if is_plain else Writer(index, opcodes, fetch, ordered=ordered)
             )
-        with (
-            open_sink(file, fsync, storage_options) as sink,
-            progress_bar(progress, "Saving", writer.total) as bar,
-        ):
-            if codec is not None:
-                stream = compression.Compressing(sink, codec)
-                writer.write(stream, bar)
-                stream.finish()
-            else:
-                writer.write(sink, bar)
+
+        def fill(sink: Any) -> None:
+            with progress_bar(progress, "Saving", writer.total) as bar:
+                if codec is not None:
+                    stream = compression.Compressing(sink, codec)
+                    writer.write(stream, bar)
+                    stream.finish()
+                else:
+                    writer.write(sink, bar)
+
+        write_file(file, fill, fsync, storage_options)
 
     write_in_turn(file, packing, write)
 

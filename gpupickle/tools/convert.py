@@ -157,9 +157,13 @@ def _write_ours(
     for graph, example in zip(graphs, examples, strict=True):
         graph.opcodes = with_example(example, graph.opcodes)
         graph.inherited = contents.session.findings.versions
-    with target.open() as sink, contents.checking():
-        for graph in graphs:
-            write_graph(graph, sink, compress, progress=shown)
+
+    def fill(sink: Any) -> None:
+        with contents.checking():
+            for graph in graphs:
+                write_graph(graph, sink, compress, progress=shown)
+
+    target.write(fill)
 
 
 def _write_torch(contents: Contents, target: Target, casts: Casts, shown: bool) -> None:
@@ -172,8 +176,12 @@ def _write_torch(contents: Contents, target: Target, casts: Casts, shown: bool) 
             "choose it by its number, as key='0' does"
         )
     total = sum(substitute(array).nbytes for array in contents.arrays().values()) if shown else 0
-    with target.open() as sink, contents.checking(), progress_bar(shown, "Saving", total) as bar:
-        torch_file.write_object(contents.objects[0], sink, bar or _ignore, substitute)
+
+    def fill(sink: Any) -> None:
+        with contents.checking(), progress_bar(shown, "Saving", total) as bar:
+            torch_file.write_object(contents.objects[0], sink, bar or _ignore, substitute)
+
+    target.write(fill)
     target.warn_of_old_shards()
 
 
@@ -198,12 +206,15 @@ def _export(
     def write(shard: dict[str, LazyArray], sink: Any) -> None:
         EXPORTS[extension].write(shard, sink, Job(compress, metadata, bar or _ignore))
 
+    def fill(sink: Any) -> None:
+        with contents.checking():
+            write(arrays, sink)
+
     with progress_bar(shown, "Saving", total) as bar:
         if len(shards) > 1:
             target.write_shards(shards, write, contents.checking())
             return
-        with target.open() as sink, contents.checking():
-            write(arrays, sink)
+        target.write(fill)
     target.warn_of_old_shards()
 
 

@@ -1,6 +1,7 @@
 """The files that a conversion writes: one, or shards with an index as transformers writes it."""
 
 import contextlib
+import functools
 import json
 import math
 import os
@@ -11,7 +12,8 @@ from typing import Any
 from gpupickle.arrays.lazy import LazyArray
 from gpupickle.errors import ExistsError, OptionError, warn
 from gpupickle.files import remote
-from gpupickle.files.open import StorageOptions, open_sink
+from gpupickle.files.atomic import Fill
+from gpupickle.files.open import StorageOptions, write_file
 from gpupickle.loading.folder import SHARD_INDEX
 
 Arrays = dict[str, LazyArray]
@@ -59,8 +61,8 @@ class Target:
         if not self._force:
             raise ExistsError(f"{path} exists; pass --force (force=True) to replace it")
 
-    def open(self, path: str | None = None) -> contextlib.AbstractContextManager[Any]:
-        return open_sink(path or self.path, None, self._options)
+    def write(self, fill: Fill, path: str | None = None) -> None:
+        write_file(path or self.path, fill, storage_options=self._options)
 
     def warn_of_old_shards(self) -> None:
         """After writing one file: say so if shards of the same name hold another model."""
@@ -89,16 +91,15 @@ class Target:
         try:
             with checking:
                 for shard, path in zip(shards, staged.values(), strict=True):
-                    with self.open(path) as sink:
-                        write(shard, sink)
+                    self.write(functools.partial(write, shard), path)
         except BaseException:
             for path in filter(self._exists, staged.values()):
                 self._call("rm", os.remove, path)
             raise
         for path in (path for path in paths if staged[path] != path):
             self._call("mv", os.replace, staged[path], path)
-        with self.open(self.path + SHARD_INDEX) as sink:
-            sink.write(_index(dict(zip(paths, shards, strict=True))))
+        index = _index(dict(zip(paths, shards, strict=True)))
+        self.write(lambda sink: sink.write(index), self.path + SHARD_INDEX)
         if self._exists(self.path):  # a reader would take it in place of the shards
             self._call("rm", os.remove, self.path)
 

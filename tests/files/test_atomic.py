@@ -51,15 +51,23 @@ def test_a_save_stopped_at_any_moment_leaves_a_whole_file(tmp_path, how):
     assert how == signal.SIGKILL or list(tmp_path.iterdir()) == [path]
 
 
-def test_ctrl_c_at_each_line_of_a_save_leaves_only_a_whole_file(tmp_path):
+@pytest.mark.parametrize("scheme", ["", "file://"], ids=["path", "URL"])
+@pytest.mark.parametrize(
+    ("step", "package"), [("line", "gpupickle.files"), ("call", "contextlib")], ids=["line", "with"]
+)
+def test_ctrl_c_at_each_step_of_a_save_leaves_only_a_whole_file(tmp_path, scheme, step, package):
     def save():
-        gpupickle.dump("new", path, fsync=False)
+        try:
+            gpupickle.dump("new", f"{scheme}{path}", fsync=False)
+        except KeyboardInterrupt as error:
+            kept.append(error)  # as a notebook does, so that collecting it cleans nothing up
 
-    path, found = tmp_path / "checkpoint", set()
+    path, found, kept = tmp_path / "checkpoint", set(), []
+    save()  # so that no import is interrupted
     for moment in itertools.count():
         gpupickle.dump("old", path, fsync=False)
         temporary._next_sweeps.clear()  # so that each save runs the same lines
-        if not is_interrupted(save, moment, package="gpupickle.files"):
+        if not is_interrupted(save, moment, step, package):
             break
         assert list(tmp_path.iterdir()) == [path]
         found.add(gpupickle.load(path))

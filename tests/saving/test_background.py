@@ -80,13 +80,13 @@ def test_an_open_file_and_a_url(tmp_path):
 
 
 def test_a_relative_path_is_taken_at_the_call(path, monkeypatch):
-    def change_folder_first(*args, open_sink=gpupickle.saving.open_sink):
+    def change_folder_first(*args, write_file=gpupickle.saving.write_file):
         os.chdir("other")
-        return open_sink(*args)
+        write_file(*args)
 
     (path.parent / "other").mkdir()
     monkeypatch.chdir(path.parent)
-    monkeypatch.setattr(gpupickle.saving, "open_sink", change_folder_first)
+    monkeypatch.setattr(gpupickle.saving, "write_file", change_folder_first)
     gpupickle.dump_async(1, path.name).result()
     assert gpupickle.load(path) == 1
 

@@ -16,10 +16,10 @@ def is_interrupted(action, moment, step="line", package="gpupickle"):
             raise KeyboardInterrupt
         return trace
 
-    sys.settrace(trace)
-    try:
-        with contextlib.suppress(KeyboardInterrupt):
+    with contextlib.suppress(KeyboardInterrupt):
+        sys.settrace(trace)
+        try:
             action()
-    finally:
-        sys.settrace(tracer)
+        finally:
+            sys.settrace(tracer)
     return next(steps) > moment
