@@ -46,9 +46,13 @@ def test_a_save_stopped_at_any_moment_leaves_a_whole_file(tmp_path, how):
             saver.stdout.readline()
             time.sleep(moments.uniform(0, 0.1))
             saver.send_signal(how)
+            try:
+                saver.wait(20)
+            except subprocess.TimeoutExpired:  # Python drops a Ctrl-C that comes in a finalizer
+                saver.send_signal(how)
         loaded = gpupickle.load(path)
         assert (loaded["w"] == loaded["epoch"]).all()
-    assert how == signal.SIGKILL or list(tmp_path.iterdir()) == [path]
+    assert how == signal.SIGKILL or list(tmp_path.iterdir()) == [path], saver.returncode
 
 
 @pytest.mark.parametrize("scheme", ["", "file://"], ids=["path", "URL"])
