@@ -39,9 +39,12 @@ class Patcher:
         self._blocks = 0
         self._sites: list[_Site] = []  # apart from `undo`, which is slow for a block at each call
 
-    @contextlib.contextmanager
-    def block(self) -> Iterator[None]:
+    def block(self) -> contextlib.AbstractContextManager[None]:
         """Install the patches if this is the first block, and undo them after the last."""
+        return contextlib.contextmanager(self.steps)()
+
+    def steps(self) -> Iterator[None]:
+        """A block as two steps of an iterator, for a caller whose `__exit__` Ctrl-C might skip."""
         inside = self._inside.set(True)
         try:
             with LOCK:

@@ -101,7 +101,7 @@ class Session:
         self._later: deque[Callable[[], object]] = deque()
         self._depth = 0
         self._exits = contextlib.ExitStack()
-        self._has_patched = False
+        self._torch_patch: Iterator[None] | None = None
 
     def __enter__(self) -> "Session":
         self._outer = _ACTIVE.get()
@@ -125,9 +125,12 @@ class Session:
         """Let go of all that the load holds. This may be done twice."""
         if _ACTIVE.get() is self:
             _ACTIVE.set(self._outer)
-        self._has_patched, self.names.on_import = False, id
+        self.names.on_import = id
         for held in self._later, self._locals, self.names.callable:
             held.clear()
+        for _ in self._torch_patch or ():  # whichever of its steps are left
+            pass
+        self._torch_patch = None
         self._exits.close()
 
     def watch_for_torch(self, code: Any = None) -> None:
@@ -135,12 +138,12 @@ class Session:
 
         That is when torch has been imported, or when a class's `__setstate__` would import it.
         """
-        if not self._has_patched and self.runs_code:
+        if not self._torch_patch and self.runs_code:
             setstate = getattr(code, "__setstate__", None) if isinstance(code, type) else code
             names = setstate.__code__.co_names if type(setstate) is FunctionType else ()
             if sys.modules.get("torch") or ("torch" in names and is_importable("torch")):
-                self._has_patched = True
-                self._exits.enter_context(TORCH_LOAD.block())
+                self._torch_patch = TORCH_LOAD.steps()
+                next(self._torch_patch)
 
     def catch_up(self) -> None:
         """Do what has been put off so far."""
