@@ -45,7 +45,7 @@ def read_arrays(reader: Reader, places: list[Place], options: LoadOptions) -> Ca
     return array
 
 
-@gc_paused()
+@gc_paused
 def _small_arrays(
     reader: Reader, places: list[Place], streams: dict[Place, bool]
 ) -> tuple[dict[int, Any], dict[int, int]]:

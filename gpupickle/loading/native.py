@@ -31,8 +31,7 @@ from gpupickle.unpickling.session import Session
 
 def load_native(source: Source, session: Session) -> Any:
     """Read and check the whole file, and only then run its graph."""
-    with gc_paused():
-        reader = Reader(source)
+    reader = _new_reader(source)
     index = reader.index
     session.findings.versions.update(index.versions)
     session.found("checksums", "xxh3")
@@ -85,7 +84,12 @@ def _damage(reader: Reader, graph: bytes, spans: list[tuple[int, int]]) -> Damag
     return damage_error(arrays, [(memory, *span) for span in spans])
 
 
-@gc_paused()
+@gc_paused
+def _new_reader(source: Source) -> Reader:
+    return Reader(source)
+
+
+@gc_paused
 def run_graph(
     graph: bytes,
     index: Index,

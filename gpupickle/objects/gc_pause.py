@@ -1,22 +1,29 @@
 """Pause garbage collection while many lasting objects are made."""
 
-import contextlib
+import functools
 import gc
-from collections.abc import Iterator
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
-@contextlib.contextmanager
-def gc_paused() -> Iterator[None]:
-    """Pause garbage collection. It frees nothing here, and its scans take a third of a save.
+def gc_paused(function: Callable[P, T]) -> Callable[P, T]:
+    """Pause garbage collection in a function. It frees nothing, and takes a third of a save.
 
     Whichever pause switched it off switches it on again. So there is no count for threads to
-    share, or for Ctrl-C to leave wrong.
+    share, or for Ctrl-C to leave wrong. Nor is there an `__exit__` for Ctrl-C to skip.
     """
-    if not gc.isenabled():
-        yield
-        return
-    try:
-        gc.disable()
-        yield
-    finally:
-        gc.enable()
+
+    @functools.wraps(function)
+    def paused(*args: P.args, **kwargs: P.kwargs) -> T:
+        if not gc.isenabled():
+            return function(*args, **kwargs)
+        try:
+            gc.disable()
+            return function(*args, **kwargs)
+        finally:
+            gc.enable()
+
+    return paused

@@ -164,17 +164,17 @@ def write_graph(
 ) -> None:
     """Write a graph and its arrays as a file. Every save comes through here."""
     codec = compression.compressor(compress)
-    with gc_paused():
-        index, packing = index_of(graph)
+    index, packing = index_of(graph)
     packing.synchronize()
     # `write` may outlive this call, and the graph holds the live arrays.
     opcodes, is_plain = graph.opcodes, graph.is_plain
 
+    @gc_paused
+    def new_writer(fetch: Fetch, ordered: bool) -> PlainWriter | Writer:
+        return PlainWriter(opcodes) if is_plain else Writer(index, opcodes, fetch, ordered=ordered)
+
     def write(file: File, fetch: Fetch, ordered: bool) -> None:
-        with gc_paused():
-            writer = (
-                PlainWriter(opcodes) if is_plain else Writer(index, opcodes, fetch, ordered=ordered)
-            )
+        writer = new_writer(fetch, ordered)
 
         def fill(sink: Any) -> None:
             with progress_bar(progress, "Saving", writer.total) as bar:
@@ -190,6 +190,7 @@ def write_graph(
     write_in_turn(file, packing, write)
 
 
+@gc_paused
 def index_of(graph: Graph) -> tuple[Index, Packing]:
     """Lay out a graph's arrays, now that all their sharing is known."""
     packing = Packing([entry for entry in graph.entries if type(entry) is Record])

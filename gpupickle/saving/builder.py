@@ -78,7 +78,7 @@ class Builder:
         self.current: Any = None
         self._is_deep = False
 
-    @gc_paused()
+    @gc_paused
     def build(self, obj: Any, root: Any) -> Graph:
         """Pickle `obj`, or raise a `SaveError` with the path, from `root`, of what fails."""
         try:

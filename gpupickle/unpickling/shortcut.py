@@ -52,7 +52,7 @@ class ShortcutLoop(OpcodeLoop):
         )
         if is_plain and source.size is not None and (proto := _PROTOCOLS.get(source.head(2))):
             start, self.proto = source.position, proto
-            with contextlib.suppress(Exception), gc_paused(), self.session.running(self):
+            with contextlib.suppress(Exception), self.session.running(self):
                 return _Attempt(self).run()
             source.seek(start)
             self.proto = 0
@@ -69,6 +69,7 @@ class _Attempt:
         self._made: list[Any] = []  # the objects whose device fields have not been seen to
         self._awaiting: dict[int, Any] = {}  # the watched objects that have no state yet
 
+    @gc_paused
     def run(self) -> Any:
         loop = self._loop
         unpickler = _Unpickler(loop.source.file)

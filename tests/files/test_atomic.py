@@ -1,5 +1,6 @@
 """A failed save leaves the old file whole."""
 
+import gc
 import itertools
 import os
 import random
@@ -66,6 +67,8 @@ def test_ctrl_c_at_each_step_of_a_save_leaves_only_a_whole_file(tmp_path, scheme
         except KeyboardInterrupt as error:
             kept.append(error)  # as a notebook does, so that collecting it cleans nothing up
 
+    if scheme:
+        pytest.importorskip("fsspec")
     path, found, kept = tmp_path / "checkpoint", set(), []
     save()  # so that no import is interrupted
     for moment in itertools.count():
@@ -73,7 +76,7 @@ def test_ctrl_c_at_each_step_of_a_save_leaves_only_a_whole_file(tmp_path, scheme
         temporary._next_sweeps.clear()  # so that each save runs the same lines
         if not is_interrupted(save, moment, step, package):
             break
-        assert list(tmp_path.iterdir()) == [path]
+        assert list(tmp_path.iterdir()) == [path] and gc.isenabled()
         found.add(gpupickle.load(path))
     assert found == {"old", "new"}
 

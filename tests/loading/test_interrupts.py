@@ -18,13 +18,17 @@ SAVERS = {"ours": gpupickle.dump, "torch": torch.save}
 @pytest.mark.parametrize("saver", SAVERS)
 def test_ctrl_c_at_each_call_of_a_load(tmp_path, saver, safe):
     def load():
-        return gpupickle.load(path, safe=safe, rename={"builtins.min": max})
+        try:
+            gpupickle.load(path, safe=safe, rename={"builtins.min": max})
+        except KeyboardInterrupt as error:
+            kept[:] = [error]  # as a notebook does, so that collecting it cleans nothing up
 
+    kept = []
     SAVERS[saver](torch.ones(3), path := tmp_path / "file")
     load()  # so that the imports are done
     code = torch.load.__code__
     for moment in range(2000):
-        if not is_interrupted(load, moment, "call"):
+        if not is_interrupted(load, moment, "call", ("gpupickle", "contextlib")):
             break
         assert gc.isenabled()
         assert gpupickle.loads(pickle.dumps([min, print])) == [min, print]

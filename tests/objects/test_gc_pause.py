@@ -1,18 +1,35 @@
 import gc
+import threading
 
 import pytest
 
 from gpupickle.objects.gc_pause import gc_paused
 
+is_enabled_in_pause = gc_paused(gc.isenabled)
 
-@pytest.mark.parametrize("order", [list, reversed], ids=["two threads", "nested"])
-def test_collection_resumes_in_whichever_order_two_pauses_end(order):
-    pauses = gc_paused(), gc_paused()
-    for pause in pauses:
-        pause.__enter__()
-        assert not gc.isenabled()
-    for pause in order(pauses):
-        pause.__exit__(None, None, None)
+
+def test_collection_resumes_only_when_the_outer_pause_ends():
+    assert gc_paused(lambda: (is_enabled_in_pause(), gc.isenabled()))() == (False, False)
+    assert gc.isenabled()
+
+
+def test_collection_resumes_when_the_first_of_two_threads_ends_first():
+    entered, released = threading.Event(), threading.Event()
+
+    @gc_paused
+    def second():
+        entered.set()
+        released.wait()
+
+    @gc_paused
+    def first():
+        thread.start()
+        entered.wait()
+
+    thread = threading.Thread(target=second)
+    first()
+    released.set()
+    thread.join()
     assert gc.isenabled()
 
 
@@ -22,16 +39,14 @@ def test_ctrl_c_as_a_pause_begins_leaves_collection_on(monkeypatch):
         raise KeyboardInterrupt
 
     monkeypatch.setattr(gc, "disable", disable)
-    with pytest.raises(KeyboardInterrupt), gc_paused():
-        pass
+    with pytest.raises(KeyboardInterrupt):
+        is_enabled_in_pause()
     assert gc.isenabled()
 
 
 def test_collection_that_was_off_stays_off():
     gc.disable()
     try:
-        with gc_paused():
-            pass
-        assert not gc.isenabled()
+        assert not is_enabled_in_pause() and not gc.isenabled()
     finally:
         gc.enable()
