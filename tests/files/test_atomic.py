@@ -17,7 +17,7 @@ import pytest
 
 import gpupickle
 from gpupickle.files import temporary
-from tests.support.interrupts import is_interrupted
+from tests.support.interrupts import is_interrupted, keeping_interrupts
 from tests.support.workers import script
 
 SAVE_FOR_EVER = """
@@ -61,23 +61,18 @@ def test_a_save_stopped_at_any_moment_leaves_a_whole_file(tmp_path, how):
     ("step", "package"), [("line", "gpupickle.files"), ("call", "contextlib")], ids=["line", "with"]
 )
 def test_ctrl_c_at_each_step_of_a_save_leaves_only_a_whole_file(tmp_path, scheme, step, package):
-    def save():
-        try:
-            gpupickle.dump("new", f"{scheme}{path}", fsync=False)
-        except KeyboardInterrupt as error:
-            kept.append(error)  # as a notebook does, so that collecting it cleans nothing up
-
     if scheme:
         pytest.importorskip("fsspec")
-    path, found, kept = tmp_path / "checkpoint", set(), []
-    save()  # so that no import is interrupted
-    for moment in itertools.count():
-        gpupickle.dump("old", path, fsync=False)
-        temporary._next_sweeps.clear()  # so that each save runs the same lines
-        if not is_interrupted(save, moment, step, package):
-            break
-        assert list(tmp_path.iterdir()) == [path] and gc.isenabled()
-        found.add(gpupickle.load(path))
+    path, found = tmp_path / "checkpoint", set()
+    with keeping_interrupts(lambda: gpupickle.dump("new", f"{scheme}{path}", fsync=False)) as save:
+        save()  # so that the imports are done
+        for moment in itertools.count():
+            gpupickle.dump("old", path, fsync=False)
+            temporary._next_sweeps.clear()  # so that each save runs the same lines
+            if not is_interrupted(save, moment, step, package):
+                break
+            assert list(tmp_path.iterdir()) == [path] and gc.isenabled()
+            found.add(gpupickle.load(path))
     assert found == {"old", "new"}
 
 

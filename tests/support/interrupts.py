@@ -1,8 +1,10 @@
 """Ctrl-C at a chosen step. A real signal seldom hits a narrow gap."""
 
 import contextlib
+import gc
 import itertools
 import sys
+import warnings
 
 
 def is_interrupted(action, moment, step="line", package="gpupickle"):
@@ -23,3 +25,23 @@ def is_interrupted(action, moment, step="line", package="gpupickle"):
         finally:
             sys.settrace(tracer)
     return next(steps) > moment
+
+
+@contextlib.contextmanager
+def keeping_interrupts(action):
+    """Yield `action`, made to keep its errors as a notebook does, so that no finalizer runs."""
+    kept = []
+
+    def run():
+        try:
+            action()
+        except KeyboardInterrupt as error:
+            kept.append(error)
+
+    try:
+        yield run
+    finally:
+        with warnings.catch_warnings():  # or a later test would hear of the files that they hold
+            warnings.simplefilter("ignore", ResourceWarning)
+            kept.clear()
+            gc.collect()
