@@ -39,12 +39,11 @@ class Patcher:
         self._blocks = 0
         self._sites: list[_Site] = []  # apart from `undo`, which is slow for a block at each call
 
-    def block(self) -> contextlib.AbstractContextManager[None]:
-        """Install the patches if this is the first block, and undo them after the last."""
-        return contextlib.contextmanager(self.steps)()
-
     def steps(self) -> Iterator[None]:
-        """A block as two steps of an iterator, for a caller whose `__exit__` Ctrl-C might skip."""
+        """Install the patches if this is the first block, and undo them after the last.
+
+        These are the two steps of `block`, for a caller whose `__exit__` Ctrl-C might skip.
+        """
         inside = self._inside.set(True)
         try:
             with LOCK:
@@ -61,6 +60,8 @@ class Patcher:
                     for site in reversed(self._sites):
                         site.remove(self)
                     self._sites.clear()  # last, so that the next block ends what Ctrl-C cut short
+
+    block = contextlib.contextmanager(steps)
 
     def is_active(self) -> bool:
         """Whether this thread is in a block."""
