@@ -159,11 +159,10 @@ def _write_ours(
         graph.inherited = contents.session.findings.versions
 
     def fill(sink: Any) -> None:
-        with contents.checking():
-            for graph in graphs:
-                write_graph(graph, sink, compress, progress=shown)
+        for graph in graphs:
+            write_graph(graph, sink, compress, progress=shown)
 
-    target.write(fill)
+    target.write(fill, contents.checking())
 
 
 def _write_torch(contents: Contents, target: Target, casts: Casts, shown: bool) -> None:
@@ -178,10 +177,10 @@ def _write_torch(contents: Contents, target: Target, casts: Casts, shown: bool) 
     total = sum(substitute(array).nbytes for array in contents.arrays().values()) if shown else 0
 
     def fill(sink: Any) -> None:
-        with contents.checking(), progress_bar(shown, "Saving", total) as bar:
+        with progress_bar(shown, "Saving", total) as bar:
             torch_file.write_object(contents.objects[0], sink, bar or _ignore, substitute)
 
-    target.write(fill)
+    target.write(fill, contents.checking())
     target.warn_of_old_shards()
 
 
@@ -206,15 +205,11 @@ def _export(
     def write(shard: dict[str, LazyArray], sink: Any) -> None:
         EXPORTS[extension].write(shard, sink, Job(compress, metadata, bar or _ignore))
 
-    def fill(sink: Any) -> None:
-        with contents.checking():
-            write(arrays, sink)
-
     with progress_bar(shown, "Saving", total) as bar:
         if len(shards) > 1:
             target.write_shards(shards, write, contents.checking())
             return
-        target.write(fill)
+        target.write(lambda sink: write(arrays, sink), contents.checking())
     target.warn_of_old_shards()
 
 

@@ -61,8 +61,14 @@ class Target:
         if not self._force:
             raise ExistsError(f"{path} exists; pass --force (force=True) to replace it")
 
-    def write(self, fill: Fill, path: str | None = None) -> None:
-        write_file(path or self.path, fill, storage_options=self._options)
+    def write(self, fill: Fill, checking: contextlib.AbstractContextManager[None]) -> None:
+        """Write one file. What was there stays unless `checking` ends well."""
+
+        def fill_and_check(sink: Any) -> None:
+            with checking:
+                fill(sink)
+
+        self._write(self.path, fill_and_check)
 
     def warn_of_old_shards(self) -> None:
         """After writing one file: say so if shards of the same name hold another model."""
@@ -91,7 +97,7 @@ class Target:
         try:
             with checking:
                 for shard, path in zip(shards, staged.values(), strict=True):
-                    self.write(functools.partial(write, shard), path)
+                    self._write(path, functools.partial(write, shard))
         except BaseException:
             for path in filter(self._exists, staged.values()):
                 self._call("rm", os.remove, path)
@@ -99,9 +105,12 @@ class Target:
         for path in (path for path in paths if staged[path] != path):
             self._call("mv", os.replace, staged[path], path)
         index = _index(dict(zip(paths, shards, strict=True)))
-        self.write(lambda sink: sink.write(index), self.path + SHARD_INDEX)
+        self._write(self.path + SHARD_INDEX, lambda sink: sink.write(index))
         if self._exists(self.path):  # a reader would take it in place of the shards
             self._call("rm", os.remove, self.path)
+
+    def _write(self, path: str, fill: Fill) -> None:
+        write_file(path, fill, storage_options=self._options)
 
     def _exists(self, path: str) -> bool:
         return bool(self._call("exists", os.path.exists, path))
