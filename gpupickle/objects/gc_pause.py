@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 def gc_paused(function: Callable[P, T]) -> Callable[P, T]:
-    """Pause garbage collection in a function. It frees nothing, and takes a third of a save.
+    """Pause garbage collection in a function. Its scans free nothing, and take a third of a save.
 
     Whichever pause switched it off switches it on again. So there is no count for threads to
     share, or for Ctrl-C to leave wrong. Nor is there an `__exit__` for Ctrl-C to skip.

@@ -23,14 +23,16 @@ def test_collection_resumes_when_the_first_of_two_threads_ends_first():
 
     @gc_paused
     def first():
+        was_enabled = gc.isenabled()
         thread.start()
         entered.wait()
+        return was_enabled, gc.isenabled()
 
     thread = threading.Thread(target=second)
-    first()
+    meanwhile = first()
     released.set()
     thread.join()
-    assert gc.isenabled()
+    assert meanwhile == (False, False) and gc.isenabled()
 
 
 def test_ctrl_c_as_a_pause_begins_leaves_collection_on(monkeypatch):
