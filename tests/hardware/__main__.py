@@ -21,7 +21,7 @@ TEST_SECONDS = 100
 LAST_START = STEP_SECONDS - TEST_SECONDS - 10  # after this, no further test begins
 PASSED, FAILED, MORE_TO_DO = 0, 1, 3
 
-TESTS = {"kernels": ["tests/hardware"], "suite": ["tests", "--ignore=tests/hardware"]}
+TESTS = {"kernels": ["tests/hardware"], "suite": ["--all", "--ignore=tests/hardware"]}
 _ON_GPU = "--devices", "cuda", "--rounds", "3"
 BENCHMARKS = {
     "gpt2": ["benchmarks", *_ON_GPU, "--only", "GPT-2"],
