@@ -42,6 +42,10 @@ class PortablePair(gpupickle.PortableNet, collections.namedtuple("Pair", "weight
     """A net that is made with its arrays, and has no other state."""
 
 
+class PortableDict(gpupickle.PortableNet, dict):
+    """A net whose arrays are its items."""
+
+
 class MLP(nn.Module):
     def __init__(self, hidden=5):
         super().__init__()

@@ -18,8 +18,18 @@ from tests.support.workers import ROOT, fresh
 
 GOLDEN = ROOT / "tests" / "data" / "golden"
 GRID = np.arange(12.0).reshape(3, 4)
-FORMATS = pytest.mark.parametrize("version", range(1, framing.VERSION + 1))
-STATES = pytest.mark.parametrize("version", range(1, state.SHARING_VERSION + 1))
+RELEASES = "0.1.0", "0.2.0"
+EACH_RELEASE = pytest.mark.parametrize("release", RELEASES)
+
+
+def each_file(kind, latest):
+    """The files of each version of a stored format, and of each release."""
+    stems = [f"{kind}{version}" for version in range(1, latest + 1)]
+    return pytest.mark.parametrize("stem", stems + [f"{release}/{kind}" for release in RELEASES])
+
+
+FORMATS = each_file("format", framing.VERSION)
+STATES = each_file("mixin", state.SHARING_VERSION)
 
 
 def assert_close(found, expected):
@@ -29,8 +39,8 @@ def assert_close(found, expected):
 
 @FORMATS
 @pytest.mark.parametrize("way", ["load", "mmap", "safe", "gzip", "bare"])
-def test_a_dump_file(version, way):
-    path = GOLDEN / f"format{version}.pkl"
+def test_a_dump_file(stem, way):
+    path = GOLDEN / f"{stem}.pkl"
     loaded = {
         "load": lambda: gpupickle.load(path),
         "mmap": lambda: gpupickle.load(path, mmap=True),
@@ -38,7 +48,7 @@ def test_a_dump_file(version, way):
             path, safe=True, trusted=[models.MLP, models.Tied, models.PortableTied]
         ),
         "gzip": lambda: gpupickle.load(f"{path}.gz"),
-        "bare": lambda: pickle.loads(gzip.decompress((GOLDEN / f"{path.name}.gz").read_bytes())),
+        "bare": lambda: pickle.loads(gzip.decompress((GOLDEN / f"{stem}.pkl.gz").read_bytes())),
     }[way]()
     grid = GRID.tolist()
     assert [value.tolist() for value in loaded["numpy"]] == [grid, [9, 5, 1], 1.5, [None], grid]
@@ -59,16 +69,14 @@ def test_a_dump_file(version, way):
 
 
 @FORMATS
-def test_a_dump_file_remembers_its_devices(version, two_gpus):
-    devices = two_gpus(
-        lambda: models.devices(gpupickle.load(GOLDEN / f"format{version}.pkl")["net"])
-    )
+def test_a_dump_file_remembers_its_devices(stem, two_gpus):
+    devices = two_gpus(lambda: models.devices(gpupickle.load(GOLDEN / f"{stem}.pkl")["net"]))
     assert devices == {"embed": "cuda:0", "body": "cuda:1"}
 
 
 @FORMATS
-def test_stored_code(version):
-    path = GOLDEN / f"format{version}-code.pkl"
+def test_stored_code(stem):
+    path = GOLDEN / f"{stem}-code.pkl"
     if gpupickle.inspect(path)["writer"]["python"].startswith("{}.{}.".format(*sys.version_info)):
         assert gpupickle.load(path)(1) == 2
     else:
@@ -77,12 +85,91 @@ def test_stored_code(version):
 
 
 @STATES
-def test_the_mixins_state(version):
-    model = pickle.loads((GOLDEN / f"mixin{version}.pkl").read_bytes())
+def test_the_mixins_state(stem):
+    model = pickle.loads((GOLDEN / f"{stem}.pkl").read_bytes())
     assert_close(models.outputs(model, model.optimizer), models.outputs(*models.trained()))
-    pipeline, ridge = joblib.load(GOLDEN / f"mixin{version}.joblib")
+    pipeline, ridge = joblib.load(GOLDEN / f"{stem}.joblib")
     assert_close(nets.predictions(pipeline)[:2], nets.predictions(nets.fitted_pipeline())[:2])
     assert_close(ridge.decision_function(X), Ridge().fit(X, Y).decision_function(X))
+
+
+def unpickled(path):
+    return pickle.loads(path.read_bytes())
+
+
+OWN_LOADERS = {
+    "pickle": unpickled,
+    "joblib": joblib.load,
+    "torch": lambda path: torch.load(path, weights_only=False),
+    "dump": unpickled,
+}
+
+
+def assert_trained(*loaded):
+    for net in loaded:
+        assert_close(models.outputs(net), models.outputs(models.trained()[0]))
+
+
+@EACH_RELEASE
+@pytest.mark.parametrize("saver", OWN_LOADERS)
+@pytest.mark.parametrize("loader", ["load", "its own"])
+def test_nets_predict_and_keep_the_ties_that_were_stored(release, saver, loader):
+    load = gpupickle.load if loader == "load" else OWN_LOADERS[saver]
+    ties = load(GOLDEN / release / f"ties.{saver}")
+    alone, owner, owned = ties["owner of one"], ties["owner"], ties["owned"]
+    (outer, inner), (whole, part) = ties["inner"], ties["views"]
+    assert_trained(*alone.nets, *owner.nets, *owned.owner.nets, outer, outer.inner, inner, part)
+    assert whole.rows.tolist() == GRID.tolist() and part.rows.tolist() == GRID[1:].tolist()
+    assert alone.nets[0].owner is alone
+    assert owned.owner.nets[1] is owned and owned.owner.nets[0].body is owned.body
+    if release != "0.1.0" or saver == "dump":  # in that release, a net's state stood alone
+        assert all(net.owner is owner and net.body is owner.nets[0].body for net in owner.nets)
+        assert outer.inner is inner
+
+
+@EACH_RELEASE
+@pytest.mark.parametrize("saver", OWN_LOADERS)
+def test_a_state_that_getstate_gave(release, saver):
+    net = models.PortableTied()
+    net.__setstate__(OWN_LOADERS[saver](GOLDEN / release / f"ties.{saver}")["state"])
+    assert_trained(net)
+
+
+@EACH_RELEASE
+def test_nets_return_to_their_gpus(release, two_gpus):
+    def devices():
+        owner = unpickled(GOLDEN / release / "ties.pickle")["owner"]
+        return [models.devices(net) for net in owner.nets]
+
+    assert two_gpus(devices) == [{"embed": "cuda:0", "body": "cuda:1"}] * 2
+
+
+@EACH_RELEASE
+def test_the_weights_of_nets_are_read_without_code(release, no_frameworks):
+    found = no_frameworks(gpupickle.weights, GOLDEN / release / "ties.pickle")
+    for name, expected in models.trained()[0].named_parameters():
+        assert_close(found[f"owner.nets.0.{name}"], expected.detach())
+
+
+@EACH_RELEASE
+def test_nets_beside_arrays_that_were_left_to_pickle(release):
+    beside = gpupickle.load(GOLDEN / release / "beside.pickle")
+    (net, optimizer), owner = beside["optimizer"], beside["owner"]
+    assert_trained(net, *owner.nets)
+    assert_close(optimizer.param_groups[0]["params"][0].detach(), net.embed.weight.detach())
+    grids = owner.grid, owner.nets[0].owner.grid, beside["items"]["grid"], beside["arguments"][0]
+    assert [grid.tolist() for grid in grids] == [GRID.tolist()] * 4
+
+
+@EACH_RELEASE
+@pytest.mark.parametrize("name", ["code.dump", "code.cloudpickle", "code-in-net.pickle"])
+@pytest.mark.parametrize("load", [gpupickle.load, unpickled])
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="the code is Python 3.11's bytecode")
+def test_a_net_whose_class_was_stored_predicts(release, name, load):
+    net = load(GOLDEN / release / name)
+    found = getattr(net, "part", net)(models.FEATURES)
+    expected = (models.MLP()(models.FEATURES) * 2 + torch.tensor([1, 2])) ** 3
+    assert_close(found.detach(), expected.detach())
 
 
 def test_nets_that_share_a_part_and_one_that_is_made_with_its_arrays():
