@@ -73,8 +73,8 @@ def pytest_terminal_summary(terminalreporter, config):
         terminalreporter.section("left out")
         for reason, count in left_out.most_common():
             terminalreporter.line(f"{count:5} tests that {reason}")
-        terminalreporter.line("Name a test or give --all to run these. tox installs what they need,")
-        terminalreporter.line("and also tests other Pythons, Keras, Theano, Chainer and more.")
+        terminalreporter.line("To run these, name them or give --all. tox installs what they need.")
+        terminalreporter.line("Only tox tests other Pythons, Keras, Theano, Chainer and trainers.")
 
 
 def _worker(name, doc, gpus=0, **options):
