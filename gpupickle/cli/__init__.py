@@ -16,7 +16,8 @@ _SUMMARY = "Look inside, convert and check model files, or run a program that ex
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    parser, words = _parser(), list(sys.argv[1:] if argv is None else argv)
+    arguments = parser.parse_args(convert.with_codec(words, parser))
     if arguments.command == "run":  # the warnings and the streams are then the program's own
         return run.run(arguments)
     with warnings.catch_warnings():

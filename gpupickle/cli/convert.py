@@ -53,6 +53,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_reading_options(parser)
 
 
+def with_codec(words: list[str], parser: argparse.ArgumentParser) -> list[str]:
+    """Spell out the default codec, unless the command has a word to spare beside SRC and DST.
+
+    Left alone, argparse would take whatever follows ``--compress`` for a codec.
+    """
+    spelled = ["--compress=gzip" if word == "--compress" else word for word in words]
+    return words if words[:1] != ["convert"] or parser.parse_known_args(spelled)[1] else spelled
+
+
 def run(arguments: argparse.Namespace) -> int:
     names = (
         "key",

@@ -125,6 +125,16 @@ def test_convert_can_unwrap_rename_and_compress(run, files, tmp_path):
     assert type(model) is models.MLP and model(models.FEATURES).equal(models.MLP()(models.FEATURES))
 
 
+@pytest.mark.parametrize("place", [0, 1, 2])
+@pytest.mark.parametrize("codec", [[], ["xz"]])
+def test_compress_stands_anywhere_with_a_codec_or_without(run, tmp_path, place, codec):
+    gpupickle.dump([1], tmp_path / "a")
+    words = [tmp_path / "a", tmp_path / "b.pkl"]
+    assert run("convert", *words[:place], "--compress", *codec, *words[place:])[0] == 0
+    assert gpupickle.inspect(tmp_path / "b.pkl")["containers"][0] == (codec or ["gzip"])[0]
+    assert "invalid choice: 'zz'" in run("convert", "--compress", "zz", *words)[2]
+
+
 @pytest.mark.parametrize("extension", [".safetensors", ".npz", ".h5"])
 def test_exported_weights_read_back(files, no_frameworks, tmp_path, extension):
     no_frameworks(gpupickle.convert, files / "torch zip", path := tmp_path / f"w{extension}")
