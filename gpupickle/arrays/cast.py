@@ -7,7 +7,7 @@ import numpy as np
 from gpupickle.arrays.computed import Elements
 from gpupickle.arrays.lazy import LazyArray, as_lazy, slabs
 from gpupickle.arrays.memory import Memory, address_of
-from gpupickle.errors import OptionError, warn
+from gpupickle.errors import OptionError
 from gpupickle.format.strides import Array, Layout, dtype_name, numpy_dtype
 
 _FLOATS = ("float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2")
@@ -20,7 +20,6 @@ _ALIASES = {
     "fp16": "float16",
     "bf16": "bfloat16",
 }
-_LARGEST_E4M3 = 448.0
 
 
 def float_dtype(given: Any) -> np.dtype[Any]:
@@ -35,19 +34,24 @@ def is_floating(dtype: np.dtype[Any]) -> bool:
     return dtype.name.startswith(("float", "bfloat"))
 
 
-def overflows(values: Array, dtype: np.dtype[Any]) -> bool:
-    """Whether some finite real numbers lie beyond the range of a floating-point dtype."""
+def overflows(array: Array | LazyArray, dtype: np.dtype[Any]) -> bool:
+    """Whether some of an array's numbers lie beyond the range of a real or complex float dtype."""
     import ml_dtypes
 
-    is_real = is_floating(values.dtype) or values.dtype.kind in "iu"
-    if not (is_real and is_floating(dtype) and values.size) or np.can_cast(values.dtype, dtype):
+    if np.can_cast(array.dtype, dtype):
         return False
-    largest = float(ml_dtypes.finfo(dtype).max)
-    with np.errstate(all="ignore"):
-        if -largest <= float(values.min()) and float(values.max()) <= largest:
+    info = ml_dtypes.finfo(dtype)
+    largest = float(info.max) * (1 + float(info.eps) / 4)  # up to here, values round down to it
+    has_infinity = np.isinf(info.dtype.type(np.inf))
+
+    def is_beyond(part: Array) -> bool:
+        if not part.size or -largest <= float(part.min()) <= float(part.max()) <= largest:
             return False
-        parts = (np.abs(slab.astype(np.float64)) for _, slab in slabs(values))
-        return any(((largest < part) & (part < np.inf)).any() for part in parts)
+        sizes = np.abs(part.astype(np.float64))
+        return bool(((sizes > largest) & (np.isfinite(part) | ~has_infinity)).any())
+
+    with np.errstate(all="ignore"):
+        return any(is_beyond(x.view(x.real.dtype)) for x in (s.ravel() for _, s in slabs(array)))
 
 
 class Caster:
@@ -55,6 +59,11 @@ class Caster:
 
     def __init__(self) -> None:
         self._memories: dict[tuple[Any, ...], _Cast] = {}
+
+    @property
+    def may_have_overflowed(self) -> bool:
+        """Whether a value that was read did not fit. It may have lain in a gap of its array."""
+        return any(memory.has_overflowed for memory in self._memories.values())
 
     def __call__(self, array: Array | LazyArray, dtype: np.dtype[Any]) -> LazyArray:
         array = as_lazy(array)
@@ -80,13 +89,14 @@ class _Cast(Elements):
     ) -> None:
         super().__init__(dtype)
         self.ordered = memory.ordered
+        self.has_overflowed = False
         self._memory, self._origin, self._stored = memory, origin, stored
 
     def elements(self, first: int, stop: int) -> Array:
         values = np.empty(stop - first, self._stored)
         self._memory.read(self._origin + first * values.itemsize, address_of(values), values.nbytes)
-        if overflows(values, self.dtype):
-            warn(f"some values are too large for {self.dtype}, and are lost: choose a wider dtype")
+        if is_floating(self.dtype) and overflows(values, self.dtype):
+            self.has_overflowed = True
         with np.errstate(all="ignore"):
             return _rounded(values, self.dtype)
 
@@ -95,6 +105,4 @@ def _rounded(values: Array, dtype: np.dtype[Any]) -> Array:
     """Convert as torch does. It goes to any smaller float by way of float32, so rounds twice."""
     if is_floating(dtype) and dtype.itemsize < 4:
         values = values.astype(np.float32, copy=False)
-    if dtype.name == "float8_e4m3fn":  # which has no infinity
-        values = values.clip(-_LARGEST_E4M3, _LARGEST_E4M3)
     return values.astype(dtype)

@@ -44,6 +44,11 @@ class Contents:
                 obj, source = detect.read(source, session)
                 self.objects.append(obj)
 
+    @property
+    def can_show_damage(self) -> bool:
+        """Whether reading an array tests anything. A safetensors file, say, has no checksums."""
+        return bool(self._left.decoded) or any(memory.checks for memory in self._left.memories)
+
     def select(self, key: str | None) -> None:
         """Keep only the part at `key`. Damage elsewhere in the file then goes unseen."""
         if key is not None:

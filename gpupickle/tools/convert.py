@@ -1,18 +1,22 @@
 """`convert`: write a file's object, or its arrays, in another format."""
 
+import contextlib
+import io
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from gpupickle.arrays.cast import Caster, float_dtype, is_floating
-from gpupickle.arrays.lazy import LazyArray, LazyStorage, record_of_host
+from gpupickle.arrays.cast import Caster, float_dtype, is_floating, overflows
+from gpupickle.arrays.lazy import LazyArray, LazyStorage, listing, record_of_host
 from gpupickle.errors import OptionError, SaveError
 from gpupickle.files import compression
 from gpupickle.files.open import File, StorageOptions, is_path
 from gpupickle.files.progress import progress_bar
+from gpupickle.files.source import Source
+from gpupickle.format.example import StoredExample
 from gpupickle.format.framing import with_example
 from gpupickle.loading.contents import Contents
 from gpupickle.loading.folder import Folder, open_checkpoint
@@ -29,8 +33,6 @@ _PICKLES = (".pkl", ".pickle")
 _ONLY_ARRAYS = ("safetensors", "npz", "npy", "HDF5", "Keras HDF5", "Keras pickle")
 # Only Windows can make a `WindowsPath`.
 _PURE_PATHS = {f"{m}.WindowsPath": "pathlib.PureWindowsPath" for m in ("pathlib", "pathlib._local")}
-
-Casts = dict[int, tuple[Any, LazyArray]]  # by id: an array, and what is written in its place
 
 
 def convert(
@@ -56,7 +58,8 @@ def convert(
         ``.pth``, ``.ckpt`` or ``.bin`` as a file of `torch.save`. ``.safetensors``, ``.npz`` and
         ``.h5`` give its arrays. From a Keras file, ``.h5`` gives the single-device model.
     :param key: the part to take, as for `weights`.
-    :param dtype: what to cast floating-point arrays to, such as "bfloat16".
+    :param dtype: what to cast floating-point arrays to, such as "bfloat16". A value that is too
+        large for it is an error.
     :param max_shard_size: split the arrays into files of this size, such as "5GB", and write an
         index. It is for safetensors and torch's files.
     :param unwrap: take torch's wrappers and their key prefixes off.
@@ -96,18 +99,19 @@ def convert(
                 "and its weights to .safetensors, .npz or .pt"
             )
         contents.select(key)
-        # An example's answers hold only for the whole object, in its own precision.
-        example_of = contents.session.findings.example_of
-        examples = [example_of(obj) if wanted is None else None for obj in contents.objects]
+        example_of = contents.session.findings.example_of  # a part of an object has none
+        examples = [example_of(obj) for obj in contents.objects]
         if unwrap and not is_keras:
             contents.objects = without_wrappers(contents.objects)
+        casting = _Casting(contents, wanted)
         has_object = contents.session.findings.containers[-1] not in _ONLY_ARRAYS
         if extension in _PICKLES:
-            _write_ours(contents, target, _casts(contents, wanted), examples, compress, progress)
+            examples = [x and _converted_example(x, casting, rename, limits) for x in examples]
+            target.write(_as_ours(casting, examples, compress, progress), casting.checking())
         elif EXPORTS[extension] is TORCH and has_object and max_shard_size is None:
-            _write_torch(contents, target, _casts(contents, wanted), progress)
+            _write_torch(casting, target, progress)
         else:
-            _export(contents, target, extension, wanted, most, bool(compress), progress)
+            _export(casting, target, extension, most, bool(compress), progress)
 
 
 def _check_options(dst: Any, compress: str | None, max_shard_size: Any) -> str:
@@ -127,32 +131,57 @@ def _check_options(dst: Any, compress: str | None, max_shard_size: Any) -> str:
     return extension
 
 
-def _cast(arrays: dict[str, Any], dtype: np.dtype[Any] | None) -> dict[str, Any]:
-    if dtype is None:
-        return arrays
-    cast = Caster()
-    return {name: cast(x, dtype) if is_floating(x.dtype) else x for name, x in arrays.items()}
+class _Casting:
+    """A file's contents, with its floating-point arrays in another dtype if one is given."""
+
+    def __init__(
+        self, contents: Contents, dtype: np.dtype[Any] | None, only: Container[Any] | None = None
+    ) -> None:
+        """`only` narrows down the dtypes that are cast."""
+        self.contents, self.dtype = contents, dtype
+        self.floats = {
+            name: array
+            for name, array in ({} if dtype is None else contents.arrays()).items()
+            if is_floating(array.dtype) and (only is None or array.dtype in only)
+        }
+        self._caster = Caster()
+        self.named = {
+            name: self._caster(array, dtype)
+            for name, array in self.floats.items()
+            if dtype is not None and array.dtype != dtype
+        }
+        self._by_id = {
+            id(old): self.named[name]
+            for name, old in self.floats.items()
+            if name in self.named and type(old) is not LazyStorage
+        }
+
+    def substitute(self, obj: Any) -> Any:
+        return self._by_id.get(id(obj), obj)
+
+    @contextlib.contextmanager
+    def checking(self) -> Iterator[None]:
+        """After a block that writes the arrays, raise if they were damaged or did not fit."""
+        with self.contents.checking():
+            yield
+        if self.dtype is None or not self._caster.may_have_overflowed:
+            return
+        if names := [name for name, x in self.floats.items() if overflows(x, self.dtype)]:
+            raise SaveError(
+                f"some values of {listing(names)} are too large for {self.dtype}: choose a "
+                "wider dtype, or with key= a part that lacks them"
+            )
 
 
-def _casts(contents: Contents, dtype: np.dtype[Any] | None) -> Casts:
-    arrays = {} if dtype is None else contents.arrays()
-    pairs = zip(arrays.values(), _cast(arrays, dtype).values(), strict=True)
-    return {
-        id(old): (old, new) for old, new in pairs if new is not old and type(old) is not LazyStorage
-    }
+def _as_ours(
+    casting: _Casting, examples: list[bytes | None], compress: str | None, shown: bool
+) -> Callable[[Any], None]:
+    """The function that writes the objects as a file of ours."""
 
-
-def _write_ours(
-    contents: Contents,
-    target: Target,
-    casts: Casts,
-    examples: list[bytes | None],
-    compress: str | None,
-    shown: bool,
-) -> None:
     def reduce(obj: Any) -> Any:
-        return casts[id(obj)][1].record if id(obj) in casts else NotImplemented
+        return NotImplemented if (new := casting.substitute(obj)) is obj else new.record
 
+    contents = casting.contents
     graphs = [pickle_graph(obj, Hooks(reduce, by_value=False)) for obj in contents.objects]
     for graph, example in zip(graphs, examples, strict=True):
         graph.opcodes = with_example(example, graph.opcodes)
@@ -162,13 +191,22 @@ def _write_ours(
         for graph in graphs:
             write_graph(graph, sink, compress, progress=shown)
 
-    target.write(fill, contents.checking())
+    return fill
 
 
-def _write_torch(contents: Contents, target: Target, casts: Casts, shown: bool) -> None:
-    def substitute(obj: Any) -> Any:
-        return casts[id(obj)][1] if id(obj) in casts else obj
+def _converted_example(data: bytes, model: _Casting, rename: Any, limits: Any) -> bytes:
+    """An example whose arguments suit the converted model. Its answers stay the first model's."""
+    example = StoredExample.decode(data)
+    arguments = Contents(Source.of(example.arguments), rename=rename, limits=limits)
+    casting = _Casting(arguments, model.dtype, {x.dtype for x in model.floats.values()})
+    casting.floats = {f"example.{name}": x for name, x in casting.floats.items()}
+    with casting.checking():
+        _as_ours(casting, [None], None, False)(file := io.BytesIO())
+    return example._replace(arguments=file.getvalue()).encode()
 
+
+def _write_torch(casting: _Casting, target: Target, shown: bool) -> None:
+    contents, substitute = casting.contents, casting.substitute
     if len(contents.objects) > 1:
         raise SaveError(
             f"the source holds {len(contents.objects)} objects, and a file of torch's only one: "
@@ -180,21 +218,16 @@ def _write_torch(contents: Contents, target: Target, casts: Casts, shown: bool) 
         with progress_bar(shown, "Saving", total) as bar:
             torch_file.write_object(contents.objects[0], sink, bar or _ignore, substitute)
 
-    target.write(fill, contents.checking())
+    target.write(fill, casting.checking())
     target.warn_of_old_shards()
 
 
 def _export(
-    contents: Contents,
-    target: Target,
-    extension: str,
-    dtype: np.dtype[Any] | None,
-    most: float,
-    compress: bool,
-    shown: bool,
+    casting: _Casting, target: Target, extension: str, most: float, compress: bool, shown: bool
 ) -> None:
+    contents = casting.contents
     stored, texts = contents.arrays_and_texts()
-    arrays = fitted(_cast(stored, dtype), texts, extension)
+    arrays = fitted(stored | casting.named, texts, extension)
     if not arrays:
         raise SaveError(f"there are no arrays to write to {target.path}")
     metadata = dict(contents.metadata)
@@ -207,9 +240,9 @@ def _export(
 
     with progress_bar(shown, "Saving", total) as bar:
         if len(shards) > 1:
-            target.write_shards(shards, write, contents.checking())
+            target.write_shards(shards, write, casting.checking())
             return
-        target.write(lambda sink: write(arrays, sink), contents.checking())
+        target.write(lambda sink: write(arrays, sink), casting.checking())
     target.warn_of_old_shards()
 
 

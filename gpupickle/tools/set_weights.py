@@ -23,6 +23,10 @@ from gpupickle.tools.weights import OpenWeights, offered_by
 
 _Step = tuple[str, Found, Any]  # a name, the model's array, and the one to fill it from
 _FEW = 8  # more mismatches than this are not listed if nothing at all matches
+_UNSAVED = (
+    "is on the meta device, and is no weight that a checkpoint holds: give it its values first, "
+    "or build only the parameters there, as accelerate.init_empty_weights() does"
+)
 
 
 def set_weights(
@@ -39,36 +43,49 @@ def set_weights(
 
     `source` is a mapping such as `weights` or `open_weights` returns, or anything that they take.
     Names match across the ``module.`` and ``_orig_mod.`` of torch's wrappers, and a tied weight
-    needs only one of its names. Any mismatch raises an error that lists them all, and changes
-    nothing. A module on the meta device gets new tensors on the CPU.
+    needs only one of its names. Any mismatch raises an error that lists them all. That, or damage
+    to the file, changes nothing. A module on the meta device gets new tensors on the CPU.
 
     :param key: the part of a checkpoint to take. By default it is the one that fits the model.
     :param strict: False sets what fits and skips the rest.
     :param progress: show a progress bar on the standard error stream.
     :returns: the names that were skipped.
     """
+    finder = ArrayFinder(model)
+    unsaved = _unsaved(finder)
     with contextlib.ExitStack() as stack:
         if isinstance(source, OpenWeights):
             offered = offered_by(source)
             arrays = offered.arrays if key is None else named_arrays(part_at(offered.arrays, key))
         else:
-            offered = stack.enter_context(open_offered(source, key, storage_options, limits))
+            also = {name.rpartition(".")[2] for name in unsaved}
+            offered = stack.enter_context(open_offered(source, key, storage_options, limits, also))
             arrays = offered.arrays
         origin = source if isinstance(source, dict) else offered.origin
         steps, skipped = _plan(
-            model, offered, arrays, origin, may_search=key is None, strict=strict
+            model, finder, offered, arrays, origin, may_search=key is None, strict=strict
         )
-        was_on_meta = any(_is_on_meta(found) for _, found, _ in steps)
+        left_on_meta = [name for name in skipped if name in unsaved]
+        del finder, unsaved  # which would keep alive the arrays that are replaced
+        _look_for_damage(steps, offered, progress)
         total = sum(array.nbytes for _, _, array in steps)
         with progress_bar(progress, "Loading", total) as bar:
             _fill(steps, offered, bar)
-    if was_on_meta:
-        _warn_of_unfilled(model, skipped)
+    if left_on_meta:
+        warn(f"the model still has {listing(left_on_meta)} on the meta device, and cannot be used")
     return skipped
+
+
+def _unsaved(finder: ArrayFinder) -> dict[str, Found]:
+    """What a model on the meta device lacks beside its weights, such as non-persistent buffers."""
+    on_meta = {n: f for n, f in finder.arrays.items() if _is_on_meta(f)}
+    others = {name: found for name, found in on_meta.items() if found.not_a_weight}
+    return others if len(others) < len(on_meta) or len(others) == len(finder.arrays) else {}
 
 
 def _plan(
     model: Any,
+    finder: ArrayFinder,
     offered: Offered,
     arrays: dict[str, Any],
     origin: object,
@@ -77,7 +94,6 @@ def _plan(
     strict: bool,
 ) -> tuple[deque[_Step], list[str]]:
     """Check everything that can be checked first. Returns what to set, and the names to skip."""
-    finder = ArrayFinder(model)
     targets = finder.weights
     keys = matching.likely_keys(arrays, targets) if may_search else []
     if len(keys) == 1 and keys[0]:
@@ -91,6 +107,9 @@ def _plan(
     targets = {
         name: f for name, f in targets.items() if name in arrays or not f.accessor.is_optional
     }
+    if unsaved := _unsaved(finder):
+        targets |= unsaved
+        arrays = _with_unsaved(matching.aligned(arrays, targets), unsaved)
     if len(keys) > 1:
         arrays = {name: array for name, array in arrays.items() if name not in targets}
     problems = dict(_mismatches(targets, arrays, offered))
@@ -99,7 +118,7 @@ def _plan(
     steps = deque((name, f, arrays[name]) for name, f in targets.items() if name not in problems)
     if len(keys) > 1:
         reason = f"several parts fit equally well. Choose one with key=: {listing(keys)}"
-    elif len(problems) > _FEW and not any(name in arrays for name in targets):
+    elif len(problems) > _FEW and not any(name in arrays for name in finder.weights):
         reason = (
             f"no name matches, such as the model's {listing(list(targets), 3) or 'none'}.\n"
             f"The source has {describe_parts(arrays)}; key= takes one part of it"
@@ -115,13 +134,23 @@ def _plan(
     return steps, list(problems)
 
 
+def _with_unsaved(arrays: dict[str, Any], unsaved: matching.Targets) -> dict[str, Any]:
+    """Add what the model can make again, unless the source has it, as a whole model does."""
+    arrays = dict(arrays)
+    for name, found in unsaved.items():
+        if name not in arrays or not matching.has_shape(found, arrays[name].shape):
+            with contextlib.suppress(ValueError):  # and it is listed as a mismatch
+                arrays[name] = found.accessor.get(found.array)
+    return arrays
+
+
 def _mismatches(
     targets: matching.Targets, arrays: Mapping[str, Any], offered: Offered
 ) -> Iterator[tuple[str, str]]:
     first_names: dict[int, str] = {}
     for name, found in targets.items():
         if name not in arrays:
-            yield name, "missing"
+            yield name, _UNSAVED if found.not_a_weight and _is_on_meta(found) else "missing"
             continue
         _, array, accessor, _, replace = found
         values, twin = arrays[name], first_names.setdefault(id(array), name)
@@ -155,8 +184,12 @@ def _loss(values: Any, found: Found) -> str | None:
     if stored.is_raw or (name and is_raw(name)):
         is_same = stored.record.layout.dtype in (name, wanted.name)
         return None if is_same else f"holds {stored.record.layout.dtype}, but the model's is {name}"
-    is_rounded = "complex" in wanted.name or (is_floating(wanted) and stored.dtype.kind != "c")
-    if is_rounded or np.can_cast(stored.dtype, wanted):
+    if np.can_cast(stored.dtype, wanted):
+        return None
+    is_complex = "complex" in wanted.name
+    if (is_complex or is_floating(wanted)) and overflows(values, wanted):
+        return f"holds values that are too large for the model's {wanted}"
+    if is_complex or (is_floating(wanted) and stored.dtype.kind != "c"):
         return None
     for _, slab in slabs(values):
         with np.errstate(all="ignore"):
@@ -177,6 +210,22 @@ def _are_equal(one: Any, other: Any) -> bool:
         for chunk in chunks(array):
             checksum.update(chunk)
     return sums[0].intdigest() == sums[1].intdigest()
+
+
+def _look_for_damage(steps: deque[_Step], offered: Offered, is_shown: bool) -> None:
+    """Read each array through, and keep none of it. One that is cast down has been read."""
+    unread = {
+        name: array
+        for name, found, array in (steps if offered.can_show_damage else ())
+        if np.can_cast(array.dtype, _dtype_of(found)) or as_lazy(array).is_raw
+    }
+    total = sum(array.nbytes for array in unread.values())
+    with progress_bar(is_shown and bool(unread), "Checking", total) as bar:
+        for name, array in unread.items():
+            with offered.reading(name):
+                for _, slab in slabs(array):
+                    if bar:
+                        bar(slab.nbytes)
 
 
 def _fill(steps: deque[_Step], offered: Offered, progress: Progress | None) -> None:
@@ -205,23 +254,11 @@ def _fill(steps: deque[_Step], offered: Offered, progress: Progress | None) -> N
 def _set(name: str, found: Found, source: Any, offered: Offered) -> Any:
     with offered.reading(name):
         values = np.asarray(source)
-    dtype = _dtype_of(found)
-    if values.dtype.kind == "c" and "complex" not in dtype.name:
+    if values.dtype.kind == "c" and "complex" not in _dtype_of(found).name:
         values = values.real
-    if overflows(values, dtype):
-        warn(f"some values of {name} are too large for the model's {dtype}, and are lost")
     write: Any = found.accessor.assign or found.accessor.remake
     return write(found.array, values)
 
 
 def _is_on_meta(found: Found) -> bool:
     return getattr(found.array, "is_meta", False) is True
-
-
-def _warn_of_unfilled(model: Any, skipped: list[str]) -> None:
-    arrays = ArrayFinder(model).arrays
-    if names := [name for name, f in arrays.items() if _is_on_meta(f) and name not in skipped]:
-        warn(
-            f"no checkpoint holds {listing(names)}, which the model still has on the meta device: "
-            "make those again before you use it"
-        )

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,10 @@ class Offered:
         self.origin = arrays  # a Keras file's weights know the Keras that they were for
         self._lock = threading.Lock()  # a file has one position
 
+    @property
+    def can_show_damage(self) -> bool:
+        return self.contents is not None and self.contents.can_show_damage
+
     @contextlib.contextmanager
     def reading(self, name: str) -> Iterator[None]:
         """Test the checksums of the array that the block reads, and name it if they fail."""
@@ -51,8 +55,13 @@ class Offered:
 
 @contextlib.contextmanager
 def open_offered(
-    source: Any, key: str | None, storage_options: StorageOptions, limits: Mapping[str, int] | None
+    source: Any,
+    key: str | None,
+    storage_options: StorageOptions,
+    limits: Mapping[str, int] | None,
+    also: Collection[str] = (),
 ) -> Iterator[Offered]:
+    """Of a live object come its weights, and the arrays whose names end in one of `also`."""
     if is_path(source) or all(hasattr(type(source), name) for name in ("read", "close")):
         with open_checkpoint(source, storage_options) as opened:
             contents = Contents(opened, limits=limits)
@@ -64,8 +73,9 @@ def open_offered(
             yield offered
         return
     _check_live(source)
-    weights = ArrayFinder(source if key is None else part_at(source, key)).weights
-    yield Offered({name: _copy(found) for name, found in weights.items()})
+    finder = ArrayFinder(source if key is None else part_at(source, key))
+    others = {name: f for name, f in finder.arrays.items() if name.rpartition(".")[2] in also}
+    yield Offered({name: _copy(found) for name, found in (finder.weights | others).items()})
 
 
 def _check_live(source: Any) -> None:

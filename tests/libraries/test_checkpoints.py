@@ -107,3 +107,19 @@ def test_mlflows_sklearn_folder_loads(tmp_path):
     mlflow.sklearn.save_model(model, tmp_path / "model", **options)
     loaded = gpupickle.load(tmp_path / "model", safe=True, trusted=["sklearn"])
     assert np.array_equal(loaded.predict(X.numpy()), model.predict(X.numpy()))
+
+
+@pytest.mark.parametrize(
+    "kind", ["bert", "roberta", "llama", "gemma", "gpt_neo", "clip_text_model"]
+)
+def test_a_model_on_the_meta_device_gets_the_buffers_that_no_checkpoint_holds(tmp_path, kind):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
+    options = {"attention_types": [[["global", "local"], 1]]} if kind == "gpt_neo" else {}
+    config = transformers.AutoConfig.for_model(kind, **sizes, **heads, **options)
+    model = transformers.AutoModel.from_config(config).eval()
+    torch.save(model.state_dict(), tmp_path / "file")
+    with torch.device("meta"):
+        empty = transformers.AutoModel.from_config(config).eval()
+    assert gpupickle.set_weights(empty, tmp_path / "file") == []
+    assert empty(TOKENS).last_hidden_state.equal(model(TOKENS).last_hidden_state)

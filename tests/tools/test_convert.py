@@ -158,12 +158,13 @@ def test_a_windows_path_becomes_a_pure_one(converted, name):
 @pytest.mark.parametrize(
     "dtype", ["float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"]
 )
-@pytest.mark.filterwarnings("ignore:some values are too large")
 def test_a_cast_gives_the_bits_that_torch_gives(converted, stored, dtype):
     generator = torch.Generator().manual_seed(0)
     spread = torch.randn(3000, generator=generator).double() * torch.logspace(-12, 8, 3000)
     halfway = [1 + 2**-11 + 2**-30, 1 + 2**-8 + 2**-30, 464, 65520, float("inf"), -0.0]
     tensor = torch.cat([spread, torch.tensor(halfway, dtype=torch.float64)]).to(stored)
+    fits = tensor.double().abs() <= torch.finfo(getattr(torch, dtype)).max
+    tensor = tensor[fits | (tensor.isinf() & (dtype != "float8_e4m3fn"))]
     data = torch_saved({"w": tensor, "n": torch.arange(3), "z": torch.ones(1) * 1j})
     loaded = safetensors.torch.load_file(converted(data, "a.safetensors", dtype=dtype))
     assert bits(loaded["w"]) == bits(tensor.to(getattr(torch, dtype)))
@@ -293,10 +294,27 @@ def test_progress_is_shown(converted, capsys, name):
     assert "232/232 bytes" in capsys.readouterr().err
 
 
-def test_a_cast_that_overflows_gets_a_warning(converted):
-    source = torch_saved({"w": torch.tensor([1e5, 1])})
-    with pytest.warns(gpupickle.GPUPickleWarning, match="too large for float16"):
-        converted(source, "model.safetensors", dtype="float16")
+@pytest.mark.parametrize(
+    ("name", "most"), [("a.pkl", None), ("a.pt", None), ("a.npz", None), ("a.safetensors", 4)]
+)
+def test_a_cast_that_overflows_is_refused_and_writes_nothing(converted, tmp_path, name, most):
+    source = torch_saved({"a": torch.ones(2), "w": torch.tensor([1e5, 1]), "z": torch.ones(2)})
+    with pytest.raises(gpupickle.SaveError, match="values of 'w' are too large for float16"):
+        converted(source, name, dtype="float16", max_shard_size=most)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_large_value_that_no_array_reaches_is_no_overflow(converted):
+    column = torch.tensor([[1, 1e5], [2, 1e5], [3, 1e5]])[:, 0]
+    path = converted(torch_saved(column), "a.pt", dtype="float16")
+    assert torch.load(path).tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize(("old", "new"), [("float32", "bfloat16"), ("bfloat16", "float32")])
+def test_a_cast_model_keeps_its_example(converted, old, new):
+    model, x = net().to(getattr(torch, old)), X.to(getattr(torch, old))
+    report = gpupickle.check(converted(gpupickle.dumps(model, example=x), "a.pkl", dtype=new))
+    assert report["verdict"] == "it loads, and gives the recorded answers"
 
 
 @pytest.mark.parametrize("extension", [".safetensors", ".bin"])

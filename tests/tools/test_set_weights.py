@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import gpupickle
-from tests.support.checkpoints import X, damage, listed, net, training_checkpoint
+from tests.support.checkpoints import X, damage, listed, net, peak_of, training_checkpoint
 from tests.support.savers import torch_saved
 
 
@@ -109,11 +109,77 @@ def test_a_recurrent_layer_on_the_meta_device_uses_its_new_weights():
     assert model(X)[0].equal(source(X)[0])
 
 
-def test_a_buffer_that_stays_on_the_meta_device_is_named():
+class Rotary(nn.Linear):
+    """Has a buffer and an attribute that no state dict holds."""
+
+    def __init__(self):
+        super().__init__(4, 4)
+        self.register_buffer("angles", torch.arange(4.0), persistent=False)
+        self.shift = torch.full((4,), 2.0)
+
+    def forward(self, x):
+        return super().forward(x) * self.angles + self.shift
+
+
+class Resetting(Rotary):
+    def reset_parameters(self):
+        super().reset_parameters()
+        if hasattr(self, "shift"):
+            self.angles.copy_(torch.arange(4))
+            self.shift = torch.full((4,), 2.0)
+
+
+class HalfResetting(Resetting):
+    def reset_parameters(self):
+        if hasattr(self, "shift"):
+            self.angles[:2] = 0
+            self.shift.normal_()
+
+
+def on_meta(make):
     with torch.device("meta"):
-        (model := net()).register_buffer("angles", torch.ones(2), persistent=False)
-    with pytest.warns(gpupickle.GPUPickleWarning, match="'angles'"):
-        gpupickle.set_weights(model, net())
+        return nn.Sequential(make())
+
+
+@pytest.mark.parametrize("make", [Rotary, HalfResetting])
+def test_what_would_stay_on_the_meta_device_is_refused(make):
+    model, source = on_meta(make), nn.Sequential(Rotary())
+    with pytest.raises(ValueError, match=r"0.angles: is on the meta.*\n  0.shift: is on the meta"):
+        gpupickle.set_weights(model, saved(source.state_dict()))
+    assert model[0].weight.is_meta
+    with pytest.warns(gpupickle.GPUPickleWarning, match="still has '0.angles', '0.shift'"):
+        skipped = gpupickle.set_weights(model, source.state_dict(), strict=False)
+    assert skipped == ["0.angles", "0.shift"]
+
+
+@pytest.mark.parametrize("offer", [saved, nn.DataParallel, lambda model: saved({"model": model})])
+def test_a_whole_model_gives_what_is_no_weight_too(offer):
+    source = nn.Sequential(Rotary())
+    assert gpupickle.set_weights(model := on_meta(Rotary), offer(source)) == []
+    assert model(X).equal(source(X))
+
+
+def test_a_modules_own_initializer_makes_what_is_no_weight():
+    source = nn.Sequential(Resetting())
+    assert gpupickle.set_weights(model := on_meta(Resetting), saved(source.state_dict())) == []
+    assert model(X).equal(source(X))
+
+
+def test_an_initializer_does_not_touch_the_weights_that_are_real():
+    model = on_meta(Resetting)
+    model[0].bias = nn.Parameter(torch.ones(4))
+    with pytest.raises(ValueError, match=r"0.bias: missing"):
+        gpupickle.set_weights(model, {"0.weight": np.eye(4)})
+    assert model[0].bias.tolist() == [1] * 4
+
+
+def test_a_weight_that_a_hook_makes_needs_no_values():
+    def make():
+        return nn.utils.spectral_norm(nn.Linear(4, 4)).eval()
+
+    source = nn.Sequential(make())
+    gpupickle.set_weights(model := on_meta(make), source.state_dict())
+    assert model(X).equal(source(X))
 
 
 def test_lazy_modules_take_their_shapes_from_the_checkpoint():
@@ -122,11 +188,23 @@ def test_lazy_modules_take_their_shapes_from_the_checkpoint():
     assert model(X).equal(net()(X))
 
 
-def test_damage_midway_says_that_the_model_is_partly_set(tmp_path):
-    torch.save(net().state_dict(), path := tmp_path / "file")
-    damage(path, net()[2].weight.detach())
-    with pytest.raises(gpupickle.DamagedFileError, match=r"'2.weight'.* partly set \(7 of 9"):
-        gpupickle.set_weights(net(1), path)
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16])
+@pytest.mark.parametrize("save", [torch.save, gpupickle.dump])
+def test_a_damaged_file_is_refused_before_anything_is_set(tmp_path, save, dtype):
+    state = {"a": torch.arange(6e5).sin(), "b": torch.arange(6e5).cos()}
+    save(state, path := tmp_path / "file")
+    damage(path, state["b"][-100:])
+    model = {name: torch.zeros_like(x, dtype=dtype) for name, x in state.items()}
+    with pytest.raises(gpupickle.DamagedFileError, match="array 'b' fails"):
+        gpupickle.set_weights(model, path)
+    assert not any(x.any() for x in model.values())
+
+
+def test_looking_for_damage_keeps_no_array(tmp_path):
+    model = {name: np.zeros(1 << 20) for name in "abcd"}
+    gpupickle.dump({name: x + 1 for name, x in model.items()}, path := tmp_path / "file")
+    assert peak_of(lambda: gpupickle.set_weights(model, path)) < 2 * model["a"].nbytes
+    assert all(x.all() for x in model.values())
 
 
 @pytest.mark.parametrize("make", [np.array, torch.tensor])
@@ -218,10 +296,25 @@ def test_every_array_of_a_deep_chain_has_a_name_and_is_set():
 
 
 @pytest.mark.parametrize(
-    ("value", "warns"), [(1e5, True), (-1e5, True), (6e4, False), (np.inf, False), (np.nan, False)]
+    ("value", "dtype"),
+    [
+        (1e5, torch.float16),
+        (-100_000, torch.float16),
+        (1e5 + 0j, torch.float16),
+        (torch.finfo(torch.float32).min, torch.bfloat16),
+        (1e300j, torch.complex64),
+        (500.0, torch.float8_e4m3fn),
+        (np.inf, torch.float8_e4m3fn),
+    ],
 )
-def test_a_value_that_is_too_large_for_the_model_gets_a_warning(recwarn, value, warns):
-    norm = nn.BatchNorm1d(2)
-    norm.running_var[0] = value
-    gpupickle.set_weights(nn.BatchNorm1d(2).half(), norm.state_dict())
-    assert ["running_var are too large" in str(each.message) for each in recwarn] == [True] * warns
+def test_a_value_that_is_too_large_for_the_model_is_refused(value, dtype):
+    model = {"first": torch.ones(1), "w": torch.ones(2).to(dtype)}
+    with pytest.raises(ValueError, match="w: holds values that are too large"):
+        gpupickle.set_weights(model, {"first": np.zeros(1), "w": np.array([0, value])})
+    assert model["first"].tolist() == [1]
+
+
+def test_values_that_only_round_are_set():
+    values = np.array([65519, -np.inf, np.nan], "f4")
+    gpupickle.set_weights(model := {"w": torch.ones(3).half()}, {"w": values})
+    np.testing.assert_array_equal(model["w"], [65504, -np.inf, np.nan])

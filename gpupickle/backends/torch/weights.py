@@ -1,5 +1,7 @@
 """Name, read and write the tensors in modules, live or made of stand-ins."""
 
+import contextlib
+import copy
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -23,6 +25,7 @@ _COMPILED = "torch._dynamo.eval_frame.OptimizedModule"
 _SCRIPTED = "torch.jit.load"
 _TRACED = [f"torch.fx.graph_module.reduce_{kind}graph_module" for kind in ("", "deploy_")]
 _MOST_MODULES = 500_000
+_INITIALIZERS = ("init_non_persistent_buffers", "reset_parameters")  # timm's, and torch's
 
 
 class _Computed:
@@ -36,25 +39,76 @@ class _Computed:
 class _OnMeta:
     """A module's tensor on the meta device. It has no memory, so setting it makes a new one."""
 
-    is_meta = True
-
-    def __init__(self, tensor: Any) -> None:
+    def __init__(self, tensor: Any, models: list[Any]) -> None:
         self.tensor = tensor
         self.dtype = tensor.dtype
         self.shape = ANY_SHAPE if import_torch().nn.parameter.is_lazy(tensor) else tensor.shape
         self.places: list[tuple[Any, str]] = []  # each module that has it, and its name there
+        self._models = models  # the modules that hold it, innermost first
+
+    @property
+    def is_meta(self) -> bool:
+        """Whether it needs values. Weight norm and pruning make `x` of `x_…` before each call."""
+        return not any(
+            module._forward_pre_hooks and any(x.startswith(f"{name}_") for x in module._parameters)
+            for module, name in self.places
+            if name in vars(module)
+        )
 
     def replace(self, tensor: Any) -> None:
         for module, name in self.places:
             setattr(module, name, tensor)
 
+    def initial_values(self) -> Array:
+        """What the model's own initializer gives a tensor that no checkpoint holds.
+
+        Two runs from different fillings agree only if it sets every element, and not at random.
+        """
+        module, name = self.places[0]
+        is_saved = name in module._parameters or (
+            name in module._buffers and name not in module._non_persistent_buffers_set
+        )
+        for initialize in () if is_saved else _initializers(self._models):
+            with contextlib.suppress(Exception):  # it may need the values of parameters
+                first, second = (_initialized(module, name, initialize, x) for x in (0, 1))
+                if np.array_equal(first, second):
+                    return first
+        return _get(self.tensor)
+
+
+def _initializers(models: list[Any]) -> Iterator[Callable[[Any], Any]]:
+    """The methods by which libraries fill a module that was built on the meta device."""
+    own = (getattr(type(models[0]), name, None) for name in _INITIALIZERS)
+    yield from filter(None, own)
+    # In transformers, the nearest model does it for its modules.
+    yield from [x._init_weights for x in models if hasattr(x, "initialize_weights")][:1]
+
+
+def _initialized(module: Any, name: str, initialize: Callable[[Any], Any], filling: int) -> Array:
+    """Run an initializer on a twin of a module, in which only the buffers have memory."""
+    torch = import_torch()
+    # It must not reach a weight that is real already, here or in a submodule.
+    blanks = {id(x): torch.nn.Parameter(x.to("meta"), False) for x in module.parameters()}
+    blanks |= {id(x): x.to("meta") for x in module.buffers()}
+    twin = copy.deepcopy(module, blanks)
+    for key in {name, *module._non_persistent_buffers_set}:
+        if (old := getattr(module, key, None)) is not None:
+            setattr(twin, key, torch.full_like(old, filling, device="cpu"))
+    with torch.no_grad(), torch.device("cpu"):
+        initialize(twin)
+    return _get(getattr(twin, name))
+
 
 def _on_meta(root: Any) -> dict[int, _OnMeta]:
     found: dict[int, _OnMeta] = {}
-    for module in root.modules():
-        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
-            if tensor is not None and tensor.is_meta:
-                found.setdefault(id(tensor), _OnMeta(tensor)).places.append((module, name))
+    torch, modules = import_torch(), dict(root.named_modules())
+    for path, module in modules.items():
+        for name, tensor in {**module._parameters, **module._buffers, **vars(module)}.items():
+            if isinstance(tensor, torch.Tensor) and tensor.is_meta:
+                steps = path.split(".")
+                models = [modules[".".join(steps[:n])] for n in range(len(steps), -1, -1)]
+                entry = found.setdefault(id(tensor), _OnMeta(tensor, models))
+                entry.places.append((module, name))
     return found
 
 
@@ -80,7 +134,11 @@ def name_module(module: Any) -> Iterator[Part]:
 
     for name, value in module.state_dict(keep_vars=True).items():
         yield from entries(name, value)
-    yield from (part for part in name_stored_module(module) if part.not_a_weight)
+    for part in (part for part in name_stored_module(module) if part.not_a_weight):
+        if entry := on_meta.get(id(part.value)):
+            yield part._replace(value=entry, replace=entry.replace)
+        elif not (on_meta and part.name.endswith("_flat_weights")):  # which an RNN keeps in step
+            yield part
 
 
 def _holds_stand_ins(root: Any) -> bool:
@@ -247,7 +305,7 @@ TYPE_RULES.add("accessor", "torch.nn.parameter.UninitializedTensorMixin")(
     Accessor(_get, _assign, shape=lambda _: ANY_SHAPE, refusal=_refusal)
 )
 TYPE_RULES.add("accessor", f"{__name__}._OnMeta")(
-    Accessor(get=lambda entry: _get(entry.tensor), remake=_fill)
+    Accessor(get=_OnMeta.initial_values, remake=_fill)
 )
 TYPE_RULES.add("accessor", f"{__name__}._Computed")(
     Accessor(
