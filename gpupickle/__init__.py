@@ -24,8 +24,7 @@ if TYPE_CHECKING:
     from gpupickle.objects.unwrap import unwrap
     from gpupickle.redirecting import redirect
     from gpupickle.registry import register_array, register_reducer, register_replacement
-    from gpupickle.saving import Pickler, dump, dumps
-    from gpupickle.saving.background import dump_async
+    from gpupickle.saving import Pickler, dump, dump_async, dumps
     from gpupickle.saving.example import Example
     from gpupickle.tools.checking import check
     from gpupickle.tools.convert import convert
@@ -84,8 +83,7 @@ _NAMES = {
     "tools.weights": ["open_weights", "weights"],
     "redirecting": ["redirect"],
     "registry": ["register_array", "register_reducer", "register_replacement"],
-    "saving": ["Pickler", "dump", "dumps"],
-    "saving.background": ["dump_async"],
+    "saving": ["Pickler", "dump", "dump_async", "dumps"],
     "stored": ["open_parcel"],  # not public: files of 0.1.0 reach it through `old_names`
     "objects.unwrap": ["unwrap"],
 }

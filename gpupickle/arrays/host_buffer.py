@@ -1,41 +1,61 @@
 """Host memory that is kept for copies from devices, and pinned for those that gain by it."""
 
+import contextlib
+import mmap
 import os
+import sys
 import weakref
 from collections.abc import Callable, Iterable
 
-from gpupickle.arrays.allocate import allocate
+import numpy as np
+
 from gpupickle.arrays.memory import Memory, address_of
-from gpupickle.errors import SaveError
 from gpupickle.format.strides import Array
+from gpupickle.threads import THREAD_NAME
 
 PORTABLE = 1  # cudaHostRegisterPortable: pinned for every GPU, and for every library
+_WIPE_ON_FORK = 18  # Linux's advice to give a forked child empty pages
 
 _pinned: dict[int, int] = {}  # the size at each address
 
 
 class HostBuffer:
-    """Bytes on the host. A library's own pinned pool would round them up, and keep them."""
+    """Bytes on the host. A library's own pinned pool would round them up, and keep them.
+
+    A forked child, such as a data loader's worker, gets none of them. The kernel cannot share
+    pinned pages, and would copy them all for each child.
+    """
 
     def __init__(self, nbytes: int) -> None:
-        self.bytes = allocate(nbytes)
+        pages = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
+        if sys.platform == "linux":
+            for advice in mmap.MADV_HUGEPAGE, _WIPE_ON_FORK:
+                with contextlib.suppress(OSError):  # a kernel that lacks it
+                    pages.madvise(advice)
+        self.bytes = np.frombuffer(pages, np.uint8)
         self.address = address_of(self.bytes)
+        self._may_pin = True
 
     def pin_for(self, memories: Iterable[Memory]) -> None:
-        """Pin the buffer for the rest of its life, if one of the memories is a GPU's."""
-        for memory in memories:
-            if self.address in _pinned:
-                return
-            try:
-                unpin = memory.pin(self.address, self.bytes.nbytes)
-            except RuntimeError as error:
-                raise SaveError(
-                    f"{self.bytes.nbytes:,} bytes of host memory could not be pinned ({error}); "
-                    "dump needs only a few megabytes"
-                ) from error
-            if unpin:
-                _pinned[self.address] = self.bytes.nbytes
-                weakref.finalize(self, _unpin, os.getpid(), self.bytes, unpin).atexit = False
+        """Pin the buffer for the rest of its life, if one of the memories is a GPU's.
+
+        If the driver refuses, copies go by way of a stage. CUDA then keeps the error for the next
+        kernel of the thread that asked, and torch has no call to clear it. So another thread asks.
+        """
+        memory = next((memory for memory in memories if memory.can_pin), None)
+        if memory is None or not self._may_pin:
+            return
+        self._may_pin = False
+        with contextlib.suppress(RuntimeError):  # or there is no thread to be had, as at exit
+            from concurrent.futures import ThreadPoolExecutor
+
+            with ThreadPoolExecutor(1, THREAD_NAME) as pool:
+                pool.submit(self._pin, memory).result()
+
+    def _pin(self, memory: Memory) -> None:
+        unpin = memory.pin(self.address, self.bytes.nbytes)
+        _pinned[self.address] = self.bytes.nbytes
+        weakref.finalize(self, _unpin, os.getpid(), self.bytes, unpin).atexit = False
 
 
 def _unpin(process: int, array: Array, unpin: Callable[[], None]) -> None:

@@ -17,6 +17,7 @@ class Memory:
     """An address space. Arrays can overlap only if their memories are equal."""
 
     ordered = False  # whether it must be read first byte to last, by the thread that saves
+    can_pin = False
 
     def synchronize(self) -> None:
         """Wait for the whole device. Called before any `read`, by the thread that saves."""
@@ -25,12 +26,9 @@ class Memory:
         """Copy `nbytes` from `start` to a host address. Several threads may call at once."""
         raise NotImplementedError
 
-    def pin(self, address: int, nbytes: int) -> Callable[[], None] | None:
-        """Pin some host memory for copies from this device, and return the function that unpins.
-
-        Returns None where there is no such thing.
-        """
-        return None
+    def pin(self, address: int, nbytes: int) -> Callable[[], None]:
+        """Pin some host memory for copies from this device, and return the function that unpins."""
+        raise NotImplementedError
 
 
 class _Host(Memory):

@@ -16,15 +16,38 @@ from gpupickle.files.source import Source
 File = str | os.PathLike[str] | IO[bytes]
 StorageOptions = Mapping[str, Any] | None
 
+BACKGROUND_SAVES: list[Any] = []  # the futures of this process's last saves, each with its `file`
+
 
 def is_path(file: object) -> bool:
     """Whether `file` names a file, here or elsewhere, and is not an open one."""
     return isinstance(file, str | os.PathLike)
 
 
+def saves_to(file: File) -> list[Any]:
+    """The background saves that may be to a file, or into a folder.
+
+    Only last names are compared. They are what a path and a URL of one file have in common.
+    """
+
+    def names(file: File) -> list[object]:
+        if isinstance(file, str | os.PathLike):
+            return [*reversed(os.path.realpath(file).split(os.sep)[-2:])]
+        return [id(file)]
+
+    return [save for save in BACKGROUND_SAVES.copy() if names(file)[0] in names(save.file)]
+
+
+def wait_for_saves(file: File) -> None:
+    """Wait until a file is as this process last saved it, or warn that it never will be."""
+    for save in saves_to(file):
+        save.wait_and_warn()
+
+
 @contextlib.contextmanager
 def open_source(file: File, storage_options: StorageOptions = None) -> Iterator[Source]:
     """Open a file to read. A `LoadError` that is raised meanwhile is given the file's name."""
+    wait_for_saves(file)
     with contextlib.ExitStack() as stack:
         if isinstance(file, str) and remote.is_url(file):
             source = Source(stack.enter_context(remote.open_to_read(file, storage_options)), file)

@@ -11,7 +11,14 @@ from typing import Any
 from gpupickle.arrays.lazy import listing
 from gpupickle.errors import DamagedFileError, LoadError
 from gpupickle.files import remote
-from gpupickle.files.open import File, StorageOptions, is_path, naming_errors, open_source
+from gpupickle.files.open import (
+    File,
+    StorageOptions,
+    is_path,
+    naming_errors,
+    open_source,
+    wait_for_saves,
+)
 from gpupickle.files.pulled import Pulled
 from gpupickle.files.source import Source
 
@@ -26,7 +33,9 @@ def open_checkpoint(file: File, storage_options: StorageOptions = None) -> Itera
     """Open a file to read. A folder, or the index of its shards, is opened as a `Folder`."""
     path = os.fsdecode(file) if isinstance(file, str | os.PathLike) else ""
     parent, name = os.path.split(path)
+    wait_for_saves(file)
     if is_path(file) and re.search(r"\.index(\.\w+)?\.json$", name):
+        wait_for_saves(parent)
         folder = Folder(parent, storage_options, name)
     elif is_path(file) and _is_folder(path, storage_options):
         folder = Folder(path, storage_options)

@@ -1,17 +1,18 @@
-"""`dump`, `dumps` and `Pickler`."""
+"""`dump`, `dump_async`, `dumps` and `Pickler`."""
 
 import functools
 import io
 import os
 from collections.abc import Callable
-from typing import IO, Any
+from concurrent.futures import Future
+from typing import IO, Any, cast
 
 import cloudpickle
 
 from gpupickle.arrays.payloads import Packing
 from gpupickle.arrays.record import Record
 from gpupickle.errors import OptionError, warn
-from gpupickle.files import compression
+from gpupickle.files import compression, remote
 from gpupickle.files.compression import Compress
 from gpupickle.files.open import File, StorageOptions, write_file
 from gpupickle.files.progress import progress_bar
@@ -21,11 +22,11 @@ from gpupickle.format.writer import Fetch, Writer
 from gpupickle.objects.gc_pause import gc_paused
 from gpupickle.objects.recipes import Name
 from gpupickle.objects.unwrap import unwrap as without_wrappers
+from gpupickle.saving.background import Pending, write_in_turn
 from gpupickle.saving.builder import Graph, Hooks
 from gpupickle.saving.by_value import name_of
 from gpupickle.saving.example import record
 from gpupickle.saving.named import versions_of
-from gpupickle.saving.pending import Pending, write_in_turn
 from gpupickle.saving.pickler import pickle_graph
 from gpupickle.saving.plain import BufferCallback, PlainWriter, pickle_plainly
 from gpupickle.saving.reducer import PROTOCOL
@@ -89,6 +90,29 @@ def dump(
         save_gathered(take_apart, write)
     else:
         write(take_apart())
+
+
+def dump_async(obj: Any, file: File, **options: Any) -> Future[None]:
+    """Capture `obj` as it is now, and write the file that `dump` would in the background.
+
+    The call first waits for the last background save, and returns once the arrays have been
+    copied to the host. An object that cannot be saved raises here; a failure to write goes to the
+    future. The program waits for the save before it exits, and its exit status is not 0 if the
+    save failed and the future was never asked.
+
+    :param file: as for `dump`. Leave an open file alone until the future is done.
+    :param options: those of `dump`, apart from ``gather``.
+    """
+    if options.get("gather"):
+        raise OptionError(
+            "dump_async cannot take gather=True, "
+            "since every rank must learn how the save ended: use dump"
+        )
+    if isinstance(file, str | os.PathLike) and not remote.is_url(file):
+        file = os.path.join(os.getcwd(), os.fsdecode(file))  # the program may change its folder
+    save = Pending(file)
+    dump(obj, cast(File, save), **options)
+    return save
 
 
 def dumps(

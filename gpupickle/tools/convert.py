@@ -13,7 +13,7 @@ from gpupickle.arrays.cast import Caster, float_dtype, is_floating, overflows
 from gpupickle.arrays.lazy import LazyArray, LazyStorage, listing, record_of_host
 from gpupickle.errors import OptionError, SaveError
 from gpupickle.files import compression
-from gpupickle.files.open import File, StorageOptions, is_path
+from gpupickle.files.open import File, StorageOptions, is_path, wait_for_saves
 from gpupickle.files.progress import progress_bar
 from gpupickle.files.source import Source
 from gpupickle.format.example import StoredExample
@@ -72,6 +72,7 @@ def convert(
     extension = _check_options(dst, compress, max_shard_size)
     wanted = None if dtype is None else float_dtype(dtype)
     most = math.inf if max_shard_size is None else shard_size(max_shard_size)
+    wait_for_saves(dst)  # which would land on top of the conversion
     target = Target(os.fsdecode(dst), force, storage_options)
     with open_checkpoint(src, storage_options) as source:
         target.sources = [source.name]

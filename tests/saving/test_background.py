@@ -1,5 +1,6 @@
 """`dump_async`."""
 
+import ctypes
 import gc
 import io
 import os
@@ -16,7 +17,7 @@ import torch
 
 import gpupickle
 from gpupickle.format.writer import Writer
-from gpupickle.saving import snapshot
+from gpupickle.saving import background
 from tests import models
 from tests.support.docs import examples
 from tests.support.workers import Worker, launcher, script
@@ -35,7 +36,7 @@ def disk(monkeypatch):
     ready, write = threading.Event(), Writer.write
 
     def held(*args):
-        if threading.current_thread().name == "gpupickle":
+        if threading.current_thread().name.startswith("gpupickle"):
             assert ready.wait(60)
         write(*args)
 
@@ -118,9 +119,54 @@ def test_the_next_save_to_a_file_waits_and_lands_last(path, disk, save):
     assert gpupickle.load(path) == "second"
 
 
-def test_a_dump_to_another_file_does_not_wait(path, disk):
+READS = {
+    "load": lambda path: gpupickle.load(path)["w"].size == 2,
+    "load of a URL": lambda path: gpupickle.load(f"file://{path}")["w"].size == 2,
+    "weights": lambda path: gpupickle.weights(path)["w"].size == 2,
+    "inspect": lambda path: len(gpupickle.inspect(path)["arrays"]) == 1,
+    "verify": gpupickle.verify,
+    "check": lambda path: gpupickle.check(path)["ok"],
+    "convert": lambda path: gpupickle.convert(path, new := f"{path}.npz") or gpupickle.load(new),
+}
+
+
+@pytest.mark.parametrize("read", READS)
+def test_a_read_waits_for_the_save(path, disk, read):
+    gpupickle.dump_async({"w": np.ones(2)}, path)
+    threading.Timer(0.1, disk.set).start()
+    assert READS[read](path)
+
+
+def test_a_read_of_a_folder_waits_for_a_save_into_it(tmp_path, disk):
+    (tmp_path / "model.index.json").write_text('{"weight_map": {"w": "shard"}}')
+    gpupickle.dump_async({"w": np.ones(2)}, tmp_path / "shard")
+    threading.Timer(0.1, disk.set).start()
+    assert gpupickle.load(tmp_path / "model.index.json")["w"].tolist() == [1, 1]
+
+
+def test_a_conversion_does_not_land_under_a_save(path, disk):
+    gpupickle.dump("converted", source := path.with_name("source"))
+    future = gpupickle.dump_async("saved", path)
+    threading.Timer(0.3, disk.set).start()
+    gpupickle.convert(source, path, force=True)
+    future.result()
+    assert gpupickle.load(path) == "converted"
+
+
+def test_a_read_warns_that_it_gets_the_file_from_before_a_failed_save(path, monkeypatch):
+    gpupickle.dump("old", path)
+    monkeypatch.setattr(Writer, "write", lambda *_: 1 / 0)
+    future = gpupickle.dump_async("new", path)
+    with pytest.warns(gpupickle.GPUPickleWarning, match="run.pkl failed: ZeroDivision") as caught:
+        assert gpupickle.load(path) == "old"
+    assert len(caught) == 1
+    assert future.exception()
+
+
+def test_another_file_does_not_wait(path, disk):
     future = gpupickle.dump_async(1, path)
     gpupickle.dump(2, path.with_name("metrics.pkl"))
+    assert gpupickle.load(path.with_name("metrics.pkl")) == 2
     assert not future.done()
     disk.set()
     future.result()
@@ -171,7 +217,7 @@ warnings.simplefilter("ignore")
 write = Writer.write
 Writer.write = lambda *args: time.sleep(0.3) or write(*args)
 def save(path=sys.argv[1]):
-    gpupickle.dump_async(numpy.ones(2 << 20), path)
+    return gpupickle.dump_async(numpy.ones(2 << 20), path)
 """
 ENDINGS = {
     "the end": "save()",
@@ -179,37 +225,76 @@ ENDINGS = {
     "an exit handler": "atexit.register(save)",
     "a child forked in mid-save": """
 save(sys.argv[1] + ".parent")
-multiprocessing.get_context("fork").Process(target=save).start()
+(child := multiprocessing.get_context("fork").Process(target=save)).start()
+child.join()
+sys.exit(child.exitcode)
 """,
 }
 
 
 @pytest.mark.parametrize("ending", ENDINGS)
 def test_the_program_waits_for_its_save(path, ending):
-    script(SLOWLY + ENDINGS[ending], path, check=False)
+    script(SLOWLY + ENDINGS[ending], path, check=ending != "an error")
     assert gpupickle.load(path).all()
 
 
 @pytest.mark.parametrize("ending", ENDINGS)
-def test_a_failure_that_nobody_asked_for_is_printed_at_exit(path, ending):
-    printed = script(SLOWLY + ENDINGS[ending], path / "absent", check=False).stderr
-    assert f"the background save to {path / 'absent'} failed" in printed
-    assert "FileNotFoundError" in printed
+def test_a_failure_that_nobody_asked_for_fails_the_program(path, ending):
+    target = path.with_name("folder")
+    target.mkdir()
+    done = script(SLOWLY + ENDINGS[ending], target, check=False)
+    assert done.returncode
+    assert done.stderr.count(f"the background save to {target} failed") == 1
+    assert "IsADirectoryError" in done.stderr
+
+
+def test_a_program_that_fails_so_loses_nothing_else(path):
+    source = """
+log = open(sys.argv[1] + ".log", "w")
+atexit.register(setattr, sys, "stderr", sys.stderr)
+atexit.register(lambda: print("handler", file=sys.stderr, flush=True) or log.write(" and last"))
+log.write("first")
+print("buffered", end="")
+save(sys.argv[1] + "/absent")
+"""
+    done = script(SLOWLY + f"exec({source!r}, dict(globals()))", path, check=False)
+    assert (done.returncode, done.stdout) == (120, "buffered")
+    assert done.stderr.endswith("handler\n")
+    assert path.with_suffix(".pkl.log").read_text() == "first and last"
+
+
+@pytest.mark.parametrize("asks", ["save().exception()", "atexit.register(save().exception)"])
+def test_a_failure_that_was_asked_for_is_the_programs_own_affair(path, asks):
+    script(SLOWLY + asks, path / "absent")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems cannot leave memory out")
+def test_a_forked_child_gets_none_of_the_copy(path):
+    source = """
+import os
+from gpupickle.saving import background
+save().result()
+[(buffer, _)] = background._queue.spares
+if not os.fork():
+    os._exit(int(buffer.bytes.any()))
+assert os.wait()[1] == 0 and buffer.bytes.any()
+"""
+    script(SLOWLY + source, path)
 
 
 def test_the_copy_is_used_again_and_then_given_back(path, monkeypatch):
     def buffer_after(nbytes):
         gpupickle.dump_async(np.ones(nbytes, np.uint8), path).result()
-        [(buffer, _)] = snapshot._spares
+        [(buffer, _)] = background._queue.spares
         return weakref.ref(buffer)
 
     first = buffer_after(40 * MIB)
     assert buffer_after(40 * MIB + 1000)() is first()
     assert buffer_after(MIB)() is first()
-    monkeypatch.setattr(snapshot, "KEPT_SECONDS", 1)
+    monkeypatch.setattr(background, "KEPT_SECONDS", 1)
     larger = buffer_after(50 * MIB)
     assert first() is None
-    snapshot._spares[0][1].join()
+    background._queue.spares[0][1].join()
     assert larger() is None
 
 
@@ -237,8 +322,27 @@ def test_a_gpu_gives_one_pinned_copy_and_none_of_its_own_memory(simulated, path,
         assert after.pinned_peak - before.pinned_now == pytest.approx(values.nbytes, rel=0.03)
         assert path.read_bytes() == gpupickle.dumps(array)
         pinned = counters.read().pinned_now
-        snapshot._spares.clear()
+        background._queue.spares.clear()
         assert pinned - counters.read().pinned_now >= values.nbytes
+
+    simulated(run)
+
+
+@pytest.mark.parametrize("library", ["torch", "cupy"])
+def test_a_refusal_to_pin_spoils_neither_the_save_nor_the_next_kernel(simulated, path, library):
+    def run():
+        import cupy
+
+        values = np.arange(1.0 * MIB)
+        array = cupy.asarray(values) if library == "cupy" else torch.tensor(values).cuda()
+        background._queue.spares.clear()
+        gpupickle.dump_async(np.zeros_like(values), path).result()
+        [(buffer, _)] = background._queue.spares
+        cupy.cuda.runtime.hostRegister(buffer.address, 4096, 0)  # nothing can be pinned twice
+        gpupickle.dump_async(array, path).result()
+        assert ctypes.CDLL(None).cudaPeekAtLastError() == 0
+        cupy.cuda.runtime.hostUnregister(buffer.address)
+        assert np.array_equal(gpupickle.load(path, device="cpu"), values)
 
     simulated(run)
 

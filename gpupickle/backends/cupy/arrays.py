@@ -63,6 +63,7 @@ def _selected(device: str) -> contextlib.AbstractContextManager[Any]:
 @dataclasses.dataclass(frozen=True)
 class _DeviceMemory(Memory):
     device: str
+    can_pin = True
 
     def synchronize(self) -> None:
         on_device(self.device).synchronize()

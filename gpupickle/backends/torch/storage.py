@@ -110,10 +110,12 @@ class _DeviceMemory(Memory):
             stage[:nbytes].copy_(source)
             ctypes.memmove(address, stage.data_ptr(), nbytes)
 
-    def pin(self, address: int, nbytes: int) -> Callable[[], None] | None:
+    @property
+    def can_pin(self) -> bool:  # type: ignore[override]
+        return bool(self._storage.device.type == "cuda")
+
+    def pin(self, address: int, nbytes: int) -> Callable[[], None]:
         cuda, device = import_torch().cuda, self._storage.device
-        if device.type != "cuda":
-            return None
 
         def call(function: Any, *arguments: int) -> None:
             with cuda.device(device):

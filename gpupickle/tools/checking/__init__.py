@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from gpupickle.arrays.lazy import record_of_host
 from gpupickle.environment.versions import Versions
 from gpupickle.errors import OptionError
-from gpupickle.files.open import File, open_source
+from gpupickle.files.open import File, open_source, wait_for_saves
 from gpupickle.format.example import StoredExample
 from gpupickle.imports import is_third_party
 from gpupickle.loading.contents import Contents
@@ -145,6 +145,7 @@ def _packages(contents: Contents, survey: Survey) -> set[str]:
 @contextlib.contextmanager
 def _local_path(file: File) -> Iterator[tuple[str, str]]:
     """A file's name, and a path at which another process finds it."""
+    wait_for_saves(file)
     if isinstance(file, str | os.PathLike) and (os.path.isfile(file) or os.path.isdir(file)):
         yield os.fsdecode(file), os.path.abspath(file)
         return
