@@ -1,6 +1,9 @@
 """The names of devices, such as "cpu" and "cuda:1"."""
 
 import re
+import sys
+
+from gpupickle.imports import imported
 
 ACCELERATORS = ("cuda", "mps", "xpu", "tpu", "xla", "hpu", "mtia", "npu", "mlu", "musa", "opencl")
 
@@ -20,3 +23,13 @@ def normalize(device: str) -> str:
     if device in ("cpu", "cpu:0"):
         return "cpu"
     return device if ":" in device else f"{device}:0"
+
+
+def has_peers() -> bool:
+    """Whether a GPU's work may be waiting for another process, as a receive of NCCL's does.
+
+    To wait for the whole device could then take for ever, since that process may be waiting for
+    this one. So only the caller's stream is waited for, as in ``torch.save``.
+    """
+    is_initialized = imported("torch.distributed", "is_initialized")
+    return bool(is_initialized and is_initialized()) or "cupy.cuda.nccl" in sys.modules

@@ -32,6 +32,7 @@ class Library:
     package = "numpy"  # what must be importable; without it, arrays load as NumPy's
     required = False  # whether that fall back needs missing="stub"
     numpy_on_cpu = False  # whether it has no arrays of its own on the CPU
+    needs: tuple[tuple[str, str], ...] = ()  # a function in a file, and what it needs of a device
 
     def devices(self) -> list[str]:
         """The devices present, each as "kind:index", apart from the first CPU."""
@@ -40,8 +41,8 @@ class Library:
     def has(self, device: str) -> bool:
         return device in self.devices()
 
-    def supports(self, device: str, dtype: str) -> bool:
-        """Whether a device can hold arrays of a dtype."""
+    def supports(self, device: str, need: str) -> bool:
+        """Whether a device has a dtype, or one of the `needs`."""
         return True
 
     def for_device(self, device: str) -> "Library":

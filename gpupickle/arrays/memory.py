@@ -20,7 +20,7 @@ class Memory:
     can_pin = False
 
     def synchronize(self) -> None:
-        """Wait for the whole device. Called before any `read`, by the thread that saves."""
+        """Wait for the device's work. Called before any `read`, by the thread that saves."""
 
     def read(self, start: int, address: int, nbytes: int) -> None:
         """Copy `nbytes` from `start` to a host address. Several threads may call at once."""

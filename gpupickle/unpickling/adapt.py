@@ -30,7 +30,7 @@ def adapt(root: Any, session: Session, outer: Session | None = None) -> Any:
     if outer:
         outer.placer.placement.learn_from(session.placer.placement)
     elif settings and REDIRECTION.get() is None:
-        _warn_of_absent_gpus(settings)
+        _warn_of_absent_gpus(settings, session.placer.placement.is_cpu_only)
     return root
 
 
@@ -48,15 +48,20 @@ def run_after_load(found: Iterable[Place], session: Session) -> list[Place]:
     return settings
 
 
-def _warn_of_absent_gpus(settings: list[Place]) -> None:
-    """Issue one warning if a model's own code is likely to ask for a GPU that is not here."""
-    present = present_devices([name for name in DEVICE_LIBRARIES if name in sys.modules])
+def _warn_of_absent_gpus(settings: list[Place], is_cpu_only: bool) -> None:
+    """Issue one warning if a model's own code is likely to ask for a GPU that is not here.
+
+    A load to the CPU counts none as here. To look would start CUDA, which forks cannot use.
+    """
+    libraries = [name for name in DEVICE_LIBRARIES if name in sys.modules]
+    present = [] if is_cpu_only else present_devices(libraries)
     present += map(kind_of, list(present))
     absent = [f"{p.path} = {p.value!a}" for p in settings if gpu_named_by(p) not in present]
     if absent:
         more = f", and {len(absent) - _MOST_SHOWN} more" if absent[_MOST_SHOWN:] else ""
+        where = "in use" if is_cpu_only else "here"
         warn(
-            f"the model keeps a setting that names a GPU which is not here: "
+            f"the model keeps a setting that names a GPU which is not {where}: "
             f"{', '.join(absent[:_MOST_SHOWN])}{more}. If it then fails, load it with "
             "redirect=True, or call it inside gpupickle.redirect()"
         )

@@ -53,15 +53,18 @@ class Placement:
         self._held.setdefault(device, library)
         return self._target(device, library)
 
-    def holds(self, device: str, library: Library, dtype: str) -> bool:
-        """Whether the target of `device` takes a dtype. If not, the caller is to use the CPU.
+    def holds(self, device: str, library: Library, need: str) -> bool:
+        """Whether the target of `device` has a dtype or layout. If not, the caller uses the CPU.
 
         That is only for a GPU that nobody asked for, as when MPS is all there is for a double.
         """
-        target = self._target(device, library)
-        if library.supports(target, dtype) or target not in self._moves.values():
+        return self.fits(self._target(device, library), library, need)
+
+    def fits(self, target: str, library: Library, need: str) -> bool:
+        """The same, for the device that some arrays have gone to."""
+        if library.supports(target, need) or target not in self._moves.values():
             return True
-        self._unfit[target] = dtype
+        self._unfit[target] = need
         return False
 
     def learn_from(self, nested: "Placement") -> None:

@@ -9,7 +9,7 @@ from gpupickle.arrays.lazy import LazyArray, LazyLibrary
 from gpupickle.arrays.library import NUMPY, Library
 from gpupickle.arrays.memory import address_of
 from gpupickle.errors import LoadError
-from gpupickle.format.index import Index, View
+from gpupickle.format.index import Global, Index, View
 from gpupickle.format.strides import Array, Layout, check_bounds, dtype_name
 from gpupickle.imports import is_importable
 from gpupickle.objects.recipes import DeviceValue, pick
@@ -63,20 +63,27 @@ class ArrayPlacer:
         places = [found[payload] for payload in index.payloads]
         if all(is_host(target) for _, target in found.values()):
             return places
+        named = {entry.qualname for entry in index.entries if isinstance(entry, Global)}
+        fits = all(
+            self._holds(library, payload.device, need)
+            for payload, (library, _) in found.items()
+            for name, need in library.needs
+            if name in named
+        )
         for view in (entry for entry in index.entries if isinstance(entry, View)):
             library, device = places[view.payload][0], index.payloads[view.payload].device
-            if self._holds(library, device, view.layout.dtype):
-                continue
-            if view.layout.shape and is_first:
-                self._locations.clear()
-                self.placement.avoid_unfit()
-                return self.locate_all(index)
-            places[view.payload] = library, "cpu"
+            if not self._holds(library, device, view.layout.dtype):
+                places[view.payload] = library, "cpu"
+                fits = fits and not view.layout.shape
+        if is_first and not fits:
+            self._locations.clear()
+            self.placement.avoid_unfit()
+            return self.locate_all(index)
         return places
 
-    def _holds(self, library: Library, device: str, dtype: str) -> bool:
+    def _holds(self, library: Library, device: str, need: str) -> bool:
         is_placed = library is not NUMPY and self._imports is not Imports.NONE
-        return not is_placed or self.placement.holds(normalize(device), library, dtype)
+        return not is_placed or self.placement.holds(normalize(device), library, need)
 
     def block(
         self, data: Array | LazyArray, library: str, device: str, dtype: str = "uint8"

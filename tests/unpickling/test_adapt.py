@@ -154,6 +154,32 @@ def test_a_model_that_computes_with_doubles_goes_there_whole(one_gpu, mps):
     assert not mps
 
 
+def sparse_model():
+    parts = (torch.tensor(part).cuda() for part in ([0, 1, 2], [1, 0], [3.0, 4.0]))
+    links = torch.sparse_csr_tensor(*parts, (2, 2), check_invariants=False)
+    return Model(w=torch.ones(2).cuda(), links=links)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_so_does_one_with_a_sparse_tensor(one_gpu, mps):
+    with pytest.warns(gpupickle.GPUPickleWarning, match="sparse layout, which mps:0 lacks"):
+        model = gpupickle.loads(one_gpu(lambda: gpupickle.dumps(sparse_model())))
+    assert (model.links @ model.w).tolist() == [3, 4]
+    assert not mps
+
+
+def test_another_tools_sparse_tensor_leaves_a_gpu_that_lacks_it(one_gpu):
+    def load():
+        data = pickle.dumps(sparse_model()).replace(b"cuda:0", b"cuda:1")
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(storage, "kind_of", lambda device: device.replace("cuda:0", "mps"))
+            with pytest.warns(gpupickle.GPUPickleWarning, match="sparse layout"):
+                model = gpupickle.loads(data)
+        return model.w.is_cuda, (model.links @ torch.ones(2)).tolist()
+
+    assert one_gpu(load) == (True, [3, 4])
+
+
 def test_so_does_a_mixins_under_bare_pickle(one_gpu, mps):
     data = one_gpu(lambda: pickle.dumps(models.PortableTied().double().cuda()))
     with pytest.warns(gpupickle.GPUPickleWarning, match="float64"):

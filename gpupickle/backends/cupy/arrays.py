@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from gpupickle.arrays.devices import is_host
+from gpupickle.arrays.devices import has_peers, is_host
 from gpupickle.arrays.host_buffer import PORTABLE, is_pinned
 from gpupickle.arrays.library import Library, OutOfMemoryError
 from gpupickle.arrays.memory import Memory
@@ -60,13 +60,18 @@ def _selected(device: str) -> contextlib.AbstractContextManager[Any]:
     return selected
 
 
+def _synchronize(device: str) -> None:
+    with _selected(device):
+        (_cupy().cuda.get_current_stream() if has_peers() else on_device(device)).synchronize()
+
+
 @dataclasses.dataclass(frozen=True)
 class _DeviceMemory(Memory):
     device: str
     can_pin = True
 
     def synchronize(self) -> None:
-        on_device(self.device).synchronize()
+        _synchronize(self.device)
 
     def read(self, start: int, address: int, nbytes: int) -> None:
         cuda = _cupy().cuda
@@ -141,7 +146,7 @@ class CuPy(Library):
             return _cupy().ndarray(layout.shape, dtype, block + offset, layout.strides)
 
     def synchronize(self, device: str) -> None:
-        on_device(device).synchronize()
+        _synchronize(device)
 
     def release(self) -> None:
         for device in self._used.copy():

@@ -12,7 +12,7 @@ from gpupickle.arrays.devices import is_host
 from gpupickle.arrays.lazy import LazyArray, LazyStorage
 from gpupickle.backends.python import set_attribute
 from gpupickle.backends.torch.locations import as_saved
-from gpupickle.backends.torch.storage import TORCH, import_torch
+from gpupickle.backends.torch.storage import SPARSE, TORCH, import_torch
 from gpupickle.errors import LoadError, SaveError
 from gpupickle.files.source import Source
 from gpupickle.format.strides import Array, Layout, itemsize
@@ -208,7 +208,10 @@ def rebuild_sparse(layout: Any, data: tuple[Any, ...]) -> Any:
     session = current_session()
     if not session.names.can_import("torch"):
         return session.names.original("torch._utils", "_rebuild_sparse_tensor")(layout, data)
-    torch, checked = import_torch(), data[0].is_cpu or not session.runs_code
+    torch = import_torch()
+    if not session.placer.placement.fits(str(data[0].device), TORCH, SPARSE):
+        data = tuple(part.cpu() if torch.is_tensor(part) else part for part in data)
+    checked = data[0].is_cpu or not session.runs_code
     if layout is torch.sparse_coo:
         coalesced = data[3] if len(data) > 3 else None
         return torch.sparse_coo_tensor(*data[:3], check_invariants=checked, is_coalesced=coalesced)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from gpupickle.arrays.allocate import SMALL
-from gpupickle.arrays.devices import kind_of, normalize
+from gpupickle.arrays.devices import has_peers, kind_of, normalize
 from gpupickle.arrays.host_buffer import PORTABLE, is_pinned
 from gpupickle.arrays.library import Library, OutOfMemoryError
 from gpupickle.arrays.memory import HOST, Deferred, Memory, bytes_at
@@ -18,6 +18,9 @@ from gpupickle.format.framing import PIECE
 from gpupickle.format.strides import Array, Layout, extent
 from gpupickle.registry import BACKENDS
 
+# MPS cannot make the compressed layouts, and an older one not even COO. A file's index does not
+# tell them apart.
+SPARSE = "a sparse layout"
 _ADDRESSABLE = ("cuda", "mps", "xpu")  # the kinds of device whose storages can be sliced
 _SPARE_STAGES: defaultdict[Any, list[Any]] = defaultdict(list)  # by device
 
@@ -85,7 +88,12 @@ def _stage(device: Any) -> Iterator[Any]:
 
 def _synchronize(device: Any) -> None:
     module = getattr(import_torch(), device.type)
-    module.synchronize(*[] if device.type == "mps" else [device])
+    if device.type == "mps":
+        module.synchronize()
+    elif has_peers():  # whose streams do not hold up the default one, on which our threads copy
+        module.current_stream(device).synchronize()
+    else:
+        module.synchronize(device)
 
 
 class _DeviceMemory(Memory):
@@ -130,6 +138,7 @@ class Torch(Library):
 
     package = "torch"
     required = True
+    needs = (("_rebuild_sparse_tensor", SPARSE),)
 
     def devices(self) -> list[str]:
         torch = import_torch()
@@ -140,8 +149,8 @@ class Torch(Library):
         }
         return [f"{kind}:{index}" for kind, count in counts.items() for index in range(count)]
 
-    def supports(self, device: str, dtype: str) -> bool:
-        return kind_of(device) != "mps" or dtype not in ("float64", "complex128")
+    def supports(self, device: str, need: str) -> bool:
+        return kind_of(device) != "mps" or need not in ("float64", "complex128", SPARSE)
 
     def streams_to(self, device: str) -> bool:
         return device != "cpu"
@@ -206,7 +215,9 @@ def _room_on(device: str, nbytes: int) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        if "out of memory" not in str(error):
+        # MPS, and CUDA when it has no room even to start, tell it only in words.
+        is_full = isinstance(error, import_torch().cuda.OutOfMemoryError)
+        if not (is_full or "out of memory" in str(error)):
             raise
         raise OutOfMemoryError.on(device, nbytes) from error
 

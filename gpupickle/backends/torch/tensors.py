@@ -19,6 +19,7 @@ _CONJUGATE = Name("torch", "conj")
 _NEGATE = Name("torch", "_neg_view")
 _PER_TENSOR = Name("torch", "_make_per_tensor_quantized_tensor")
 _PER_CHANNEL = Name("torch", "_make_per_channel_quantized_tensor")
+_SPARSE = Name("torch._utils", "_rebuild_sparse_tensor")  # in the index, for placement to see
 _DEVICE = Name("torch", "device")
 _GENERATOR = Name("torch", "Generator")
 _SET_STATE = Name("torch", "Generator.set_state")
@@ -76,7 +77,8 @@ def _values(tensor: Any) -> Any:
         if str(tensor.dtype) in _INTEGERS:
             return _quantized(tensor)
     function, args = tensor.detach()._reduce_ex_internal(5)
-    return Call(function, *args)
+    is_sparse = function is torch._utils._rebuild_sparse_tensor
+    return Call(_SPARSE if is_sparse else function, *args)
 
 
 def _quantized(tensor: Any) -> Call:
