@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from gpupickle.mixin import PortableNet
     from gpupickle.objects.stand_ins import Missing
     from gpupickle.objects.unwrap import unwrap
-    from gpupickle.redirecting import redirect
+    from gpupickle.redirecting.api import redirect
     from gpupickle.registry import register_array, register_reducer, register_replacement
     from gpupickle.saving import Pickler, dump, dump_async, dumps
     from gpupickle.saving.example import Example
@@ -81,7 +81,7 @@ _NAMES = {
     "mixin": ["PortableNet"],
     "tools.set_weights": ["set_weights"],
     "tools.weights": ["open_weights", "weights"],
-    "redirecting": ["redirect"],
+    "redirecting.api": ["redirect"],
     "registry": ["register_array", "register_reducer", "register_replacement"],
     "saving": ["Pickler", "dump", "dump_async", "dumps"],
     "stored": ["open_parcel"],  # not public: files of 0.1.0 reach it through `old_names`

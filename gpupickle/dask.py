@@ -7,6 +7,7 @@ from typing import Any
 
 from gpupickle.errors import require
 from gpupickle.interop.transport import pack, require_tested
+from gpupickle.patching import wrap_for_good
 
 __all__ = ["setup"]
 
@@ -42,9 +43,8 @@ def _install() -> None:
     from gpupickle.interop.dask_graphs import is_graph, pack_graph
 
     module: Any = importlib.import_module("distributed.protocol.serialize")
-    serialize = module.serialize
 
-    def serialize_whole(obj: Any, *args: Any, **options: Any) -> Any:
+    def serialize_whole(serialize: Any, obj: Any, *args: Any, **options: Any) -> Any:
         if _WITHIN.get():
             return serialize(obj, *args, **options)
         whole = obj.data if isinstance(obj, module.Serialize) else obj
@@ -55,4 +55,4 @@ def _install() -> None:
         finally:
             _WITHIN.reset(token)
 
-    module.serialize = serialize_whole
+    wrap_for_good(module, "serialize", serialize_whole)

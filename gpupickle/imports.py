@@ -3,9 +3,14 @@
 import importlib
 import operator
 import sys
+from contextvars import ContextVar
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec
+from types import ModuleType
 from typing import Any
+
+# The package that `import_real` is importing, for which a redirect is to give no stand-in.
+REAL_IMPORT = ContextVar("real_import", default="")
 
 
 def imported(module: str, qualname: str) -> Any:
@@ -48,9 +53,18 @@ def is_third_party(module: str) -> bool:
     return package not in sys.stdlib_module_names and package not in ("gpupickle", "__main__")
 
 
+def import_real(module: str) -> ModuleType:
+    """Import a module itself, even where a redirect stands in for it."""
+    token = REAL_IMPORT.set(module.partition(".")[0])
+    try:
+        return importlib.import_module(module)
+    finally:
+        REAL_IMPORT.reset(token)
+
+
 def is_importable(package: str) -> bool:
     try:
-        importlib.import_module(package)
+        import_real(package)
     except Exception:  # a broken installation, such as CuPy without CUDA, raises what it likes
         return False
     return True

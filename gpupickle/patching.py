@@ -1,18 +1,22 @@
-"""Change other libraries for the length of a block, and for that block's thread alone."""
+"""Change other libraries for the length of a scope, and for that scope's thread alone."""
 
 import contextlib
-import contextvars
 import functools
 import os
+import sys
 import threading
-from collections.abc import Callable, Iterator
-from types import FunctionType
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
+from types import FrameType, FunctionType
 from typing import Any
 
 Wrapper = Callable[..., Any]
 
 LOCK = threading.RLock()  # held while patches come and go
 _INHERITED = object()
+# The packages whose frames stand between a patched function and the code that called it.
+PLUMBING: set[str] = set()
 
 if hasattr(os, "register_at_fork"):  # or a child could find it held by a thread that it lacks
     os.register_at_fork(
@@ -20,55 +24,144 @@ if hasattr(os, "register_at_fork"):  # or a child could find it held by a thread
     )
 
 
+def caller() -> str:
+    """The name of the module that called the running function, whatever patches are between."""
+    frame: FrameType | None = sys._getframe(1).f_back
+    while frame:
+        module = str(frame.f_globals.get("__name__"))
+        if frame.f_code.co_filename != _THIS_FILE and module.rpartition(".")[0] not in PLUMBING:
+            return module
+        frame = frame.f_back
+    return ""
+
+
+_THIS_FILE = caller.__code__.co_filename  # by which a trampoline is known, under any globals
+
+
 def own_attribute(owner: Any, name: str) -> Any:
     """What a module, a class or a function itself has under a name, or None."""
     return getattr(owner, name) if type(owner) is FunctionType else vars(owner).get(name)
 
 
-class Patcher:
-    """A set of patches. They stand while any thread is in a block, and act only within one.
+def unwind(steps: list[Callable[[], object]]) -> None:
+    """Do and drop each step, the last first. One that Ctrl-C cuts short stays, to be done again."""
+    while steps:
+        steps[-1]()
+        steps.pop()
 
-    Where two patchers wrap one function, the wrapper of the higher `rank` is called first.
+
+class Scope:
+    """One stay of a thread among the patches of some patchers, with some variables set.
+
+    Wherever Ctrl-C stops `open` or `close`, another `close` undoes the rest.
     """
 
-    def __init__(self, install: Callable[[Any], None], rank: int = 0) -> None:
-        self.undo = contextlib.ExitStack()
-        self.rank = rank
-        self._install = install
-        self._inside = contextvars.ContextVar("inside", default=False)
-        self._blocks = 0
-        self._sites: list[_Site] = []  # apart from `undo`, which is slow for a block at each call
+    def __init__(
+        self, patchers: Sequence["Patcher"], values: Mapping[ContextVar[Any], Any] = {}
+    ) -> None:
+        self._patchers = patchers
+        self._values = {**values, **{patcher.inside: True for patcher in patchers}}
+        self._outer: dict[ContextVar[Any], Any] = {}
 
-    def steps(self) -> Iterator[None]:
-        """Install the patches if this is the first block, and undo them after the last.
+    def open(self) -> None:
+        self._outer = {variable: variable.get() for variable in self._values}
+        for variable, value in self._values.items():
+            variable.set(value)
+        for patcher in self._patchers:
+            patcher.hold(self)
 
-        These are the two steps of `block`, for a caller whose `__exit__` Ctrl-C might skip.
-        """
-        inside = self._inside.set(True)
+    def close(self) -> None:
+        for variable, value in self._outer.items():
+            variable.set(value)
+        self._outer = {}
+        for patcher in reversed(self._patchers):
+            patcher.release(self)
+
+
+# The scopes that `with` statements have opened here, the innermost last, each after its manager.
+_OPEN: ContextVar[tuple[tuple["Scoped", Scope], ...]] = ContextVar("scopes", default=())
+
+
+class _Exit:
+    """An `__exit__` that does its work even if Ctrl-C comes just before it, or within it.
+
+    A `with` statement looks it up before it enters, and lets go of it however it ends. That is
+    the one `finally` that we have in the caller's code.
+    """
+
+    def __get__(self, manager: "Scoped | None", cls: type["Scoped"]) -> Callable[..., None]:
+        if manager is None:
+            return cls.leave
+        leave = functools.partial(manager.leave)  # which no frame of a kept traceback will hold
+        weakref.finalize(leave, manager.leave, but_for=_OPEN.get())
+        return leave
+
+
+class Scoped(contextlib.ContextDecorator):
+    """A context manager that opens a new scope each time that it is entered, on any thread."""
+
+    def __init__(self, new_scope: Callable[[], Scope]) -> None:
+        self._new_scope = new_scope
+
+    def __enter__(self) -> None:
+        scope = self._new_scope()
+        _OPEN.set((*_OPEN.get(), (self, scope)))
         try:
-            with LOCK:
-                self._blocks += 1
-                if self._blocks == 1:
+            scope.open()
+        except BaseException:
+            self.leave()
+            raise
+
+    def leave(self, *error: object, but_for: tuple[object, ...] = ()) -> None:
+        """Close the innermost scope that this has opened."""
+        for entry in reversed(_OPEN.get()):
+            if entry[0] is self and entry not in but_for:
+                entry[1].close()
+                _OPEN.set(tuple(other for other in _OPEN.get() if other is not entry))
+                return
+
+    __exit__ = _Exit()
+
+
+class Patcher:
+    """A set of patches. They stand while anything holds them, and act only within a scope.
+
+    Where two patchers wrap one function, the wrapper of the higher `rank` is called first. With
+    `everywhere`, they need no scope.
+    """
+
+    def __init__(
+        self, install: Callable[[Any], None], rank: int = 0, *, everywhere: bool = False
+    ) -> None:
+        self.undo: list[Callable[[], object]] = []  # each of which may be done twice
+        self.rank = rank
+        self.inside = ContextVar("inside", default=everywhere)
+        self._install = install
+        self._holders: set[object] = set()
+        self._is_installed = False
+
+    def hold(self, holder: object) -> None:
+        """Have the patches stand until `holder` releases them."""
+        with LOCK:
+            self._holders.add(holder)
+            if not self._is_installed:
+                unwind(self.undo)  # what Ctrl-C may have left
+                self._is_installed = True  # already, since installing may open another scope
+                try:
                     self._install(self)
-            yield
-        finally:
-            self._inside.reset(inside)  # first, so that a patch which Ctrl-C leaves does nothing
-            with LOCK:
-                self._blocks -= 1
-                if not self._blocks:
-                    self.undo.close()
-                    for site in reversed(self._sites):
-                        site.remove(self)
-                    self._sites.clear()  # last, so that the next block ends what Ctrl-C cut short
+                except BaseException:
+                    self._is_installed = False
+                    raise
 
-    block = contextlib.contextmanager(steps)
-
-    def is_active(self) -> bool:
-        """Whether this thread is in a block."""
-        return self._inside.get()
+    def release(self, holder: object) -> None:
+        with LOCK:
+            self._holders.discard(holder)
+            if not self._holders:
+                self._is_installed = False
+                unwind(self.undo)
 
     def wrap(self, owner: Any, name: str, wrapper: Wrapper) -> None:
-        """Inside a block, call `wrapper(original, ...)` in place of a function or a method."""
+        """Inside a scope, call `wrapper(original, ...)` in place of a function or a method."""
         self._add(_Site, owner, name, wrapper)
 
     def wrap_everywhere(self, module: Any, name: str, wrapper: Wrapper) -> None:
@@ -92,7 +185,7 @@ class Patcher:
                 if own_attribute(owner, name) is value:
                     setattr(owner, name, original)
 
-        self.undo.callback(restore)
+        self.undo.append(restore)
         for owner, name, value in replacements:
             setattr(owner, name, value)
 
@@ -100,12 +193,17 @@ class Patcher:
         site = _SITES.get((owner, name))
         if site is None or getattr(owner, name) is not site.expected:  # someone else replaced it
             site = _SITES[owner, name] = kind(owner, name)
-        self._sites.append(site)
+        self.undo.append(functools.partial(site.remove, self))
         site.add(self, wrapper)
 
 
+def wrap_for_good(owner: Any, name: str, wrapper: Wrapper) -> None:
+    """Like `Patcher.wrap`, but on every thread and until the process ends."""
+    Patcher(lambda patcher: patcher.wrap(owner, name, wrapper), everywhere=True).hold(owner)
+
+
 class _Site:
-    """One patched attribute. Patchers share it, so that their blocks may end in any order."""
+    """One patched attribute. Patchers share it, so that their scopes may end in any order."""
 
     def __init__(self, owner: Any, name: str) -> None:
         self._owner, self._name = owner, name
@@ -147,7 +245,7 @@ class _Site:
         def dispatch(*args: Any, **kwargs: Any) -> Any:
             call = original
             for patcher, wrapper in self._wrappers:
-                if patcher.is_active():
+                if patcher.inside.get():
                     call = functools.partial(wrapper, call)
             return call(*args, **kwargs)
 
@@ -187,7 +285,7 @@ class _ClassSite(_Site):
         def construct(kind: type, *args: Any, **kwargs: Any) -> Any:
             if kind is self._patch:
                 return dispatch(*args, **kwargs)
-            return type.__call__(kind, *args, **kwargs)  # a subclass, defined inside a block
+            return type.__call__(kind, *args, **kwargs)  # a subclass, defined inside a scope
 
         def is_instance(kind: type, obj: Any) -> bool:
             return (cls if kind is self._patch else kind) in type(obj).__mro__

@@ -6,6 +6,7 @@ from typing import Any
 
 from gpupickle.errors import require
 from gpupickle.interop.transport import pack, require_tested
+from gpupickle.patching import wrap_for_good
 
 __all__ = ["setup"]
 
@@ -30,14 +31,13 @@ def _install() -> None:
     Its public hook, `register_serializer`, sees one tensor at a time, and so would lose every tie.
     """
     pickler = require("ray.cloudpickle.cloudpickle", "gpupickle.ray").Pickler
-    dump = pickler.dump
+    wrap_for_good(pickler, "dump", _dump_packed)
 
-    def dump_packed(self: Any, obj: Any) -> Any:
-        if isinstance(obj, type | FunctionType):
-            return dump(self, _Code(obj))
-        return dump(self, pack(obj, ("ray",)) or obj)
 
-    pickler.dump = dump_packed
+def _dump_packed(dump: Any, pickler: Any, obj: Any) -> Any:
+    if isinstance(obj, type | FunctionType):
+        return dump(pickler, _Code(obj))
+    return dump(pickler, pack(obj, ("ray",)) or obj)
 
 
 class _Code:

@@ -33,6 +33,8 @@ _BACKEND_OF = {
     **dict.fromkeys(("builtins", "__builtin__", "collections", "copyreg", "functools"), "python"),
     **dict.fromkeys(("pathlib", "_codecs", "_operator", "gpupickle"), "python"),
 }
+# The packages of the backends that have a part in `redirect()`.
+REDIRECTED_PACKAGES = [p for p, its in _BACKEND_OF.items() if its in ("torch", "cupy", "lightning")]
 DEVICE_LIBRARIES = ("torch", "cupy", "jax", "pygpu")  # the packages that have device arrays
 
 Path = tuple[Any, ...]  # the keys and indices that lead into a state
@@ -146,6 +148,7 @@ class Backend(NamedTuple):
     patch: Callable[[Any], None] | None = None  # (patcher) -> None, for `portable()`
     patch_load: Callable[[Any], None] = lambda _: None  # the same, for calls within a load
     redirect: Callable[[Any], None] | None = None  # the same, for `redirect()`
+    stand_in: Callable[[str], Any] | None = None  # (a module's name) -> what a redirect imports
 
 
 class Rules(Generic[R]):

@@ -2,7 +2,7 @@
 
 There are two layers. The functions of pickle, cloudpickle, joblib and torch are wrapped, and do
 their work by `load` and `dump`. Beneath them, hooks in torch and CuPy catch the arrays of picklers
-that no wrapper can reach, such as a `pickle.dumps` that was imported by name before the block.
+that no wrapper can reach, such as a `pickle.dumps` that was imported by name before the scope.
 """
 
 import contextlib
@@ -11,8 +11,7 @@ import functools
 import importlib
 import io
 import pickle
-import sys
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container
 from typing import Any
 
 import cloudpickle
@@ -25,12 +24,12 @@ from gpupickle.format.framing import begins_ours
 from gpupickle.imports import is_importable
 from gpupickle.loading.detect import is_torch_legacy
 from gpupickle.loading.takeover import first_bytes, load_and_follow, load_instead
-from gpupickle.patching import Patcher
+from gpupickle.patching import Patcher, Scope, Scoped, caller
 from gpupickle.registry import BACKENDS, DEVICE_LIBRARIES, rule_for, user_classes
 from gpupickle.saving import write_graph
 from gpupickle.saving.builder import Graph, Hooks
 from gpupickle.saving.pickler import pickle_graph, preview_graph
-from gpupickle.unpickling.placement import AUTO, BLOCK_DEVICE, Placement
+from gpupickle.unpickling.placement import AUTO, SCOPE_DEVICE, Placement
 from gpupickle.unpickling.session import TORCH_LOAD
 
 _EXTENSIONS = {"z": "zlib", "gz": "gzip", "bz2": "bz2", "xz": "xz", "lzma": "lzma", "lz4": "lz4"}
@@ -38,32 +37,28 @@ _EXTENSIONS = {"z": "zlib", "gz": "gzip", "bz2": "bz2", "xz": "xz", "lzma": "lzm
 _KEEP_DEVICES = ("copy", "multiprocessing.reduction", "torch.serialization")
 
 
-@contextlib.contextmanager
-def portable(device: Any = AUTO) -> Iterator[None]:
-    """Within this block, and on this thread, plain loads work as `load` does, and saves as `dump`.
+def portable(device: Any = AUTO) -> Scoped:
+    """Within this scope, and on this thread, plain loads work as `load` does, and saves as `dump`.
 
     That covers ``pickle``, ``cloudpickle``, ``joblib``, ``torch.load`` and ``torch.jit.load``. The
     file's libraries must be installed, and torch's ``weights_only`` is never relaxed.
 
-    :param device: as for `load`. By default, that of the enclosing block.
+    :param device: as for `load`. By default, that of the enclosing scope.
     """
     Placement(device)  # to refuse a bad one now
-    with (
-        _PATCHER.block(),
-        TORCH_LOAD.block() if is_importable("torch") else contextlib.nullcontext(),
-    ):
-        token = BLOCK_DEVICE.set(BLOCK_DEVICE.get() if device is AUTO else device)
-        try:
-            yield
-        finally:
-            BLOCK_DEVICE.reset(token)
+
+    def new_scope() -> Scope:
+        patchers = [_PATCHER, TORCH_LOAD] if is_importable("torch") else [_PATCHER]
+        return Scope(patchers, {} if device is AUTO else {SCOPE_DEVICE: device})
+
+    return Scoped(new_scope)
 
 
 class _PicklingPatcher(Patcher):
     def reduce(
         self, cls: type, reducer: Callable[[Any], Any], but_for: Container[str] = _KEEP_DEVICES
     ) -> None:
-        """Inside a block, have picklers use `reducer` for `cls` and its subclasses.
+        """Inside a scope, have picklers use `reducer` for `cls` and its subclasses.
 
         `but_for` names the modules whose picklers are to do as ever.
         """
@@ -71,14 +66,13 @@ class _PicklingPatcher(Patcher):
         earlier = table.get(cls)
 
         def reduce(obj: Any) -> Any:
-            caller = sys._getframe(1).f_globals.get("__name__", "")
-            reduced = reducer(obj) if self.is_active() and caller not in but_for else None
+            reduced = reducer(obj) if self.inside.get() and caller() not in but_for else None
             if type(reduced) is tuple:
                 return reduced
             return earlier(obj) if earlier else obj.__reduce_ex__(2)
 
+        self.undo.append(lambda: table.update({cls: earlier}) if earlier else table.pop(cls, 0))
         table[cls] = reduce
-        self.undo.callback(lambda: table.update({cls: earlier}) if earlier else table.pop(cls, 0))
         subclasses: list[type] = type.__subclasses__(cls)
         for subclass in subclasses:
             self.reduce(subclass, reducer, but_for)

@@ -3,27 +3,27 @@
 import atexit
 import builtins
 import contextlib
-import functools
 import importlib
 import io
 import os
 import pkgutil
 import runpy
 import sys
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from importlib.machinery import SourceFileLoader
-from types import ModuleType, TracebackType
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from gpupickle.imports import is_importable
 from gpupickle.interop.portable import portable
-from gpupickle.redirecting import redirect
-from gpupickle.redirecting.block import is_plumbing, module_of, start_inside
+from gpupickle.patching import wrap_for_good
+from gpupickle.redirecting.api import redirect
+from gpupickle.redirecting.scope import FOR_EVERY_THREAD
 from gpupickle.unpickling.placement import AUTO
 
 # The modules whose `get_preparation_data` says what a new interpreter is to do first.
 _SPAWNERS = ("multiprocessing.spawn", "joblib.externals.loky.backend.spawn")
+_STARTERS = ("gpupickle.", "runpy")
 
 
 class Settings(NamedTuple):
@@ -33,7 +33,7 @@ class Settings(NamedTuple):
     pretend_gpu: bool = False
 
     @contextlib.contextmanager
-    def block(self) -> Iterator[None]:
+    def scopes(self) -> Iterator[None]:
         device = AUTO if self.device is None else self.device
         with portable(device), redirect(device, pretend_gpu=self.pretend_gpu):
             yield
@@ -44,37 +44,20 @@ class Settings(NamedTuple):
 
 
 def cover_process(device: str | None, pretend_gpu: bool) -> None:
-    """Enter the blocks until the process ends, and have all that it starts do the same.
+    """Open the scopes until the process ends, and have all that it starts do the same.
 
     A forked process needs nothing, since it goes on from a thread that is inside them.
     """
     settings, stack = Settings(device, pretend_gpu), contextlib.ExitStack()
-    stack.enter_context(settings.block())
+    stack.enter_context(settings.scopes())
     atexit.register(stack.close)  # so after the program's threads and its own exit handlers
-    _cover_threads(settings)
+    FOR_EVERY_THREAD.append(settings.scopes)
+
+    def prepare(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        return {**original(*args, **kwargs), "gpupickle": settings}
+
     for name in filter(is_importable, _SPAWNERS):
-        _cover_spawned(importlib.import_module(name), settings)
-
-
-def _cover_threads(settings: Settings) -> None:
-    start, excepthook = threading.Thread.start, threading.excepthook
-
-    @functools.wraps(start)
-    def start_covered(thread: Any) -> None:
-        start_inside(settings.block, start, thread)
-
-    def report(failure: Any) -> None:
-        hide_our_frames(failure.exc_value)
-        traceback = failure.exc_value.__traceback__
-        excepthook(threading.ExceptHookArgs((*failure[:2], traceback, failure.thread)))
-
-    threading.Thread.start = start_covered  # type: ignore[method-assign,assignment]
-    threading.excepthook = report
-
-
-def _cover_spawned(spawner: Any, settings: Settings) -> None:
-    prepare = spawner.get_preparation_data
-    spawner.get_preparation_data = lambda *a, **k: {**prepare(*a, **k), "gpupickle": settings}
+        wrap_for_good(importlib.import_module(name), "get_preparation_data", prepare)
 
 
 def run_module(name: str, arguments: Sequence[str]) -> None:
@@ -110,27 +93,9 @@ def _become_main(argv: list[str], folder: str) -> ModuleType:
     return main
 
 
-def hide_our_frames(error: BaseException | None) -> None:
-    """Leave in an error's traceback, and in those of its causes, what plain Python would show."""
-    pending, seen = [error], set()
-    while pending:
-        error = pending.pop()
-        if error is not None and id(error) not in seen:
-            seen.add(id(error))
-            error.__traceback__ = _without_our_frames(error.__traceback__)
-            pending += [error.__cause__, error.__context__]
-
-
-def _without_our_frames(entry: TracebackType | None) -> TracebackType | None:
-    kept: list[TracebackType] = []
-    while entry is not None:
-        frame = entry.tb_frame
-        module = module_of(frame)
-        if frame.f_code.co_name == "handle_torch_function":  # its caller is then called again
-            del kept[-1:]
-        elif not is_plumbing(frame) and module.partition(".")[0] not in ("gpupickle", "runpy"):
-            kept.append(entry)
+def hide_our_frames(error: BaseException) -> None:
+    """Have an error's traceback begin in the program, and not in the code that started it."""
+    entry = error.__traceback__
+    while entry and str(entry.tb_frame.f_globals.get("__name__")).startswith(_STARTERS):
         entry = entry.tb_next
-    for each in reversed(kept):
-        entry = TracebackType(entry, each.tb_frame, each.tb_lasti, each.tb_lineno)
-    return entry
+    error.__traceback__ = entry

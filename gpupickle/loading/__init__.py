@@ -5,7 +5,6 @@ import dataclasses
 import gc
 import io
 import pickle
-import sys
 import traceback
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import IO, Any
@@ -20,6 +19,7 @@ from gpupickle.loading import detect
 from gpupickle.loading.folder import open_checkpoint
 from gpupickle.loading.memo import FileMemo, SharedMemo
 from gpupickle.objects.unwrap import unwrap as without_wrappers
+from gpupickle.patching import caller
 from gpupickle.redirecting.models import redirected_if
 from gpupickle.registry import BACKENDS
 from gpupickle.unpickling.adapt import adapt
@@ -70,7 +70,7 @@ def load(
     :param errors: as for ``pickle.load``, and so are `fix_imports` and `buffers`.
     """
     refuse_unknown(unknown)
-    if sys._getframe(1).f_globals.get("__name__") == "torch.serialization":
+    if caller() == "torch.serialization":
         # As its `pickle_module`, we are asked for the small pickles of a legacy file one by one.
         return pickle.load(file, encoding=encoding or "utf-8")  # type: ignore[arg-type]
     options = LoadOptions.of(

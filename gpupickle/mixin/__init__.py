@@ -4,7 +4,6 @@ import contextlib
 import contextvars
 import copy
 import functools
-import sys
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -15,6 +14,7 @@ from gpupickle.objects import stand_ins
 from gpupickle.objects.attributes import attributes_of, has_slots, split_slots
 from gpupickle.objects.markers import is_packed
 from gpupickle.objects.stand_ins import Missing
+from gpupickle.patching import caller
 from gpupickle.registry import TYPE_RULES, rule_for
 from gpupickle.unpickling.session import running_or_new
 
@@ -53,7 +53,7 @@ class PortableNet:
                 )
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        is_copying = sys._getframe(1).f_globals.get("__name__") == "copy"  # which keeps devices
+        is_copying = caller() == "copy"  # which keeps devices
         if is_copying and _AS_IT_IS.get() is not self:
             return _reduce_as_it_is(self)
         # A subclass that has its own may look into the result, and so gets an ordinary one.

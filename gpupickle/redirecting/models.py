@@ -19,8 +19,8 @@ from typing import Any
 from gpupickle.imports import dotted_name, package_of
 from gpupickle.objects.attributes import ATOMS, OPAQUE, attributes_of
 from gpupickle.objects.stand_ins import Missing
-from gpupickle.redirecting.block import Redirection
-from gpupickle.redirecting.calls import redirected
+from gpupickle.redirecting.api import redirected
+from gpupickle.redirecting.scope import Redirection
 from gpupickle.redirecting.subclasses import (
     disguised_subclass,
     is_disguised,
@@ -47,21 +47,21 @@ _reconstruct: Callable[..., Any] = copy._reconstruct  # type: ignore[attr-define
 
 @contextlib.contextmanager
 def redirected_if(wanted: bool, device: Any) -> Iterator[Callable[[Any], Any]]:
-    """The block in which to load, and the function through which to pass what was loaded."""
+    """The scope in which to load, and the function through which to pass what was loaded."""
     if not wanted:
         yield lambda obj: obj
         return
     redirection = Redirection(device)
     with redirection.resume():
-        yield functools.partial(_tie, redirection)
+        yield functools.partial(attach, redirection)
 
 
-def _tie(redirection: Redirection, obj: Any) -> Any:
+def attach(redirection: Redirection, obj: Any) -> Any:
     """Return `obj`, with it or the models that it holds now entering `redirection` when called."""
     redirection.covers_threads = True
     if isinstance(obj, FunctionType | MethodType | functools.partial):
         return _Function(obj, redirection)
-    _Ties(redirection).add(_outermost(obj))
+    _Attacher(redirection).add(_outermost(obj))
     return obj
 
 
@@ -116,7 +116,7 @@ def _is_stock_layer(obj: Any) -> bool:
     return dotted_name(type(obj)).startswith("torch.nn.") and not attributes_of(obj).get("_modules")
 
 
-class _Ties:
+class _Attacher:
     """Makes the subclasses that enter one redirection, and does the work of their methods."""
 
     def __init__(self, redirection: Redirection) -> None:
@@ -189,7 +189,7 @@ class _Ties:
         return _Function(value, self._redirection) if _is_function(value) else self._hand_out(value)
 
     def _hand_out(self, part: Any) -> Any:
-        """Tie a part of a model as it reaches outside code, which may then call it directly."""
+        """Attach to a part of a model as it reaches outside code, which may call it directly."""
         if not self._redirection.is_current():
             found = itertools.islice(_outermost(part), _LOOKED_AT)
             self.add(obj for obj in found if not _is_stock_layer(obj))

@@ -14,13 +14,13 @@ ENVIRONMENT_VARIABLE = "GPUPICKLE_DEVICE"
 
 
 class _Default(str):
-    """The default "auto", which a block or the environment may replace."""
+    """The default "auto", which a scope or the environment may replace."""
 
 
 AUTO = _Default("auto")
-# The device of the `portable()` block that this thread is in.
-BLOCK_DEVICE: contextvars.ContextVar[Any] = contextvars.ContextVar("device", default=AUTO)
-# The `Redirection` of the `redirect()` block that this thread is in, if any.
+# The device of the `portable()` scope that this thread is in.
+SCOPE_DEVICE: contextvars.ContextVar[Any] = contextvars.ContextVar("device", default=AUTO)
+# The `Redirection` of the `redirect()` scope that this thread is in, if any.
 REDIRECTION: contextvars.ContextVar[Any] = contextvars.ContextVar("redirection", default=None)
 
 
@@ -31,7 +31,7 @@ class Placement:
         """`saved_on` says which device to take in place of each saved one, before any rule."""
         self._saved_on = saved_on
         if device is AUTO or device is None:
-            device = BLOCK_DEVICE.get()
+            device = SCOPE_DEVICE.get()
         if device is AUTO or device is None:
             device = os.environ.get(ENVIRONMENT_VARIABLE, "").strip() or "auto"
         self._mapping: dict[str, str] = {}

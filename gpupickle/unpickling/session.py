@@ -14,7 +14,7 @@ from gpupickle.environment.versions import Versions
 from gpupickle.errors import GPUPickleError, LoadError
 from gpupickle.files.source import Source
 from gpupickle.imports import is_importable
-from gpupickle.patching import Patcher
+from gpupickle.patching import Patcher, Scope
 from gpupickle.registry import BACKENDS
 from gpupickle.unpickling.follow import DeviceFollower
 from gpupickle.unpickling.names import Names
@@ -101,7 +101,7 @@ class Session:
         self._later: deque[Callable[[], object]] = deque()
         self._depth = 0
         self._exits = contextlib.ExitStack()
-        self._torch_patch: Iterator[None] | None = None
+        self._torch_patch: Scope | None = None
 
     def __enter__(self) -> "Session":
         self._outer = _ACTIVE.get()
@@ -128,8 +128,8 @@ class Session:
         self.names.on_import = id
         for held in self._later, self._locals, self.names.callable:
             held.clear()
-        for _ in self._torch_patch or ():  # whichever of its steps are left
-            pass
+        if self._torch_patch:
+            self._torch_patch.close()
         self._torch_patch = None
         self._exits.close()
 
@@ -142,8 +142,8 @@ class Session:
             setstate = getattr(code, "__setstate__", None) if isinstance(code, type) else code
             names = setstate.__code__.co_names if type(setstate) is FunctionType else ()
             if sys.modules.get("torch") or ("torch" in names and is_importable("torch")):
-                self._torch_patch = TORCH_LOAD.steps()
-                next(self._torch_patch)
+                self._torch_patch = Scope([TORCH_LOAD])
+                self._torch_patch.open()
 
     def catch_up(self) -> None:
         """Do what has been put off so far."""

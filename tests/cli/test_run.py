@@ -55,7 +55,7 @@ def test_a_program_has_its_own_arguments_warnings_and_status(python, program):
 @pytest.mark.parametrize(
     "source",
     [
-        "def fail():\n    import absent\ntry:\n    fail()\nexcept ImportError:\n    1 / 0",
+        "def fail():\n    int('x')\ntry:\n    fail()\nexcept ValueError:\n    1 / 0",
         "def broken(:",
         "import sys; sys.exit('a message')",
     ],

@@ -1,5 +1,5 @@
 """CuPy."""
 
-from gpupickle.backends.cupy import arrays, patches, redirect, sparse
+from gpupickle.backends.cupy import arrays, patches, sparse, standin
 
-__all__ = ["arrays", "patches", "redirect", "sparse"]
+__all__ = ["arrays", "patches", "sparse", "standin"]

@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import dataclasses
 import functools
-import importlib
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -19,7 +18,7 @@ from gpupickle.arrays.record import Record
 from gpupickle.errors import SaveError
 from gpupickle.format.framing import PIECE
 from gpupickle.format.strides import Array, Layout, numpy_dtype
-from gpupickle.imports import is_importable
+from gpupickle.imports import import_real, is_importable
 from gpupickle.objects.recipes import DeviceValue
 from gpupickle.registry import (
     BACKENDS,
@@ -42,7 +41,7 @@ _ARRAY_CLASSES = ("cupy.ndarray", "cupy._core.core.ndarray")
 
 
 def _cupy() -> Any:
-    return importlib.import_module("cupy")
+    return import_real("cupy")
 
 
 def on_device(device: str) -> Any:

@@ -1,12 +1,12 @@
 """What `portable()` changes in CuPy."""
 
-import importlib
 import sys
 from typing import Any
 
 import numpy as np
 
 from gpupickle.backends.cupy.arrays import record_of, reduce_device
+from gpupickle.imports import import_real
 from gpupickle.objects.recipes import remembered
 from gpupickle.registry import BACKENDS
 from gpupickle.unpickling.session import running_or_new
@@ -21,7 +21,7 @@ def patch(patcher: Any) -> None:
         with running_or_new() as session:
             return session.placer.array(host, "cupy")
 
-    cupy = importlib.import_module("cupy")
+    cupy = import_real("cupy")
     patcher.wrap(sys.modules["cupy._core.core"], "array", rebuild)
     patcher.reduce(cupy.ndarray, _reduce_array)
     patcher.reduce(cupy.cuda.device.Device, lambda device: remembered(*reduce_device(device)[:3]))

@@ -1,10 +1,10 @@
 """CuPy's sparse matrices, which on the CPU are SciPy's."""
 
-import importlib
 from typing import Any
 
 from gpupickle.arrays.devices import is_host
 from gpupickle.backends.cupy.arrays import on_device
+from gpupickle.imports import import_real
 from gpupickle.objects.recipes import DeviceValue, Name
 from gpupickle.objects.stand_ins import construct, is_stand_in
 from gpupickle.registry import NAME_RULES, TYPE_RULES, Placeholder
@@ -40,7 +40,7 @@ def bind_sparse(on_host: Any, device: str, name: str) -> Any:
     target = current_session().placer.follow(device, "cupy")
     if is_host(target) or name not in _CLASSES:
         return on_host
-    cls = getattr(importlib.import_module("cupyx.scipy.sparse"), name)
+    cls = getattr(import_real("cupyx.scipy.sparse"), name)
 
     def make(parts: tuple[Any, ...], shape: tuple[int, ...]) -> Any:
         with on_device(target):

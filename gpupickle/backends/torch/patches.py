@@ -1,4 +1,4 @@
-"""What `portable()` changes in torch, and what any load changes for a nested ``torch.load``."""
+"""What `portable()` and `redirect()` change in torch, and a load for a nested ``torch.load``."""
 
 import contextlib
 import os
@@ -22,6 +22,14 @@ _TRUE = ("1", "y", "yes", "true")
 _PLAIN_UNPICKLERS = ("pickle", "_pickle", "dill", "gpupickle")  # which `load` can stand for
 # The modules of the names by which a file of ours makes tensors. Safe mode narrows those further.
 _TENSOR_MODULES = ("torch", "torch.nn", "_operator")
+
+
+@BACKENDS.add("redirect", "torch")
+def redirect(patcher: Any) -> None:
+    from gpupickle.backends.torch.redirect import cuda, helpers, mode, scripts, tensor_types
+
+    for part in (mode, cuda, tensor_types, helpers, scripts):
+        part.install(patcher)
 
 
 @BACKENDS.add("patch", "torch")

@@ -11,8 +11,9 @@ from typing import Any
 import torch
 
 from gpupickle.backends.torch.redirect.devices import TORCH, gpu, has_cuda, is_pretending
-from gpupickle.redirecting.block import NeedsGPUError, RedirectPatcher, calling_frame, module_of
+from gpupickle.patching import caller
 from gpupickle.redirecting.host import CAPABILITY, Event, Stream, ignore, memory_size
+from gpupickle.redirecting.scope import NeedsGPUError, RedirectPatcher
 
 Function = Callable[..., Any]
 
@@ -41,7 +42,7 @@ def _properties() -> Any:
 def _seed(original: Function, seed: int) -> None:
     """Random numbers that were asked of the GPU now come from another device's generator."""
     # `torch.manual_seed` seeds that itself, and must not start the driver by looking for GPUs.
-    if module_of(calling_frame()) == "torch.random" or has_cuda():
+    if caller() == "torch.random" or has_cuda():
         original(seed)
     elif gpu().type == "cpu":
         torch.default_generator.manual_seed(int(seed))

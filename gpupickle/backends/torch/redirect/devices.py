@@ -11,7 +11,10 @@ import torch
 
 from gpupickle.arrays.devices import ACCELERATORS, kind_of
 from gpupickle.backends.torch.storage import Torch
-from gpupickle.redirecting.block import is_redirecting, pretends, target_of
+from gpupickle.patching import PLUMBING
+from gpupickle.redirecting.scope import is_redirecting, pretends, target_of
+
+PLUMBING.add(__name__.rpartition(".")[0])
 
 TORCH = Torch()
 

@@ -15,7 +15,7 @@ from gpupickle.backends.torch.redirect.devices import (
     name_of,
     with_arguments,
 )
-from gpupickle.redirecting.block import RedirectPatcher
+from gpupickle.redirecting.scope import RedirectPatcher
 
 Function = Callable[..., Any]
 
@@ -55,7 +55,7 @@ def _set_default_device(original: Function, device: Any) -> None:
 
 
 def _apply_default_device(original: Function, context: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A default that was set before the block is filled in after our own mode has had its turn."""
+    """A default that was set before the scope is filled in after our own mode has had its turn."""
     return original(SimpleNamespace(device=moved(context.device)), *args, **kwargs)
 
 

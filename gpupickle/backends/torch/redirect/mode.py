@@ -1,7 +1,6 @@
 """Redirect the operations on tensors, all of which a `TorchFunctionMode` is shown."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from torch.utils._pytree import tree_flatten, tree_map_only
 
 from gpupickle.backends.torch.redirect.devices import gpu, has_cuda, is_pretending, moved, name_of
 from gpupickle.backends.torch.redirect.tensor_types import on_host
-from gpupickle.redirecting.block import RedirectPatcher
+from gpupickle.redirecting.scope import RedirectPatcher
 
 Function = Callable[..., Any]
 
@@ -23,7 +22,7 @@ _HALVES = {torch.float16, torch.bfloat16}
 
 
 def install(patcher: RedirectPatcher) -> None:
-    patcher.on_each_thread(_in_mode)
+    patcher.on_each_thread(_enter_mode, _leave_mode)
     patcher.replace([(torch.nn.functional, "handle_torch_function", handle_torch_function)])
     patcher.wrap(torch.overrides, "has_torch_function", _has_torch_function)
     _register_builtin(torch.overrides.has_torch_function, "aten::has_torch_function")
@@ -51,18 +50,17 @@ class _Mode(TorchFunctionMode):  # type: ignore[misc]
 _MODE = _Mode()
 
 
-@contextlib.contextmanager
-def _in_mode() -> Iterator[None]:
-    """Unlike torch's own `with`, this leaves alone a mode that was entered later and is open."""
+def _enter_mode() -> None:
     torch._C._push_on_torch_function_stack(_MODE)
-    try:
-        yield
-    finally:
-        modes = [torch._C._pop_torch_function_stack() for _ in _get_current_function_mode_stack()]
-        if _MODE in modes:
-            modes.remove(_MODE)
-        for mode in reversed(modes):
-            torch._C._push_on_torch_function_stack(mode)
+
+
+def _leave_mode() -> None:
+    """Unlike torch's own `with`, this leaves alone a mode that was entered later and is open."""
+    modes = [torch._C._pop_torch_function_stack() for _ in _get_current_function_mode_stack()]
+    if _MODE in modes:
+        modes.remove(_MODE)
+    for mode in reversed(modes):
+        torch._C._push_on_torch_function_stack(mode)
 
 
 def handle_torch_function(function: Function, tensors: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -86,8 +84,11 @@ def _has_torch_function(original: Function, tensors: Any) -> Any:
 
 def _run_backward(original: Function, /, *args: Any, **kwargs: Any) -> Any:
     """A mode is off within a call that it handles, but `backward` runs the user's code."""
-    with _in_mode():
+    _enter_mode()
+    try:
         return original(*args, **kwargs)
+    finally:
+        _leave_mode()
 
 
 def _moved_options(options: dict[str, Any]) -> dict[str, Any]:

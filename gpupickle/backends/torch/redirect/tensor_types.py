@@ -8,13 +8,13 @@ import torch
 
 from gpupickle.backends.torch.redirect.devices import gpu, has_cuda, is_pretending
 from gpupickle.redirecting.aliases import Aliases
-from gpupickle.redirecting.block import RedirectPatcher, is_redirecting
+from gpupickle.redirecting.scope import RedirectPatcher, is_redirecting
 
 
 class _TensorType(str):
     """Stands in for a CUDA tensor type, which is compiled and cannot be patched.
 
-    Code may keep one after the block. It is the type's name, since torch takes that for the type.
+    Code may keep one after the scope. It is the type's name, since torch takes that for the type.
     """
 
     real: Any

@@ -1,9 +1,11 @@
 """The stand-ins for CuPy's modules: a table of what differs, and NumPy or SciPy for the rest."""
 
 import contextlib
+import copy
 import functools
 import importlib
 import inspect
+import operator
 import pkgutil
 import re
 from collections.abc import Callable
@@ -13,10 +15,10 @@ from typing import Any
 
 import numpy as np
 
-from gpupickle.backends.cupy.redirect import arrays, devices, generators
+from gpupickle.backends.cupy.standin import arrays, devices
 from gpupickle.errors import DeviceError, require
-from gpupickle.redirecting.block import NeedsGPUError, pretends
 from gpupickle.redirecting.host import Handle, ignore
+from gpupickle.redirecting.scope import NeedsGPUError, pretends
 
 PACKAGES = ("cupy", "cupyx")
 
@@ -110,9 +112,7 @@ def _adapted(value: Any, path: str) -> Any:
         return arrays.sparse_class(value) if is_matrix and value._format != "und" else value  # type: ignore[attr-defined]
     if not callable(value):
         return value
-    return _Function(
-        generators.with_dtype(value) if path.startswith("cupy.random.") else value, path
-    )
+    return _Function(_with_dtype(value) if path.startswith("cupy.random.") else value, path)
 
 
 class _Function:
@@ -134,6 +134,48 @@ class _Function:
 
     def __deepcopy__(self, memo: Any) -> "_Function":
         return self
+
+
+# Random numbers
+
+
+def _with_dtype(draw: Callable[..., Any]) -> Callable[..., Any]:
+    """All of CuPy's distributions take a dtype, and few of NumPy's."""
+
+    @functools.wraps(draw)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        takes_it = "dtype" in (draw.__doc__ or "").strip().partition("\n")[0]
+        dtype = None if takes_it else kwargs.pop("dtype", None)
+        drawn = draw(*args, **kwargs)
+        return np.asarray(drawn, dtype) if isinstance(drawn, int | float | np.ndarray) else drawn
+
+    return call
+
+
+class Generator:
+    """One of NumPy's generators, drawing arrays as CuPy's does."""
+
+    def __init__(self, generator: Any) -> None:
+        self._generator = generator
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self._generator, name)
+        return arrays.returning_cupy(_with_dtype(value)) if callable(value) else value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, ((self._generator,), 0)
+
+    def __deepcopy__(self, memo: Any) -> "Generator":
+        return Generator(copy.deepcopy(self._generator, memo))
+
+
+class RandomState(Generator):
+    def __init__(self, seed: Any = None, method: Any = None) -> None:
+        super().__init__(np.random.RandomState(seed))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Of a real one, only the seed means anything away from its GPU."""
+        self._generator = np.random.RandomState(int(state.get("_rk_seed", 0)) % 2**32)
 
 
 # What has no CPU form
@@ -214,8 +256,8 @@ _DIFFERENCES: dict[str, dict[str, Any]] = {
         "clear_memo": ignore,
     },
     "cupy.random": {
-        "RandomState": generators.RandomState,
-        "default_rng": lambda seed=None: generators.Generator(np.random.default_rng(seed)),
+        "RandomState": RandomState,
+        "default_rng": lambda seed=None: Generator(np.random.default_rng(seed)),
         "get_random_state": lambda: stand_in_for("cupy.random"),
     },
     "cupy.cuda": devices.CUDA,

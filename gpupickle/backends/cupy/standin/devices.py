@@ -7,8 +7,8 @@ from typing import Any
 
 from gpupickle.arrays.devices import is_host
 from gpupickle.backends.cupy.arrays import CuPy, HostDevice
-from gpupickle.redirecting.block import is_redirecting, pretends, target_of
 from gpupickle.redirecting.host import CAPABILITY, Event, Handle, Stream, ignore, memory_size
+from gpupickle.redirecting.scope import is_redirecting, pretends, target_of
 
 _CUPY = CuPy()
 
@@ -25,7 +25,7 @@ def stands_in() -> bool:
 
 
 def real_cupy_applies() -> bool:
-    """Whether code that still holds the stand-in, outside a block, is to have the real thing."""
+    """Whether code that still holds the stand-in, outside a scope, is to have the real thing."""
     return sys.modules.get("cupy") is not None and not stands_in()
 
 

@@ -1,8 +1,10 @@
-"""Where a block applies, and what it leaves behind."""
+"""Where a scope applies, and what it leaves behind."""
 
 import asyncio
 import builtins
+import copyreg
 import inspect
+import itertools
 import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +14,10 @@ import torch
 
 import gpupickle
 from gpupickle import DeviceError, portable, redirect
+from gpupickle.redirecting.scope import is_redirecting
+from gpupickle.unpickling.placement import SCOPE_DEVICE
 from tests.support.docs import examples
+from tests.support.interrupts import is_interrupted, keeping_interrupts
 from tests.support.workers import script
 
 
@@ -32,7 +37,7 @@ def snapshot():
     ]
 
 
-def test_a_block_undoes_everything_even_when_it_fails():
+def test_a_scope_undoes_everything_even_when_it_fails():
     with portable(), redirect():  # which import what they need
         pass
     before = snapshot()
@@ -43,12 +48,33 @@ def test_a_block_undoes_everything_even_when_it_fails():
     assert not is_redirected()
 
 
-def test_blocks_nest():
-    block = redirect()
-    with block:
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("manager", [portable, redirect])
+def test_ctrl_c_at_the_edge_of_a_scope_leaves_nothing_behind(manager):
+    def enter_and_leave():
+        with scope:
+            pass
+
+    def state():
+        return snapshot(), dict(copyreg.dispatch_table), SCOPE_DEVICE.get(), is_redirecting()
+
+    scope, packages = manager("cpu"), ("gpupickle.patching", "gpupickle.redirecting.scope")
+    with keeping_interrupts(enter_and_leave) as action:
+        action()  # so that the imports are done
+        before = state()
+        for moment in itertools.count():
+            if not is_interrupted(action, moment, "call", (*packages, "contextlib")):
+                break
+            assert state() == before, moment
+    assert moment > 20
+
+
+def test_scopes_nest():
+    scope = redirect()
+    with scope:
         with redirect(pretend_gpu=True):
             assert torch.cuda.is_available()
-        with block:
+        with scope:
             assert is_redirected()
         assert is_redirected()
         assert not torch.cuda.is_available()
@@ -64,7 +90,7 @@ def test_other_threads_are_untouched():
 
 
 @pytest.mark.parametrize(("first", "second"), [(portable, redirect), (redirect, portable)])
-def test_a_block_outlasts_one_that_another_thread_began_earlier(first, second):
+def test_a_scope_outlasts_one_that_another_thread_began_earlier(first, second):
     load, began, may_end = torch.jit.load, threading.Event(), threading.Event()
 
     def hold():
@@ -129,7 +155,7 @@ def test_the_same_device_is_refused_when_it_is_absent():
         torch.ones(1).cuda()
 
 
-def test_a_load_inside_a_block_takes_its_device(one_gpu):
+def test_a_load_inside_a_scope_takes_its_device(one_gpu):
     def run():
         data = gpupickle.dumps(torch.ones(1).cuda())
         with gpupickle.redirect("cpu"):
@@ -138,7 +164,7 @@ def test_a_load_inside_a_block_takes_its_device(one_gpu):
     assert one_gpu(run) == "cpu"
 
 
-def test_a_library_is_patched_when_it_is_first_imported_inside_a_block():
+def test_a_library_is_patched_when_it_is_first_imported_inside_a_scope():
     source = """if True:
         import sys, gpupickle
         with gpupickle.redirect():

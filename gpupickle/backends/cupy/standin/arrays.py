@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gpupickle.backends.cupy.redirect.devices import Device
+from gpupickle.backends.cupy.standin.devices import Device
 
 _SPARSE_METHODS = (
     *("toarray", "todense", "diagonal", "dot", "sum", "mean", "max", "min", "argmax", "argmin"),

@@ -1,4 +1,4 @@
-"""What `redirect()` changes in Lightning: the settings of a `Trainer` or a `Fabric`."""
+"""Lightning, under each of its names: fit a new or a loaded `Trainer` to the devices here."""
 
 import functools
 import sys
@@ -7,14 +7,21 @@ from typing import Any
 
 from gpupickle.arrays.devices import kind_of, normalize
 from gpupickle.backends.torch.storage import Torch
-from gpupickle.redirecting.block import RedirectPatcher, target_of
-from gpupickle.registry import BACKENDS
+from gpupickle.objects.attributes import vars_of
+from gpupickle.objects.stand_ins import is_stand_in
+from gpupickle.redirecting.scope import RedirectPatcher, target_of
+from gpupickle.registry import BACKENDS, TYPE_RULES
 
 _TORCH = Torch()
-_KINDS = {"gpu": "cuda", "cuda": "cuda", "mps": "mps", "auto": "cuda"}
-_KINDS |= {"CUDAAccelerator": "cuda", "MPSAccelerator": "mps"}
+_TRAINERS = [
+    f"{name}.trainer.trainer.Trainer" for name in ("lightning.pytorch", "pytorch_lightning")
+]
+_GPU_KINDS = {"CUDAAccelerator": "cuda", "MPSAccelerator": "mps"}
+_KINDS = {"gpu": "cuda", "cuda": "cuda", "mps": "mps", "auto": "cuda", **_GPU_KINDS}
 _MIXED = ("16", "bf16", "16-mixed", "bf16-mixed")
 _FOR_SEVERAL_DEVICES = ("strategy", "num_nodes", "sync_batchnorm")
+
+# In a redirect: the settings of a `Trainer` or a `Fabric`
 
 
 def install(package: str, patcher: RedirectPatcher) -> None:
@@ -58,3 +65,35 @@ def _devices_asked(accelerator: Any, devices: Any) -> list[str]:
     if isinstance(devices, int | str):
         devices = range(int(devices)) if str(devices).isdigit() else ()
     return [f"{kind}:{int(index)}" for index in devices or ()]
+
+
+# In a load
+
+
+@TYPE_RULES.add("after_load", *_TRAINERS)
+def fit_trainer(trainer: Any) -> None:
+    """Choose the accelerator, the strategy and the precision anew, if the old ones no longer fit.
+
+    The strategy's `torch.device` objects have followed the arrays, and so say where to go.
+    """
+    connector = vars(trainer).get("_accelerator_connector")
+    old: Any = vars_of(connector).get("strategy")
+    kind = _GPU_KINDS.get(type(vars_of(old).get("_accelerator")).__name__)
+    if kind is None or is_stand_in(connector) or is_stand_in(old):
+        return
+    wanted = getattr(old, "parallel_devices", None) or [old.root_device]
+    devices = list(dict.fromkeys(device for device in wanted if device.type == wanted[0].type))
+    if devices == wanted and devices[0].type == kind:
+        return
+    on_cuda, precision = devices[0].type == "cuda", old.precision_plugin.precision
+    trainer._accelerator_connector = type(connector)(
+        accelerator=devices[0].type,
+        devices=[device.index or 0 for device in devices] if on_cuda else 1,
+        precision=precision if on_cuda or "mixed" not in precision else "32-true",
+        use_distributed_sampler=connector.use_distributed_sampler,
+    )
+    new = trainer.strategy
+    new.checkpoint_io, new.lr_scheduler_configs = old._checkpoint_io, old.lr_scheduler_configs
+    new.optimizers = old.optimizers
+    if old.lightning_module is not None:
+        new.connect(old.lightning_module)

@@ -9,9 +9,9 @@ import numpy as np
 from gpupickle.arrays.library import Library
 from gpupickle.arrays.record import Record
 from gpupickle.backends.cupy import arrays, sparse
-from gpupickle.backends.cupy.redirect.arrays import SparseMatrix, as_cupy, ndarray, sparse_class
-from gpupickle.backends.cupy.redirect.devices import Device, MemoryPool, stands_in
-from gpupickle.backends.cupy.redirect.modules import Kernel, PickledUfunc
+from gpupickle.backends.cupy.standin.arrays import SparseMatrix, as_cupy, ndarray, sparse_class
+from gpupickle.backends.cupy.standin.devices import Device, MemoryPool, stands_in
+from gpupickle.backends.cupy.standin.modules import Kernel, PickledUfunc
 from gpupickle.format.strides import Layout
 from gpupickle.imports import dotted_name
 from gpupickle.objects.recipes import DeviceValue, Name

@@ -235,7 +235,7 @@ def test_what_has_no_cpu_form_says_so(server):
     server(run)
 
 
-def test_the_stand_in_is_for_the_block_and_its_thread_alone(no_gpu):
+def test_the_stand_in_is_for_the_scope_and_its_thread_alone(no_gpu):
     def run():
         with ThreadPoolExecutor(1) as other, redirect():
             assert importlib.import_module("cupy").ones(1).get() == 1
@@ -284,7 +284,7 @@ def double(x, xp=cupy):
 """
 
 
-def test_a_default_argument_and_the_pool_may_be_bound_before_the_block(no_device, tmp_path):
+def test_a_default_argument_and_the_pool_may_be_bound_before_the_scope(no_device, tmp_path):
     (tmp_path / "early_cupy.py").write_text(EARLY)
 
     def run():

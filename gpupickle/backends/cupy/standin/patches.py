@@ -1,76 +1,36 @@
-"""What `redirect()` changes in CuPy: which GPU it uses or, with none, what importing it gives.
+"""What `redirect()` changes in CuPy: which GPU it uses or, with none, what importing it gives."""
 
-The stand-in is never put in `sys.modules`, where other threads would find it.
-"""
-
-import builtins
 import contextlib
 import functools
-import importlib
 import sys
-import traceback
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-import cloudpickle
-
-from gpupickle.backends.cupy.redirect import saved
-from gpupickle.backends.cupy.redirect.devices import gpu_index, stands_in
-from gpupickle.backends.cupy.redirect.modules import PACKAGES, is_public, stand_in_for
+from gpupickle.backends.cupy.standin.devices import gpu_index, stands_in
+from gpupickle.backends.cupy.standin.modules import PACKAGES, is_public, stand_in_for
 from gpupickle.errors import DeviceError
-from gpupickle.imports import is_importable
+from gpupickle.imports import REAL_IMPORT
+from gpupickle.patching import PLUMBING, caller
 from gpupickle.redirecting.aliases import Aliases, state_of_imports
-from gpupickle.redirecting.block import RedirectPatcher, calling_frame, module_of
+from gpupickle.redirecting.scope import RedirectPatcher
 from gpupickle.registry import BACKENDS
 
-__all__ = ["saved"]
-
 Function = Callable[..., Any]
+
+PLUMBING.add(__name__.rpartition(".")[0])
+
+
+@BACKENDS.add("stand_in", *PACKAGES)
+def find_stand_in(name: str) -> ModuleType | None:
+    """The stand-in for a module, unless the import is ours, CuPy's own or the import system's."""
+    if REAL_IMPORT.get() in PACKAGES or caller().partition(".")[0] in (*PACKAGES, "importlib"):
+        return None
+    return stand_in_for(name) if stands_in() else None
 
 
 @BACKENDS.add("redirect", "cupy")
 def install(patcher: RedirectPatcher) -> None:
-    patcher.wrap(builtins, "__import__", _import_statement)
-    patcher.wrap_everywhere(importlib, "import_module", _import_module)
-    patcher.wrap_everywhere(cloudpickle.cloudpickle, "subimport", _import_module)
-    patcher.after_import("cupy", _install_in_cupy)
-
-
-def _is_for_the_stand_in(name: str) -> bool:
-    return name.partition(".")[0] in PACKAGES and not _needs_the_real_one() and stands_in()
-
-
-def _needs_the_real_one() -> bool:
-    """Whether an import is CuPy's own, the import system's, or ours in looking for its GPUs."""
-    caller = calling_frame()
-    if module_of(caller).startswith(("importlib", "gpupickle.backends.")):
-        return True
-    stack = (frame for frame, _ in traceback.walk_stack(caller))
-    in_cupy = any(module_of(frame).partition(".")[0] in PACKAGES for frame in stack)
-    return in_cupy or caller.f_code is is_importable.__code__
-
-
-def _import_statement(
-    original: Function,
-    name: str,
-    globals: Any = None,
-    locals: Any = None,
-    fromlist: Any = (),
-    level: int = 0,
-) -> Any:
-    # Compiled code passes an empty list, and then takes the module from `sys.modules`.
-    if level or fromlist == [] or not _is_for_the_stand_in(name):
-        return original(name, globals, locals, fromlist, level)
-    module = stand_in_for(name)
-    return module if fromlist else stand_in_for(name.partition(".")[0])
-
-
-def _import_module(original: Function, name: str, *args: Any, **kwargs: Any) -> Any:
-    return stand_in_for(name) if _is_for_the_stand_in(name) else original(name, *args, **kwargs)
-
-
-def _install_in_cupy(patcher: RedirectPatcher) -> None:
     names, aliases = _public_names(_public_modules(state_of_imports()))
 
     def stand_in(real: Any) -> Any:

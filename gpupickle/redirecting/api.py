@@ -1,18 +1,42 @@
-"""Run a function inside a block, and likewise the generator or coroutine that it returns."""
+"""`redirect()`: code that asks for a GPU that is not here gets a device that is."""
 
 import functools
 import inspect
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
-from typing import Any
+from typing import Any, TypeVar, cast
 
-from gpupickle.redirecting.block import Block
+from gpupickle.errors import OptionError
+from gpupickle.patching import Scoped
+from gpupickle.redirecting.scope import Enter, Redirection
+from gpupickle.unpickling.placement import AUTO
 
-Enter = Callable[[], Block]
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class redirect(Scoped):
+    """Within this scope, and on this thread, code that asks for an absent GPU gets what is here.
+
+    That covers torch, CuPy and Lightning. What has no form but on a GPU, such as a CUDA kernel,
+    raises `DeviceError`. As a decorator it covers each call, and each step of a generator.
+
+    :param device: as for `load`. By default, that of the enclosing scope.
+    :param pretend_gpu: make ``torch.cuda.is_available()`` and its like say yes, for code that
+        refuses to start without a GPU.
+    """
+
+    def __init__(self, device: Any = AUTO, *, pretend_gpu: bool = False) -> None:
+        if callable(device):
+            raise OptionError("to decorate a function, write @redirect() with the parentheses")
+        Redirection(device)  # to refuse a bad one now
+        super().__init__(lambda: Redirection(device).scope(pretend_gpu))
+
+    def __call__(self, function: F) -> F:
+        return cast(F, redirected(function, lambda: self))
 
 
 def redirected(function: Callable[..., Any], enter: Enter) -> Callable[..., Any]:
-    """A function that does the work of `function` inside `enter()`."""
+    """Make a function work inside `enter()`, and so the generator or coroutine that it returns."""
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:

@@ -1,0 +1,226 @@
+"""The scope that a thread is in: where it sends each device, and the patches that go with it."""
+
+import builtins
+import contextlib
+import functools
+import importlib
+import sys
+import threading
+from collections.abc import Callable
+from contextvars import ContextVar
+from types import ModuleType
+from typing import Any
+
+from gpupickle.arrays.library import Library
+from gpupickle.errors import DeviceError
+from gpupickle.patching import LOCK, PLUMBING, Patcher, Scope, Scoped, caller, unwind
+from gpupickle.registry import BACKENDS, REDIRECTED_PACKAGES
+from gpupickle.unpickling.placement import AUTO, REDIRECTION, SCOPE_DEVICE, Placement
+
+Function = Callable[..., Any]
+Enter = Callable[[], contextlib.AbstractContextManager[Any]]
+
+PLUMBING.add(__name__.rpartition(".")[0])
+
+# What each thread that is started from a scope does its work in, if a whole program is redirected.
+FOR_EVERY_THREAD: list[Enter] = []
+
+_PRETEND_GPU = ContextVar("pretend_gpu", default=False)
+
+
+class NeedsGPUError(DeviceError, RuntimeError):
+    """Something has no form but on a GPU. Code that probes for one expects a `RuntimeError`."""
+
+    @classmethod
+    def of(cls, what: str) -> "NeedsGPUError":
+        return cls(f"{what} needs a real CUDA GPU: it has no CPU form that redirect could use")
+
+
+class Redirection:
+    """Where requests for devices go, in one scope or in every call of one model."""
+
+    def __init__(self, device: Any = AUTO) -> None:
+        self._device = SCOPE_DEVICE.get() if device is AUTO else device
+        self.placement = Placement(self._device)
+        self.covers_threads = False  # whether the work that it gives to other threads enters it too
+
+    def scope(self, pretend_gpu: bool) -> Scope:
+        values = {REDIRECTION: self, _PRETEND_GPU: pretend_gpu, SCOPE_DEVICE: self._device}
+        return Scope([_PATCHER], values)
+
+    def scoped(self) -> Scoped:
+        """What enters this redirection, on any thread, and pretends if the present scope does."""
+        return Scoped(functools.partial(self.scope, _PRETEND_GPU.get()))
+
+    def resume(self) -> contextlib.AbstractContextManager[None]:
+        """What one call of a model runs in."""
+        return contextlib.nullcontext() if self.is_current() else self.scoped()
+
+    def is_current(self) -> bool:
+        # A thread may have been handed a copy of the context of one that is in a scope.
+        return REDIRECTION.get() is self and bool(_THREAD.scopes)
+
+
+def is_redirecting() -> bool:
+    return REDIRECTION.get() is not None
+
+
+def target_of(device: str, library: Library) -> str:
+    """Where a request for one of a library's accelerators goes, spelled alike if it stays."""
+    redirection: Redirection | None = REDIRECTION.get()
+    return redirection.placement.of_value(device, library) if redirection else device
+
+
+def pretends(*, except_to: tuple[str, ...] = ()) -> bool:
+    """Whether the code that is asking is to be told that there is a GPU."""
+    return _PRETEND_GPU.get() and caller().partition(".")[0] not in ("gpupickle", *except_to)
+
+
+# Patches
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.scopes: set[object] = set()
+        self.undo: list[Callable[[], object]] = []
+
+
+_THREAD = _Thread()
+
+
+class RedirectPatcher(Patcher):
+    """Patches each library when it has been imported, so that a scope need import none."""
+
+    def __init__(self) -> None:
+        super().__init__(_install, rank=1)  # so `portable()` is given devices that are here
+        self._awaited: dict[str, Callable[[RedirectPatcher], None]] = {}
+        self._for_threads: dict[Function, Function] = {}
+
+    def after_import(self, package: str, install: Callable[["RedirectPatcher"], None]) -> None:
+        self.undo.append(functools.partial(self._awaited.pop, package, None))
+        self._awaited[package] = install
+
+    def on_each_thread(self, enter: Function, leave: Function) -> None:
+        """Have a thread call `enter` in its first scope, and `leave`, maybe twice, at the end."""
+        self.undo.append(functools.partial(self._for_threads.pop, enter, None))
+        self._for_threads[enter] = leave
+
+    def hold(self, holder: object) -> None:
+        super().hold(holder)
+        _THREAD.scopes.add(holder)
+        self.catch_up()
+
+    def release(self, holder: object) -> None:
+        _THREAD.scopes.discard(holder)
+        if not _THREAD.scopes:
+            unwind(_THREAD.undo)
+        super().release(holder)
+
+    def catch_up(self) -> None:
+        """Patch the libraries that have been imported since this was last called."""
+        for package in filter(_is_imported, list(self._awaited)):
+            with LOCK:
+                if install := self._awaited.pop(package, None):
+                    install(self)
+        for enter, leave in list(self._for_threads.items()):
+            if leave not in _THREAD.undo:
+                _THREAD.undo.append(leave)
+                enter()
+
+
+def _is_imported(package: str) -> bool:
+    module = sys.modules.get(package)
+    return module is not None and not getattr(module.__spec__, "_initializing", False)
+
+
+def _install(patcher: RedirectPatcher) -> None:
+    patcher.wrap(builtins, "__import__", _import_statement)
+    patcher.wrap_everywhere(importlib, "import_module", _import_module)
+    patcher.wrap(threading.Thread, "start", _start_thread)
+    patcher.after_import("cloudpickle", _install_in_cloudpickle)
+    # This one cannot be imported while the program exits.
+    patcher.after_import("concurrent.futures.thread", _install_in_executors)
+    for package in REDIRECTED_PACKAGES:
+        patcher.after_import(package, functools.partial(_install_backend, package))
+
+
+def _install_in_cloudpickle(patcher: RedirectPatcher) -> None:
+    patcher.wrap_everywhere(sys.modules["cloudpickle"].cloudpickle, "subimport", _import_module)
+
+
+def _install_in_executors(patcher: RedirectPatcher) -> None:
+    patcher.wrap(sys.modules["concurrent.futures.thread"].ThreadPoolExecutor, "submit", _submit)
+
+
+def _install_backend(package: str, patcher: RedirectPatcher) -> None:
+    if install := BACKENDS.named(package).redirect:
+        install(patcher)
+
+
+# Imports
+
+
+def _import_statement(
+    original: Function,
+    name: str,
+    globals: Any = None,
+    locals: Any = None,
+    fromlist: Any = (),
+    level: int = 0,
+) -> Any:
+    # Compiled code passes an empty list, and then takes the module from `sys.modules`.
+    if not level and fromlist != [] and (stand_in := _stand_in(name)):
+        return stand_in if fromlist else _stand_in(name.partition(".")[0])
+    return _patched(original(name, globals, locals, fromlist, level))
+
+
+def _import_module(original: Function, name: str, *args: Any, **kwargs: Any) -> Any:
+    return _stand_in(name) or _patched(original(name, *args, **kwargs))
+
+
+def _stand_in(name: str) -> ModuleType | None:
+    """What a backend gives in place of a module. It never enters `sys.modules`, which all share."""
+    package = name.partition(".")[0]
+    find = BACKENDS.named(package).stand_in if package in REDIRECTED_PACKAGES else None
+    return find(name) if find else None
+
+
+def _patched(module: Any) -> Any:
+    if _THREAD.scopes:
+        _PATCHER.catch_up()
+    return module
+
+
+# Threads
+
+# The packages whose threads outlast the call that happens to start them, and run none of its code.
+_KEEP_THREADS = {"gpupickle", "joblib", "tqdm", *sys.stdlib_module_names}
+
+
+def _start_thread(original: Function, thread: Any) -> None:
+    redirection, starter = REDIRECTION.get(), caller()
+    is_pool = starter == "multiprocessing.dummy"  # a `ThreadPool`, such as joblib's
+    if redirection.covers_threads and (is_pool or starter.partition(".")[0] not in _KEEP_THREADS):
+        _run_inside(redirection.scoped(), thread)
+    for enter in FOR_EVERY_THREAD:
+        _run_inside(enter(), thread)
+    original(thread)
+
+
+def _run_inside(manager: contextlib.AbstractContextManager[Any], thread: Any) -> None:
+    def run() -> None:
+        vars(thread).pop("run", None)
+        with manager:
+            work()
+
+    work, thread.run = thread.run, run
+
+
+def _submit(original: Function, pool: Any, task: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """An executor's threads may serve others too, so each task opens a scope for itself."""
+    redirection = REDIRECTION.get()
+    task = redirection.scoped()(task) if redirection.covers_threads else task
+    return original(pool, task, *args, **kwargs)
+
+
+_PATCHER = RedirectPatcher()
