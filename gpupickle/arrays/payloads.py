@@ -1,6 +1,5 @@
 """Decide which records share a payload, and how each payload's bytes are fetched."""
 
-import ctypes
 import functools
 import operator
 from collections import defaultdict
@@ -8,14 +7,16 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from gpupickle.arrays.memory import Memory, Packed
-from gpupickle.arrays.record import Record
+from gpupickle.arrays.reach import Reached, is_dense, is_gapless, reaches_of
+from gpupickle.arrays.record import ONLY_JOINS, Record
 from gpupickle.format.index import Payload, View
 from gpupickle.format.strides import Layout, extent
 
 _WIDEST_ALIGNMENT = 16  # of any dtype's elements
+_MOST_COMPARED = 256  # more views that interleave keep one payload, without a test of each pair
 
-# The start, the stop and the number of each record, by its library, device and memory.
-_Spaces = dict[tuple[str, str, Memory], list[tuple[int, int, int]]]
+_Span = tuple[int, int, int]  # the start, the stop and the number of a record
+_Spaces = dict[tuple[str, str, Memory], list[_Span]]  # by library, device and memory
 
 
 class Overlap(NamedTuple):
@@ -38,7 +39,7 @@ class Packing:
         # One memory of each kind on a device speaks for all the others.
         self.memories = {(type(memory), device): memory for _, device, memory in spaces}.values()
         self.ordered = any(memory.ordered for _, _, memory in spaces)
-        ties = {member: tie for tie in _ties(spaces) for member in tie.members}
+        ties = {member: tie for tie in _ties(records, spaces) for member in tie.members}
         tied_views: dict[int, View] = {}
         for number, record in enumerate(records):
             if number in ties:
@@ -71,7 +72,9 @@ class Packing:
         before = (low - start) % itemsize
         after = (low - before - high) % itemsize
         payload = len(self.payloads)
-        self._add(records[0], records[0].memory, low, high, before, after)
+        self._add(
+            records[0], _reached(records, low - before, high + after), low - before, high + after
+        )
         return {
             member: View(payload, before + record.start - low, record.layout)
             for member, record in zip(members, records, strict=True)
@@ -79,35 +82,44 @@ class Packing:
 
     def _add_uneven(self, record: Record) -> None:
         """Add a lone array that is empty, has gaps, runs backwards or ends within an element."""
-        layout, memory, start = record.layout, record.memory, record.start
-        if extent(layout).has_gaps:
-            memory = packed = Packed(memory, start, layout)
-            layout, start = packed.layout, -extent(packed.layout).low
-        low, high, _, itemsize = extent(layout)
+        layout, start = record.layout, record.start
+        low, high, has_gaps, itemsize = extent(layout)
         after = (low - high) % itemsize if high > low else min(itemsize, _WIDEST_ALIGNMENT)
+        if has_gaps:  # which packing leaves out, apart from those within an element
+            is_opaque = layout.dtype.startswith("|V")
+            source = _reached([record], start + low, start + high) if is_opaque else record.memory
+            memory: Memory = (packed := Packed(source, start, layout))
+            layout, after = packed.layout, 0
+            low, high, _, _ = extent(layout)
+            start = -low
+        else:
+            memory = _reached([record], start + low, start + high + after)
         self.views.append(View(len(self.payloads), -low, layout))
-        self._add(record, memory, start + low, start + high, 0, after)
+        self._add(record, memory, start + low, start + high + after)
 
-    def _add(
-        self, like: Record, memory: Memory, low: int, high: int, before: int, after: int
-    ) -> None:
-        self.payloads.append(Payload(before + high - low + after, like.library, like.device))
-        if before or after or low == high:
-            memory = _Padded(memory, low, high)
-        self._sources.append(like._replace(memory=memory, start=low - before))
+    def _add(self, like: Record, memory: Memory, low: int, high: int) -> None:
+        self.payloads.append(Payload(high - low, like.library, like.device))
+        self._sources.append(like._replace(memory=memory, start=low))
+
+
+def _reached(records: list[Record], low: int, high: int) -> Memory:
+    """The records' memory, with zeros for the bytes from `low` to `high` that none reaches."""
+    arrays = (record for record in records if record.array is not ONLY_JOINS)
+    memory, reaches = records[0].memory, [each for array in arrays for each in reaches_of(array)]
+    return memory if is_gapless(reaches, low, high) else Reached(memory, reaches)
 
 
 @functools.lru_cache(maxsize=4096)
 def _whole_payload(layout: Layout, library: str, device: str) -> Payload | None:
     """The payload of a lone array, if that is simply the bytes from its first element on."""
-    low, high, has_gaps, itemsize = extent(layout)
-    is_whole = low == 0 < high and not has_gaps and not high % itemsize
-    return Payload(high, library, device) if is_whole else None
+    low, high, _, itemsize = extent(layout)
+    is_whole = low == 0 < high and is_dense(layout) and not high % itemsize
+    return Payload(high, library, device) if is_whole and layout.dtype[:2] != "|V" else None
 
 
 def overlapping(records: Sequence[Record]) -> Iterator[Overlap]:
     """Group the records whose bytes overlap. One that overlaps no other is a group of its own."""
-    yield from (ties := list(_ties(_spaces(records))))
+    yield from (ties := list(_ties(records, _spaces(records))))
     tied = {member for tie in ties for member in tie.members}
     for number, record in enumerate(records):
         if number not in tied:
@@ -123,33 +135,48 @@ def _spaces(records: Sequence[Record]) -> _Spaces:
     return spaces
 
 
-def _ties(spaces: _Spaces) -> Iterator[Overlap]:
-    """The groups of two or more records whose bytes overlap."""
+def _ties(records: Sequence[Record], spaces: _Spaces) -> Iterator[Overlap]:
+    """The groups of two or more records that have bytes in common."""
     for spans in spaces.values():
-        members: list[int] = []
-        begin = end = 0
-        for low, high, number in sorted(spans, key=operator.itemgetter(0)):
-            if low == high:
-                continue
-            if members and low < end:
-                members.append(number)
-                end = max(end, high)
-                continue
-            if len(members) > 1:
-                yield Overlap(sorted(members), begin, end)
-            members, begin, end = [number], low, high
-        if len(members) > 1:
-            yield Overlap(sorted(members), begin, end)
+        for chain in _chains(spans):
+            for group in _meeting(records, chain):
+                lows, highs, members = zip(*group, strict=True)
+                if len(members) > 1:
+                    yield Overlap(sorted(members), min(lows), max(highs))
 
 
-class _Padded(Memory):
-    """Some bytes of another memory, with zeros on both sides."""
+def _chains(spans: list[_Span]) -> Iterator[list[_Span]]:
+    """The groups of two or more spans, each of which begins before an earlier one has ended."""
+    chain: list[_Span] = []
+    end = 0
+    for span in sorted(spans, key=operator.itemgetter(0)):
+        low, high, _ = span
+        if low == high:
+            continue
+        if chain and low < end:
+            chain.append(span)
+            end = max(end, high)
+            continue
+        if len(chain) > 1:
+            yield chain
+        chain, end = [span], high
+    if len(chain) > 1:
+        yield chain
 
-    def __init__(self, memory: Memory, low: int, high: int) -> None:
-        self._memory, self._low, self._high = memory, low, high
 
-    def read(self, start: int, address: int, nbytes: int) -> None:
-        ctypes.memset(address, 0, nbytes)
-        first, last = max(start, self._low), min(start + nbytes, self._high)
-        if first < last:
-            self._memory.read(first, address + first - start, last - first)
+def _meeting(records: Sequence[Record], chain: list[_Span]) -> list[list[_Span]]:
+    """Divide a chain where its records only interleave, as a table's columns do."""
+    if len(chain) > _MOST_COMPARED or all(is_dense(records[n].layout) for _, _, n in chain):
+        return [chain]
+    reaches = {span: reaches_of(records[span[2]]) for span in chain}
+    groups: list[list[_Span]] = []
+    for span in chain:
+        joined, apart = [span], []
+        for group in groups:
+            theirs = (reach for other in group for reach in reaches[other])
+            if any(reach.meets(own) for reach in theirs for own in reaches[span]):
+                joined += group
+            else:
+                apart.append(group)
+        groups = [*apart, joined]
+    return groups

@@ -10,6 +10,7 @@ from gpupickle.format.framing import PIECE
 from gpupickle.format.strides import Array, Layout, extent, view
 
 READ_ONLY = object()  # a record's `array`, if that is still in a file, and is read-only there
+ONLY_JOINS = object()  # the `array` of a record that only keeps others in one payload
 _WRITEABLE = 0x400  # asking NumPy for this flag by name warns, for what `broadcast_arrays` gives
 
 
@@ -21,7 +22,7 @@ class Record(NamedTuple):
     device: str
     memory: Memory
     start: int  # of its first element, within the memory
-    array: Any  # the live array; None if the record only keeps others in one payload
+    array: Any  # the live array, or None for one that is still in a file
     owner: Any = None  # what keeps the memory alive, if that does not
 
     @classmethod

@@ -8,7 +8,7 @@ import numpy as np
 
 from gpupickle.arrays.allocate import allocate
 from gpupickle.arrays.lazy import LazyArray
-from gpupickle.arrays.record import Record
+from gpupickle.arrays.record import ONLY_JOINS, Record
 from gpupickle.errors import DamagedFileError, LoadError
 from gpupickle.format.index import Index, View
 from gpupickle.format.strides import Array, numpy_dtype, view
@@ -71,7 +71,7 @@ def pack_graph(
     params: dict[str, Array] = {}
     names: list[str | None] = []  # for each array among the entries
     for record in records:
-        if record.array is None:
+        if record.array is ONLY_JOINS:
             names.append(None)
             continue
         name = known.pop(id(record.array), f"<unnamed {len(names)}>")

@@ -3,6 +3,7 @@
 from typing import Any
 
 from gpupickle.arrays.devices import ACCELERATORS, kind_of
+from gpupickle.arrays.record import ONLY_JOINS
 from gpupickle.backends.torch.storage import import_torch, record_of
 from gpupickle.errors import SaveError
 from gpupickle.objects.markers import is_optimizer_state
@@ -141,7 +142,7 @@ def edit_rnn(rnn: Any, state: dict[str, Any]) -> dict[str, Any]:
         return state
     storage = weights[0].untyped_storage()
     if storage.nbytes() <= 2 * sum(weight.nbytes for weight in weights):
-        whole = record_of(weights[0].detach().new_empty(0).set_(storage))._replace(array=None)
+        whole = record_of(weights[0].detach().new_empty(0).set_(storage))._replace(array=ONLY_JOINS)
         state["_flat_weights_names"] = first(state["_flat_weights_names"], whole)
     return state
 

@@ -65,7 +65,7 @@ def host_bytes(tensor: Any) -> Array:
     return host
 
 
-def _bytes_of(storage: Any) -> Any:
+def bytes_of(storage: Any) -> Any:
     torch = import_torch()
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
@@ -110,7 +110,7 @@ class _DeviceMemory(Memory):
         _synchronize(self._storage.device)
 
     def read(self, start: int, address: int, nbytes: int) -> None:
-        source = _bytes_of(self._storage)[start : start + nbytes]
+        source = bytes_of(self._storage)[start : start + nbytes]
         if is_pinned(address):
             import_torch().from_numpy(bytes_at(address, nbytes)).copy_(source)
             return
@@ -183,7 +183,7 @@ class Torch(Library):
 
     def split(self, block: Any, sizes: list[int], device: str) -> list[Any]:
         with _room_on(device, block.nbytes()):
-            return [part.clone().untyped_storage() for part in _bytes_of(block).split(sizes)]
+            return [part.clone().untyped_storage() for part in bytes_of(block).split(sizes)]
 
     def write(self, block: Any, start: int, address: int, nbytes: int) -> None:
         device = block.device
@@ -194,7 +194,7 @@ class Torch(Library):
             for done in range(0, nbytes, PIECE):
                 size = min(PIECE, nbytes - done)
                 ctypes.memmove(stage.data_ptr(), address + done, size)
-                _bytes_of(block)[start + done : start + done + size].copy_(stage[:size])
+                bytes_of(block)[start + done : start + done + size].copy_(stage[:size])
 
     def view(self, block: Any, layout: Layout, offset: int, device: str) -> Any:
         dtype, shape, strides = _geometry(layout)
