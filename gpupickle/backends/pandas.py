@@ -4,12 +4,18 @@ pandas keeps track of that apart from the arrays, and pickles none of it. So no 
 a series or an index may come back sharing memory with another.
 """
 
+import sys
+from typing import Any
+
+import numpy as np
+
 from gpupickle.registry import TYPE_RULES
+
+_BLOCKS = "pandas._libs.internals.Block", "pandas._libs.internals.SharedBlock"
 
 TYPE_RULES.add(
     "copies_on_write",
-    "pandas._libs.internals.Block",
-    "pandas._libs.internals.SharedBlock",
+    *_BLOCKS,
     "pandas._libs.internals.BlockManager",
     "pandas.core.internals.managers.BaseBlockManager",
     "pandas.core.indexes.base.Index",
@@ -18,3 +24,25 @@ TYPE_RULES.add(
     "pandas.Index",
     "pandas.api.extensions.ExtensionArray",
 )(True)
+
+
+@TYPE_RULES.add("reduce", *_BLOCKS, "pandas.core.internals.managers.SingleBlockManager")
+def reduce_with_own_arrays(holder: Any) -> Any:
+    """Give a block or a series new views of its values.
+
+    Frames that copy on a write may hold the very same array, which any pickler would store once.
+    """
+    pandas = sys.modules["pandas"]
+    major = int(pandas.__version__.partition(".")[0])
+    if major < 2 or (major == 2 and pandas.options.mode.copy_on_write is not True):
+        return NotImplemented
+    views: dict[int, Any] = {}
+
+    def renewed(part: Any) -> Any:
+        if isinstance(part, np.ndarray | pandas.api.extensions.ExtensionArray):
+            return views.setdefault(id(part), part[:])
+        if type(part) is dict:
+            return {key: renewed(value) for key, value in part.items()}
+        return type(part)(map(renewed, part)) if type(part) in (tuple, list) else part
+
+    return renewed(holder.__reduce_ex__(5))

@@ -1,0 +1,51 @@
+"""pandas's copy-on-write frames come back independent. tox also runs this with pandas 2."""
+
+import contextlib
+import pickle
+
+import pandas as pd
+import pytest
+
+import gpupickle
+
+COLUMNS = {
+    "floats": [1.0, 2, 3],
+    "nullable": pd.array([1, 2, 3], "Int64"),
+    "categories": pd.Categorical([1, 2, 3]),
+    "dates": pd.date_range("2020", periods=3, tz="UTC"),
+    "objects": pd.array(["a", None, 3], object),
+}
+DERIVED = {
+    "renamed": lambda frame: frame.rename(columns=str.upper),
+    "reset": lambda frame: frame.reset_index(drop=True),
+    "column": lambda frame: frame["a"],
+    "rows": lambda frame: frame[:2],
+    "index": lambda frame: frame.set_index("a"),
+    "array": lambda frame: frame["a"].to_numpy(),
+}
+
+
+@pytest.fixture(autouse=True)
+def copy_on_write():
+    is_optional = pd.__version__ < "3"
+    with pd.option_context("mode.copy_on_write", True) if is_optional else contextlib.nullcontext():
+        yield
+
+
+@pytest.mark.parametrize("loads", [gpupickle.loads, pickle.loads])
+@pytest.mark.parametrize("column", COLUMNS.values(), ids=COLUMNS)
+@pytest.mark.parametrize("derive", DERIVED.values(), ids=DERIVED)
+def test_writing_to_a_frame_leaves_what_was_derived_from_it_alone(derive, column, loads):
+    live = pd.DataFrame({"a": column, "b": column})
+    frame, derived = loads(gpupickle.dumps([live, derive(live)]))
+    frame.iloc[0, 0] = frame.iloc[2, 0]
+    assert frame["a"].tolist() == [column[2], *column[1:]]
+    assert repr(derived) == repr(derive(live))
+
+
+@pytest.mark.parametrize("column", COLUMNS.values(), ids=COLUMNS)
+def test_writing_to_a_series_leaves_its_shallow_copy_alone(column):
+    series = pd.Series(column)
+    first, second = pickle.loads(gpupickle.dumps([series, series.rename("other")]))
+    first.iloc[0] = first.iloc[2]
+    assert second.equals(series)
