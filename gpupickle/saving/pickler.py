@@ -7,13 +7,15 @@ from collections.abc import Callable
 from typing import Any
 
 from gpupickle.arrays.record import Record
+from gpupickle.errors import SaveError
 from gpupickle.format import table
 from gpupickle.objects.recipes import DeviceText, DeviceValue, Name, pick
 from gpupickle.saving.builder import RECIPES, Builder
 from gpupickle.saving.builder import Graph as Graph
 from gpupickle.saving.builder import Hooks as Hooks
 from gpupickle.saving.reducer import PROTOCOL, Reducer
-from gpupickle.saving.sharing import EarlyCopies, settle
+from gpupickle.saving.refills import Refills, TooLateError
+from gpupickle.saving.sharing import settle
 
 
 def _entry() -> None:
@@ -26,7 +28,13 @@ _SEEDS = (_entry, _TABLE, pick, *(object() for _ in range(table.SLOTS - 3)))
 
 def pickle_graph(obj: Any, hooks: Hooks, root: Any = None) -> Graph:
     """Pickle `obj`, or raise a `SaveError` with the path, from `root`, of what is in the way."""
-    return _GraphBuilder(hooks).build(obj, obj if root is None else root)
+    root, refills = obj if root is None else root, Refills()
+    try:
+        return _GraphBuilder(hooks, refills).build(obj, root)
+    except SaveError as error:
+        if not isinstance(error.__cause__, TooLateError):
+            raise
+    return _GraphBuilder(hooks, refills.anew()).build(obj, root)
 
 
 def preview_graph(obj: Any, persistent_id: Callable[[Any], Any] | None = None) -> Graph:
@@ -47,7 +55,7 @@ def preview_graph(obj: Any, persistent_id: Callable[[Any], Any] | None = None) -
                 return reduced
         return list, ()
 
-    builder = _GraphBuilder(Hooks(parts_only, persistent_id, by_value=False), keeps_values=False)
+    builder = _GraphBuilder(Hooks(parts_only, persistent_id, by_value=False))
     graph = builder.build(obj, obj)
     graph.classes = list(reducer.rules)
     return graph
@@ -56,10 +64,12 @@ def preview_graph(obj: Any, persistent_id: Callable[[Any], Any] | None = None) -
 class _GraphBuilder(Builder):
     """Writes arrays, names and device strings as entries of the table."""
 
-    def __init__(self, hooks: Hooks, *, keeps_values: bool = True) -> None:
+    def __init__(self, hooks: Hooks, refills: Refills | None = None) -> None:
+        """Without `refills` the arrays' values are not wanted."""
         super().__init__(hooks, Reducer(hooks.reducer_override, hooks.dispatch_table))
-        self._keeps_values = keeps_values
-        self._early = EarlyCopies()
+        self._refills = refills or Refills()
+        if refills:
+            self.reducer.before_users_code = refills.before_users_code
 
     def write(self, obj: Any) -> None:
         buffer, graph = io.BytesIO(), self.graph
@@ -67,7 +77,7 @@ class _GraphBuilder(Builder):
         pickler.memo = {id(seed): (slot, seed) for slot, seed in enumerate(_SEEDS)}
         pickler.dump(obj)
         records = {n: entry for n, entry in enumerate(graph.entries) if type(entry) is Record}
-        start = table.set_read_only(settle(records, self.reducer.unshared, self._early))
+        start = table.set_read_only(settle(records, self.reducer.unshared, self._refills, obj))
         for number, record in records.items():
             graph.entries[number] = record
             graph.libraries.add(record.library)
@@ -83,8 +93,8 @@ class _GraphBuilder(Builder):
     write_name = write_device_text = _write_entry
 
     def write_record(self, record: Record) -> Any:
-        if self.reducer.has_met_users_code and self._keeps_values:
-            self._early.take(record)
+        if self.reducer.has_met_users_code:
+            self._refills.meet(record)
         return self._write_entry(record)
 
     def write_device_value(self, value: DeviceValue) -> Any:

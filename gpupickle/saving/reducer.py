@@ -57,6 +57,8 @@ class Reducer:
         self.rules: dict[type, TypeRule] = {}
         self.unshared: set[int] = set()  # the ids of the arrays that are copied on a write
         self.has_met_users_code = False  # which may change an array that was met before
+        self.before_users_code: Callable[[], object] = int
+        self._users: set[type] = set()  # the classes that such code pickles
         self._plain = plain
         self._override = override
         self._dispatch_table = dispatch_table or {}
@@ -102,9 +104,10 @@ class Reducer:
             own: Any = (self._dispatch_table[cls],) if cls in self._dispatch_table else ()
             if not issubclass(cls, Missing):  # which only bears a class's name
                 own += (*self._reducers(rule), *filter(None, [rule.as_device_value]))
-            self.has_met_users_code |= (
-                rule.is_users or cls in self._dispatch_table or _has_users_pickling(cls)
-            )
+            is_registered = rule.is_users or cls in self._dispatch_table
+            if is_registered or _has_users_pickling(cls) or _has_users_reducer(cls):
+                self._users.add(cls)
+                self.has_met_users_code = True
             self.rules[cls] = rule._replace(reduce=own)
         return self.rules[cls]
 
@@ -119,6 +122,8 @@ class Reducer:
         rule = self.rules.get(cls) or self.rule(cls)
         if self.has_met_users_code or self._override:
             isinstance(None, _NESTED)
+            if self._override or cls in self._users:
+                self.before_users_code()
         if self._override and (reduced := self._override(obj)) is not NotImplemented:
             self.has_met_users_code = True
             return with_contents(list, reduced)
@@ -177,11 +182,20 @@ def _arrays_in(part: Any, levels: int = _DEEPEST_ARRAY) -> Iterator[Any]:
             yield from _arrays_in(item, levels - 1)
 
 
+def _is_users(code: Any) -> bool:
+    return not (package_of(code) in sys.stdlib_module_names or has_backend(package_of(code)))
+
+
+def _has_users_reducer(cls: type) -> bool:
+    reducer = copyreg.dispatch_table.get(cls)
+    return type(reducer) is FunctionType and _is_users(reducer)
+
+
 def _has_users_pickling(cls: type) -> bool:
     """Whether a class has a pickling method from outside the libraries that we know."""
     return any(
         type(vars(base).get(name)) is FunctionType
         for base in cls.__mro__
-        if not (package_of(base) in sys.stdlib_module_names or has_backend(package_of(base)))
+        if _is_users(base)
         for name in _PICKLING_METHODS
     )

@@ -3,21 +3,18 @@
 They are tied only where a write to one would have reached the other.
 """
 
-import ctypes
+import functools
 from collections.abc import Collection
+from typing import Any
 
-import numpy as np
-
-from gpupickle.arrays.memory import HOST, Deferred, Memory, address_of
+from gpupickle.arrays.memory import Deferred, Memory
 from gpupickle.arrays.payloads import overlapping
 from gpupickle.arrays.record import Record
-from gpupickle.errors import warn
 from gpupickle.format.strides import Layout, extent
+from gpupickle.objects.find_arrays import named_arrays
+from gpupickle.saving.refills import Refills, writes_to
 
 _LARGEST_EXPANDED = 16 << 20  # a larger broadcast or sliding window stays compact, and read-only
-_LARGEST_COPY = 1 << 20
-_ALL_COPIES = 32 << 20
-_SAMPLE = 256  # of an array that has no early copy: enough bytes to notice that it was refilled
 
 
 class _Apart(Memory):
@@ -30,42 +27,13 @@ class _Apart(Memory):
     def read(self, start: int, address: int, nbytes: int) -> None:
         self._memory.read(start, address, nbytes)
 
-
-class EarlyCopies:
-    """The bytes of host arrays as the pickler met them, before a `__getstate__` refilled them."""
-
-    def __init__(self) -> None:
-        self._taken: dict[int, tuple[Record, bytes]] = {}
-        self._room = _ALL_COPIES
-
-    def take(self, record: Record) -> None:
-        if record.memory is HOST and id(record) not in self._taken:
-            low, high, _, _ = extent(record.layout)
-            fits = high - low <= min(_LARGEST_COPY, self._room)
-            data = ctypes.string_at(
-                record.start + low, high - low if fits else min(high - low, _SAMPLE)
-            )
-            self._taken[id(record)] = record, data
-            self._room -= len(data)
-
-    def changed(self) -> set[int]:
-        """The ids of the records whose bytes are no longer as they were."""
-        return {
-            key
-            for key, (record, data) in self._taken.items()
-            if data != ctypes.string_at(record.start + extent(record.layout).low, len(data))
-        }
-
-    def restored(self, record: Record) -> Record | None:
-        """A record over the early copy of this one, if there is a whole one."""
-        low, high, _, _ = extent(record.layout)
-        _, data = self._taken.get(id(record), (None, b""))
-        if len(data) < high - low:
-            return None
-        return record._replace(start=address_of(np.frombuffer(data, np.uint8)) - low, owner=data)
+    def synchronize(self) -> None:
+        self._memory.synchronize()
 
 
-def settle(records: dict[int, Record], unshared: Collection[int], early: EarlyCopies) -> list[int]:
+def settle(
+    records: dict[int, Record], unshared: Collection[int], refills: Refills, root: Any
+) -> list[int]:
     """Move apart the records that must not be tied, and list those that must load read-only.
 
     `records` is changed in place. `unshared` has the ids of arrays that are copied on a write.
@@ -73,10 +41,8 @@ def settle(records: dict[int, Record], unshared: Collection[int], early: EarlyCo
     for key, record in records.items() if unshared else ():
         if id(record.array) in unshared:
             records[key] = record._replace(memory=_Apart(record.memory))
-    if changed := early.changed():
-        for group in _groups(records):
-            if any(id(records[key]) in changed for key in group):
-                _restore(records, group, early)
+    if refills.turns:
+        _separate_refilled(records, refills, root)
     read_only = {
         key for key, record in records.items() if record.library == "numpy" and record.is_read_only
     }
@@ -104,16 +70,26 @@ def _groups(records: dict[int, Record]) -> list[list[int]]:
     return [[keys[n] for n in overlap.members] for overlap in overlapping(list(records.values()))]
 
 
-def _restore(records: dict[int, Record], group: list[int], early: EarlyCopies) -> None:
-    restored = {key: early.restored(records[key]) for key in group}
-    records.update({key: record for key, record in restored.items() if record})
-    lost = [key for key, record in restored.items() if not record]
-    if len(lost) > 1:
-        warn(
-            f"{len(lost)} arrays that share memory, one of shape {records[lost[0]].layout.shape}, "
-            "changed during the save, and all get the last values. If a __getstate__ refills one "
-            "staging array, have it return a copy"
-        )
+def _separate_refilled(records: dict[int, Record], refills: Refills, root: Any) -> None:
+    """Give each user of a staging buffer memory of its own, with the values that it put there."""
+    earlier = refills.changed()
+    held = functools.cache(lambda: set(map(id, named_arrays(root).values())))
+
+    def was_refilled(members: list[Record]) -> bool:
+        if any(id(record) in earlier for record in members):
+            return True
+        # Equal values leave no trace. But the views are new ones, from several `__getstate__`s.
+        turns = {refills.turns.get(id(record)) for record in members}
+        is_uncounted = len(turns) > 1 and writes_to(members[0].array) is None
+        return is_uncounted and not any(id(record.array) in held() for record in members)
+
+    for group in _groups(records):
+        if was_refilled([records[key] for key in group]):
+            for key in group:
+                record = records[key]
+                records[key] = earlier.get(
+                    id(record), record._replace(memory=_Apart(record.memory))
+                )
 
 
 def _may_overlap_itself(layout: Layout) -> bool:

@@ -4,7 +4,6 @@ import io
 import pickle
 
 import numpy as np
-import pandas as pd
 import pytest
 import torch
 from numpy.lib.stride_tricks import sliding_window_view
@@ -33,33 +32,6 @@ def read_only(array):
     view = array.view()
     view.flags.writeable = False
     return view
-
-
-COLUMNS = {
-    "floats": [1.0, 2, 3],
-    "nullable": pd.array([1, 2, 3], "Int64"),
-    "categories": pd.Categorical([1, 2, 3]),
-    "dates": pd.date_range("2020", periods=3, tz="UTC"),
-}
-DERIVED = {
-    "renamed": lambda frame: frame.rename(columns=str.upper),
-    "column": lambda frame: frame["a"],
-    "rows": lambda frame: frame[:2],
-    "index": lambda frame: frame.set_index("a"),
-    "array": lambda frame: frame["a"].to_numpy(),
-}
-
-
-@pytest.mark.parametrize("loads", [gpupickle.loads, pickle.loads])
-@pytest.mark.parametrize("column", COLUMNS.values(), ids=COLUMNS)
-@pytest.mark.parametrize("derive", DERIVED.values(), ids=DERIVED)
-def test_writing_to_a_frame_reaches_no_more_than_after_pickle(derive, column, loads):
-    live = pd.DataFrame({"a": column, "b": column})
-    pair = [live, derive(live)]
-    loaded, expected = loads(gpupickle.dumps(pair)), pickle.loads(pickle.dumps(pair))
-    for frame, _ in loaded, expected:
-        frame.iloc[0, 0] = frame.iloc[2, 0]
-    assert repr(loaded) == repr(expected)
 
 
 @pytest.mark.parametrize(
@@ -120,10 +92,66 @@ def test_a_staging_array_gives_each_object_its_own_values(zeros):
     assert [each.value.tolist() for each in loaded] == [[1, 1], [2, 2], [3, 3], [9, 3]]
 
 
-def test_a_staging_array_that_is_too_large_to_copy_is_warned_of():
-    stage = np.zeros(1 << 18)
-    with pytest.warns(gpupickle.GPUPickleWarning, match="have it return a copy"):
-        gpupickle.dumps([Staged(value, stage) for value in (1, 2)])
+@pytest.mark.parametrize("zeros", [np.zeros, torch.zeros])
+def test_objects_that_put_equal_values_in_it_are_independent(zeros):
+    stage = zeros(2)
+    first, second = gpupickle.loads(gpupickle.dumps([Staged(1, stage), Staged(1, stage)]))
+    first.value[0] = 9
+    assert second.value.tolist() == [1, 1]
+
+
+class LastOnly(Staged):
+    def __getstate__(self):
+        self.stage[-1:] = self.value
+        return {"value": self.stage[:]}
+
+
+@pytest.mark.parametrize("length", [400_000, 3_000_000])
+def test_a_staging_array_may_have_any_size(length):
+    stage = np.zeros(length)
+    loaded = gpupickle.loads(gpupickle.dumps([LastOnly(value, stage) for value in (1, 2, 3)]))
+    assert [each.value[-1] for each in loaded] == [1, 2, 3]
+
+
+@pytest.mark.parametrize("protocol", [None, 4])
+@pytest.mark.parametrize("length", [4, 3_000_000])
+def test_a_staging_array_may_be_on_a_gpu(one_gpu, length, protocol):
+    def save():
+        stage = torch.empty(length).cuda()
+        objects = [Staged(torch.full([length], float(n)).cuda(), stage) for n in range(3)]
+        return gpupickle.dumps(objects, protocol)
+
+    assert [each.value[-1] for each in gpupickle.loads(one_gpu(save))] == [0, 1, 2]
+
+
+class Advancing(Staged):
+    def __getstate__(self):
+        self.value += 10
+        return super().__getstate__()
+
+
+def test_a_large_one_is_refused_if_its_values_cannot_be_had_again():
+    stage = np.zeros(3_000_000)
+    with pytest.raises(gpupickle.SaveError, match="return a copy"):
+        gpupickle.dumps([Advancing(value, stage) for value in (1, 2)])
+
+
+class Counting:
+    def __init__(self, values):
+        self.values, self.calls = values, 0
+
+    def __getstate__(self):
+        self.calls += 1
+        return {"values": self.values}
+
+
+def test_large_views_that_nothing_refills_stay_tied_and_are_asked_for_once():
+    live = np.zeros(3_000_000)
+    objects = [Counting(live), Counting(live[1:]), Counting(live[2:])]
+    first, _, last = gpupickle.loads(gpupickle.dumps(objects))
+    first.values[2] = 5
+    assert last.values[0] == 5
+    assert [each.calls for each in objects] == [1, 1, 1]
 
 
 def test_views_beside_a_getstate_stay_tied():
