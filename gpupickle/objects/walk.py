@@ -6,6 +6,7 @@ import reprlib
 import sys
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
+from pickle import PickleBuffer
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -18,7 +19,7 @@ from gpupickle.objects.recipes import Call, DeviceText, DeviceValue, Name
 _TRANSPARENT = ("_modules", "_parameters", "_buffers")
 # Sets, since looking in a tuple would call a metaclass's `__eq__`.
 _COLLECTIONS = {list, tuple, set, frozenset}
-_LEAVES = {Record, Name, DeviceText}
+_LEAVES = {Record, Name, DeviceText, PickleBuffer}
 _LONGEST_PATH = 16
 _MAX_VISITS = 2_000_000  # a reducer may invent new objects without end
 
