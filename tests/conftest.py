@@ -5,10 +5,10 @@ from collections import Counter
 
 import pytest
 
-from tests.support import systems
+from tests.support import absent, systems
 from tests.support.mentions import mentions
 from tests.support.results import Results
-from tests.support.workers import ROOT, Worker
+from tests.support.workers import MUST_RUN, ROOT, Worker
 
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["OMP_NUM_THREADS"] = "1"  # so that every process rounds alike
@@ -22,6 +22,7 @@ SLOW = {
     ),
     "read other people's files": "CORPUS REAL_CORPUS",
     "start processes": "launcher Worker subprocess multiprocessing n_jobs check",
+    "take long": "is_interrupted",
 }
 QUICK_WORKERS = "no_gpu", "no_frameworks", "no_gpupickle"  # each starts once, for all tests
 LEFT_OUT = pytest.StashKey[Counter]()
@@ -29,12 +30,17 @@ LEFT_OUT = pytest.StashKey[Counter]()
 
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="run the slow tests too")
+    parser.addoption(
+        "--skip-absent", action="store_true", help="even in CI, let packages be absent"
+    )
     parser.addoption("--like", choices=systems.LACKING, help="run without the calls that it lacks")
     parser.addoption("--results", help="a file to which results are added; its tests are not rerun")
 
 
 def pytest_configure(config):
     config.stash[LEFT_OUT] = Counter()
+    if config.option.skip_absent or not MUST_RUN:
+        config.pluginmanager.register(absent)
     if config.option.like:
         systems.imitate(config.option.like)
     if config.option.results:

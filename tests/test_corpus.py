@@ -1,4 +1,4 @@
-"""Files that other people made on real GPUs. These run wherever that folder is at hand."""
+"""Files that other people made on real GPUs. GPUPICKLE_CORPUS names their folder."""
 
 import hashlib
 import json
@@ -12,12 +12,11 @@ import torch
 
 import gpupickle
 from gpupickle.objects.find_arrays import ArrayFinder
-from tests.support.workers import CORPUS, REAL_CORPUS
+from tests.support.workers import CORPUS, HAS_CORPUS, REAL_CORPUS, needs_corpus
 
-if not REAL_CORPUS.is_dir():
-    pytest.skip("the corpus of other people's files is not here", allow_module_level=True)
+pytestmark = needs_corpus
 
-MANIFEST = json.loads((REAL_CORPUS / "manifest.json").read_text())
+MANIFEST = json.loads((REAL_CORPUS / "manifest.json").read_text()) if HAS_CORPUS else []
 EACH_FILE = pytest.mark.parametrize("entry", MANIFEST, ids=lambda entry: entry["file"])
 
 

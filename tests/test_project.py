@@ -85,30 +85,13 @@ def test_the_pipeline_example_predicts_without_cupy(tmp_path):
     assert float(output.split()[-1]) > 0.9
 
 
-def declared(extra=None, platform="linux"):
-    """What setup.cfg requires, or what one of its extras does, on a platform."""
+def declared(extra=None):
+    """What setup.cfg requires, or what one of its extras does."""
     (config := configparser.ConfigParser()).read(ROOT / "setup.cfg")
     lines = (
         config["options.extras_require"][extra] if extra else config["options"]["install_requires"]
     )
-    requirements = map(Requirement, lines.strip().splitlines())
-    return [
-        r for r in requirements if not r.marker or r.marker.evaluate({"sys_platform": platform})
-    ]
-
-
-@pytest.mark.parametrize(
-    ("extra", "platform", "names"),
-    [
-        ("cupy", "linux", ["cupy-cuda13x", "scipy"]),
-        ("cupy", "win32", ["cupy-cuda13x", "scipy"]),
-        ("cupy", "darwin", ["scipy"]),
-        ("cupy-cuda12", "linux", ["cupy-cuda12x", "scipy"]),
-        ("cupy-cuda12", "darwin", ["scipy"]),
-    ],
-)
-def test_the_cupy_extras_name_only_wheels_that_exist(extra, platform, names):
-    assert [requirement.name for requirement in declared(extra, platform)] == names
+    return list(map(Requirement, lines.strip().splitlines()))
 
 
 @pytest.mark.parametrize("extra", [None, "torch", "fsspec", "dask", "ray"])

@@ -46,6 +46,7 @@ def flipped(data, bit):
     return bytes(changed)
 
 
+@pytest.mark.slow
 def test_every_truncation_and_bit_flip_is_found_before_any_code_runs():
     data = gpupickle.dumps(OBJ)
     cases = [data[:size] for size in range(len(data))]
@@ -63,6 +64,7 @@ class Stream:
         self.read = io.BytesIO(data).read
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compress", [None, "zstd", "gzip", "lzma"])
 def test_from_a_stream_or_compressed_no_flip_gives_other_values(compress):
     data = gpupickle.dumps(OBJ, compress=compress)

@@ -15,7 +15,7 @@ import tensorflow as tf
 import gpupickle
 from gpupickle.cli import main
 from tests.keras import usercode
-from tests.support.workers import CORPUS, ROOT, fresh
+from tests.support.workers import CORPUS, ROOT, fresh, needs_corpus
 
 pytestmark = pytest.mark.filterwarnings("ignore:The optimizer's state")
 
@@ -170,9 +170,7 @@ def test_converting_needs_no_keras(tmp_path):
     )
 
 
-@pytest.mark.skipif(
-    not (CORPUS / "keras" / "real").is_dir(), reason="other people's files are not here"
-)
+@needs_corpus
 def test_public_files_convert(keras, tmp_path):
     detector, text = sorted((CORPUS / "keras" / "real").glob("*.hdf5"))
     with warnings.catch_warnings():

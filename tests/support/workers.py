@@ -21,9 +21,13 @@ import pytest
 ROOT = Path(__file__).parents[2]
 CORPUS = Path(os.environ.get("GPUPICKLE_CORPUS", ROOT.parent / "shared" / "corpus"))
 REAL_CORPUS = CORPUS / "real"  # other people's files, which are not ours to ship
+# A folder that was named and is not there fails its tests.
+HAS_CORPUS = "GPUPICKLE_CORPUS" in os.environ or CORPUS.is_dir()
+needs_corpus = pytest.mark.skipif(not HAS_CORPUS, reason="GPUPICKLE_CORPUS names no real files")
 SIMULATOR = ROOT / "tests" / "cudasim" / "run"
 # The tests' own process sees no GPU. This is what it would have seen.
 VISIBLE = os.environ.setdefault("GPUPICKLE_TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "*"))
+MUST_RUN = bool(os.environ.get("CI") or os.environ.get("TOX_ENV_NAME"))
 CPU_ONLY = "GPUPICKLE_TEST_CPU_ONLY" in os.environ
 needs_gpus = pytest.mark.skipif(CPU_ONLY, reason="these libraries were built for the CPU only")
 
@@ -39,8 +43,8 @@ def real_gpus():
 
 
 def unavailable(reason):
-    """Skip, except in CI, where everything must run."""
-    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+    """Skip, except in CI and under tox, where everything must run."""
+    (pytest.fail if MUST_RUN else pytest.skip)(reason)
 
 
 def launcher(gpus=0, *, simulated=False, memory=None):

@@ -11,12 +11,11 @@ import theano
 
 import gpupickle
 from gpupickle.objects.find_arrays import named_arrays
-from tests.support.workers import REAL_CORPUS, ROOT
+from tests.support.workers import REAL_CORPUS, ROOT, needs_corpus
 from tests.theano import nets
 
 DATA = ROOT / "tests" / "data" / "theano-chainer"
 FILES = [entry["file"] for entry in json.loads((DATA / "manifest.json").read_text())]
-real = pytest.mark.skipif(not REAL_CORPUS.is_dir(), reason="other people's files are not here")
 
 
 def recorded(file):
@@ -78,7 +77,7 @@ class Script:
     """For the classes that the authors' scripts had."""
 
 
-@real
+@needs_corpus
 @pytest.mark.parametrize("name", ["main_class", "win64_longs"])
 def test_the_tutorials_classifier_predicts_through_its_stored_graph(name):
     model = gpupickle.load(REAL_CORPUS / f"theano-logreg_{name}.pkl", missing="stub")
@@ -92,7 +91,7 @@ def test_the_tutorials_classifier_predicts_through_its_stored_graph(name):
     )
 
 
-@real
+@needs_corpus
 def test_a_function_that_was_compiled_for_a_gpu_runs():
     path = REAL_CORPUS / "theano-lasagne_compiled_classifier.save"
     model = gpupickle.load(path, rename={"__main__.softmax_classifier": Script})
@@ -104,13 +103,13 @@ def test_a_function_that_was_compiled_for_a_gpu_runs():
     assert model.test_func(x, labels)[0] < loss
 
 
-@real
+@needs_corpus
 def test_a_function_of_cudnn_ops_says_that_it_has_no_cpu_form():
     with pytest.raises(gpupickle.MissingCodeError, match=r"GpuDnnPool.*no CPU form"):
         gpupickle.load(REAL_CORPUS / "theano-compiled_cudnn_pool_function.pkl")
 
 
-@real
+@needs_corpus
 @pytest.mark.parametrize("path", sorted(REAL_CORPUS.glob("[tg][hp]*")), ids=lambda path: path.name)
 def test_every_real_file_loads_into_this_theano(path):
     with open(path, "rb") as file:

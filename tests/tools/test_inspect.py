@@ -12,7 +12,7 @@ import gpupickle
 from gpupickle.cli import main
 from tests import models
 from tests.support.savers import torch_saved
-from tests.support.workers import CORPUS, ROOT
+from tests.support.workers import CORPUS, ROOT, needs_corpus
 
 
 class Holder:
@@ -133,9 +133,9 @@ def test_native_data_is_listed_only_if_it_names_a_gpu():
     assert found == [("native data", "obj['a']", "cuda:1"), ("native data", "obj['e']", "gpu")]
 
 
+@needs_corpus
 def test_a_real_xgboost_model_names_cuda():
-    if not (path := CORPUS / "more" / "xgb_gpu_hist.pkl").exists():
-        pytest.skip("needs the corpus")
+    path = CORPUS / "more" / "xgb_gpu_hist.pkl"
     assert ("native data", "obj._Booster.handle", "cuda:0") in needs(path.read_bytes())
 
 

@@ -54,9 +54,9 @@ def test_a_file_from_the_other_end_loads(tmp_path, writer):
     if not Path(pythons["new"]).exists():
         unavailable("needs tox's environment named newest")
     versions = script(WRITE, tmp_path, python=pythons.pop(writer)).stdout.split()
-    assert (versions[0][:2], versions[1]) == {"old": ("1.", "3.10"), "new": ("2.", "3.13")}[writer]
+    assert (versions[0][:2], versions[1]) == {"old": ("1.", "3.10"), "new": ("2.", "3.15")}[writer]
     refusal = script(READ, tmp_path, python=pythons.popitem()[1]).stdout
-    assert "3.10" in refusal and "3.13" in refusal
+    assert "3.10" in refusal and "3.15" in refusal
 
 
 def test_this_is_the_oldest_numpy():
