@@ -19,7 +19,6 @@ import torch
 import gpupickle
 from benchmarks.contenders import SAVERS, THEIR_LOADERS, loaders
 from benchmarks.workloads import tensors_of
-from gpupickle.files.freeing import wait_until_freed
 
 PAGE = 4096
 PAUSE = 4  # seconds before a first load; Linux reports free pages to a host after two
@@ -113,7 +112,6 @@ def _read_through(path):
 
 def _settle(path, cold):
     """Let the disk catch up, so that one write does not slow the next. Empty or fill the cache."""
-    wait_until_freed()
     with open(path, "rb") as file:
         os.fsync(file.fileno())
         if cold:

@@ -14,7 +14,6 @@ from torch.distributed import checkpoint
 
 import gpupickle
 from benchmarks.workloads import random_gpt2
-from gpupickle.files.freeing import wait_until_freed
 
 SAVERS = {
     "gpupickle.dump_async": gpupickle.dump_async,
@@ -37,7 +36,6 @@ def pause_of(save, weights, path):
     seconds = time.perf_counter() - start
     if future:
         future.result()
-    wait_until_freed()
     for file in path.iterdir() if path.is_dir() else [path]:
         with file.open("rb") as opened:
             os.fsync(opened.fileno())

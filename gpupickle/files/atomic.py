@@ -1,27 +1,37 @@
-"""Replace a local file all at once, or as nearly so as its mount allows."""
+"""Replace a file all at once, or as nearly so as its mount or store allows.
+
+The new file is written under a temporary name, and renamed. That name says which process writes
+it, so that a later save can sweep up after one that was killed.
+"""
 
 import contextlib
+import dataclasses
 import errno
+import functools
 import os
+import platform
+import re
 import shutil
-import stat
 import tempfile
 import time
-from collections.abc import Callable
+import zlib
 from pathlib import Path
 from typing import Any
 
 from gpupickle.errors import warn
-from gpupickle.files import temporary
-from gpupickle.files.disk import UNSUPPORTED, NewFile, drop_from_cache, sync_file, sync_folder
-from gpupickle.files.freeing import freed_later, wait_until_freed
+from gpupickle.files.disk import UNSUPPORTED, drop_from_cache, sync_file, sync_folder
+from gpupickle.files.location import Fill, Local, Location, Permissions
 
-Fill = Callable[[Any], object]  # writes the contents to an open binary file
-
-_DESCRIPTOR_FOLDERS = ("/dev/fd", "/proc/self/fd")
+TEMPORARY = re.compile(
+    r"\.(?P<of>.*)\.gpupickle-(?P<machine>[0-9a-f]{8})-(?P<process>[0-9]{1,9})"
+    r"-(?P<tag>[0-9a-f]{12})\.tmp",
+    re.DOTALL,
+)
+_FINISHED = ".finished"  # a file of this suffix beside a temporary one says that it must be kept
+_DAY = 24 * 60 * 60
+_MOST_NAMES = 20_000  # a longer listing would hold up the save
 _DENIED = {errno.EACCES, errno.EPERM, errno.EROFS}
 _CANNOT_RENAME = {errno.EBUSY, errno.EEXIST, errno.EXDEV, *_DENIED, *UNSUPPORTED}
-_RETRY_SECONDS = (0.01, 0.05, 0.2)
 _NOT_ATOMIC = (
     "the file could not be replaced in one step here, so a finished copy was written over it. "
     "Saves here are not atomic: a reader may find part of a file"
@@ -32,134 +42,162 @@ _warned: set[tuple[str, str]] = set()
 _keeping_mounts: set[int] = set()  # on which a file could be neither renamed nor removed
 
 
-def write_atomically(path: str | os.PathLike[str], fill: Fill, fsync: bool | None) -> None:
-    """Have `fill` write a new file, which takes the place of `path` unless `fill` raises.
+def write_atomically(
+    target: Location, fill: Fill, fsync: bool | None, permissions: Permissions | None = None
+) -> None:
+    """Have `fill` write a new file, which takes the place of `target` unless `fill` raises.
 
     `fsync=None` syncs only when a file is replaced, since only then can a power cut lose
     something that existed. Pipes, devices and `/dev/stdout` are written to, not replaced.
+    """
+    real = target
+    if isinstance(target, Local):
+        if target.is_stream():
+            with open(target.path, "ab" if target.kind() == "file" else "wb") as stream:
+                fill(stream)
+            return
+        check_writable(target)
+        if target.makes_folder:
+            target.parent().make_folder()
+        # A symlink stays, and what it points at is replaced.
+        real = dataclasses.replace(target, path=os.path.realpath(target.path))
+    old = real.permissions()
+    replace(real, fill, old is not None if fsync is None else fsync, permissions or old)
+    target.evict()
+
+
+def check_writable(file: Location) -> None:
+    """Refuse to replace a read-only file, although its folder would allow that."""
+    if isinstance(file, Local) and file.exists() and not os.access(file.path, os.W_OK):
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), file.shown)
+
+
+def replace(
+    target: Location, fill: Fill, sync: bool, permissions: Permissions | None, sweeps: bool = True
+) -> None:
+    """Put a new file under exactly this name. Only a local one has syncs and permissions.
 
     This is no context manager, because Ctrl-C can come just as an `__enter__` ends or an `__exit__`
     begins, and the temporary file would then stay.
     """
-    path = os.fsdecode(path)
-    try:
-        old = os.stat(path)
-    except FileNotFoundError:
-        old = None
-    if old is not None and (not stat.S_ISREG(old.st_mode) or _names_a_descriptor(path)):
-        with open(path, "ab" if stat.S_ISREG(old.st_mode) else "wb") as stream:
-            fill(stream)
+    if target.upload(fill):
         return
-    if old is not None and not os.access(path, os.W_OK):
-        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), path)
-
-    target = os.path.realpath(path)  # a symlink stays, and what it points at is replaced
-    folder = os.path.dirname(target)
-    sync = old is not None if fsync is None else fsync
-    if old is not None and sync:  # unsynced, the old file might be sent to the disk for nothing
-        drop_from_cache(target)
-    wait_until_freed()  # this save may need the space of the last one's old file
-    unfinished: list[str] = []
-    with contextlib.ExitStack() as until_synced:
-        try:
-            with _create(path, target, old is not None, sync, unfinished) as file:
-                if old is not None and os.path.dirname(file.name) == folder:
-                    _copy_permissions(old, file.name)
-                fill(file)
-                is_synced = sync and sync_file(file)
-            until_synced.enter_context(freed_later(target))
-            refusal = None if file.name == target else _try_rename(file.name, target)
-        except BaseException:
-            for name in unfinished:
-                _remove(name)
-            raise
-        if refusal:
-            _copy_over(file.name, target, sync, refusal)
-        if sync:
-            sync_folder(folder)
-    if refusal:
-        _warn_once(folder, _NOT_ATOMIC)
+    if target.kind() == "directory":  # fsspec would move the file into it
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), target.shown)
+    if sweeps:
+        sweep(target.parent())
+    if sync := sync and isinstance(target, Local):
+        drop_from_cache(target.path)  # unsynced, the old file might be sent to the disk for nothing
+    written: list[Location] = []
+    is_finished = False
+    try:
+        with _create(target, sync, permissions, written) as file:
+            fill(file)
+            is_synced = sync and sync_file(file)
+        is_finished = True
+        is_atomic = _put_in_place(written[-1], target, sync, permissions)
+    except BaseException as error:
+        if not is_finished:
+            for each in written:
+                each.discard()
+        elif not isinstance(error, Exception) and written[-1].exists():
+            # Ctrl-C. Where a move is a copy, the old file may be half gone, so go through with it.
+            _put_in_place(written[-1], target, sync, permissions)
+        raise
+    if sync:
+        sync_folder(target.parent().path)
+    if not is_atomic:
+        _warn_once(target.parent().path, _NOT_ATOMIC)
     elif sync and not is_synced:
-        _warn_once(folder, _NOT_SYNCED)
+        _warn_once(target.parent().path, _NOT_SYNCED)
 
 
-def _create(path: str, target: str, exists: bool, sync: bool, unfinished: list[str]) -> NewFile:
+def _create(
+    target: Location, sync: bool, permissions: Permissions | None, written: list[Location]
+) -> Any:
     """The file to write: beside the target, unless that folder refuses one or would keep it.
 
-    A temporary file is listed as `unfinished` before it exists, since Ctrl-C may come between.
+    It is listed as `written` before it exists, since Ctrl-C may come between.
     """
 
-    def create_in(folder: str, mode: int) -> NewFile:
-        temporary.sweep(temporary.Folder.local(folder), target)
-        unfinished.append(os.path.join(folder, temporary.name_for(target)))
-        return NewFile(unfinished[-1], sync, mode)
+    def create_in(folder: Location, permissions: Permissions | None) -> Any:
+        written.append(folder.child(temporary_name(target.name)))
+        return written[-1].create(sync, permissions)
 
+    folder = target.parent()
+    if not isinstance(target, Local):
+        return create_in(folder, permissions)
     try:
-        if os.stat(folder := os.path.dirname(target)).st_dev not in _keeping_mounts:
+        if os.stat(folder.path).st_dev not in _keeping_mounts:
             try:
-                return create_in(folder, 0o666)
+                return create_in(folder, permissions)
             except OSError as error:  # a writable file may be mounted into a read-only folder
-                if not exists or error.errno not in _DENIED:
+                if not target.exists() or error.errno not in _DENIED:
                     raise
-        if exists:
-            return create_in(tempfile.gettempdir(), 0o600)
-        file = NewFile(target, sync)
+        if target.exists():
+            sweep(elsewhere := Local(tempfile.gettempdir(), tempfile.gettempdir()))
+            return create_in(elsewhere, Permissions(0o600))
+        file = target.create(sync, permissions)
     except OSError as error:  # name the path that the caller knows
-        raise OSError(error.errno, error.strerror, path) from None
-    unfinished.append(target)
+        raise OSError(error.errno, error.strerror, target.shown) from None
+    written.append(target)
     return file
 
 
-def _try_rename(finished: str, target: str) -> OSError | None:
-    """Rename a finished file, or return the mount's refusal."""
+def _put_in_place(
+    finished: Location, target: Location, sync: bool, permissions: Permissions | None
+) -> bool:
+    """Rename a finished file, or else copy it and return False. If both fail, it is kept."""
+    if finished is target:
+        return True
     try:
-        _rename(finished, target)
+        finished.rename(target)
+        return True
     except FileNotFoundError:
         raise
-    except OSError as error:
-        return error
-    return None
-
-
-def _copy_over(finished: str, target: str, sync: bool, refusal: OSError) -> None:
-    """Copy a finished file that could not be renamed. If that fails too, it is kept."""
-    finished = _set_aside(finished, target)
+    except Exception as error:
+        refusal = error
+    mark = finished.beside(finished.name + _FINISHED)
+    with contextlib.suppress(Exception):
+        mark.create().close()
+    is_local = isinstance(target, Local)
+    is_mapped = is_local and _is_mapped(target.path)
     try:
-        if refusal.errno not in _CANNOT_RENAME or _is_mapped(target):
+        if not is_local or is_mapped or getattr(refusal, "errno", None) not in _CANNOT_RENAME:
             raise refusal
-        with open(finished, "rb") as source, open(target, "wb") as copy:
-            shutil.copyfileobj(source, copy, 2 << 20)
-            if sync:
-                sync_file(copy)
-    except OSError as error:
-        message = f"{target} could not be replaced ({error.strerror}). The new file is {finished}"
-        if os.name == "nt" or _is_mapped(target):
+        _copy_over(finished, target, sync, permissions)
+    except Exception as error:
+        kept = _in_plain_sight(finished, mark, target)
+        message = f"{target.shown} could not be replaced ({error}). The new file is {kept.path}"
+        if is_mapped or (is_local and os.name == "nt"):
             message += ". A file may be in use for as long as what was loaded with mmap=True lives"
-        raise OSError(error.errno, message) from error
-    if _remove(finished):
-        _remove(finished + temporary.FINISHED)
+        raise OSError(getattr(error, "errno", None) or errno.EIO, message) from error
+    if finished.discard():
+        mark.discard()
     else:
-        _keeping_mounts.add(os.stat(finished).st_dev)
+        _keeping_mounts.add(os.stat(finished.path).st_dev)
+    return False
 
 
-def _rename(source: str, target: str) -> None:
-    """Rename, with a little patience: on Windows a virus scanner may hold either file open."""
-    for seconds in _RETRY_SECONDS:
-        with contextlib.suppress(PermissionError):
-            return os.replace(source, target)
-        time.sleep(seconds)
-    os.replace(source, target)
+def _copy_over(
+    finished: Location, target: Location, sync: bool, permissions: Permissions | None
+) -> None:
+    with (
+        finished.open() as source,
+        open(target.path, "wb") if target.exists() else target.create(sync, permissions) as copy,
+    ):
+        shutil.copyfileobj(source, copy, 2 << 20)
+        if sync:
+            sync_file(copy)
 
 
-def _set_aside(finished: str, target: str) -> str:
-    """Put a finished file where no sweep will take it, in plain sight if possible."""
-    name = f"{os.path.basename(target)[:48]}.{os.urandom(4).hex()}{temporary.FINISHED}"
-    visible = os.path.join(os.path.dirname(finished), name)
-    with contextlib.suppress(OSError):
-        os.replace(finished, visible)
+def _in_plain_sight(finished: Location, mark: Location, target: Location) -> Location:
+    """Give a file that is kept a name that is not hidden, if that can be done."""
+    visible = finished.beside(f"{target.name[:48]}.{os.urandom(4).hex()}{_FINISHED}")
+    with contextlib.suppress(Exception):
+        finished.rename(visible)
+        mark.discard()
         return visible
-    with contextlib.suppress(OSError):
-        open(finished + temporary.FINISHED, "xb").close()
     return finished
 
 
@@ -171,34 +209,52 @@ def _is_mapped(path: str) -> bool:
         return False
 
 
-def _remove(path: str) -> bool:
-    with contextlib.suppress(OSError):
-        os.unlink(path)
-        return True
-    return False
-
-
 def _warn_once(folder: str, message: str) -> None:
     if (folder, message) not in _warned:
         _warned.add((folder, message))
         warn(message)
 
 
-def _names_a_descriptor(path: str) -> bool:
-    """Whether `path` is an open descriptor, such as a `/dev/stdout` redirected to a file."""
-    folders = {os.path.realpath(folder) for folder in _DESCRIPTOR_FOLDERS}
-    link = os.path.abspath(path)
-    while os.path.realpath(os.path.dirname(link)) not in folders:
-        if not os.path.islink(link):
-            return False
-        link = os.path.join(os.path.dirname(link), os.readlink(link))
-    return True
+def temporary_name(name: str) -> str:
+    """A new hidden name that says which file it is to become, and which process writes it."""
+    return f".{name[:48]}.gpupickle-{_machine()}-{os.getpid()}-{os.urandom(6).hex()}.tmp"
 
 
-def _copy_permissions(old: os.stat_result, path: str) -> None:
-    if hasattr(os, "chown"):
-        for owner in ((-1, old.st_gid), (old.st_uid, -1)):
-            with contextlib.suppress(OSError):  # only root may give a file away
-                os.chown(path, *owner)
-    with contextlib.suppress(OSError):  # some file systems have no modes
-        os.chmod(path, stat.S_IMODE(old.st_mode))
+def sweep(folder: Location) -> None:
+    """Remove the temporary files that have been abandoned. Nothing here fails a save."""
+    with contextlib.suppress(Exception):  # each file system has errors of its own
+        for name in folder.names(_MOST_NAMES):
+            if name.endswith(".tmp") and is_abandoned(file := folder.child(name)):
+                file.discard()
+
+
+def is_abandoned(file: Location) -> bool:
+    """Whether a file is an unfinished one of ours whose process has died, or that is a day old.
+
+    Only a process of this machine can be seen to have died.
+    """
+    if ours := TEMPORARY.fullmatch(file.name):
+        with contextlib.suppress(Exception):
+            has_died = ours["machine"] == _machine() and _has_died(int(ours["process"]))
+            if has_died or time.time() - file.modified() > _DAY:
+                return not file.beside(file.name + _FINISHED).exists()
+    return False
+
+
+@functools.cache
+def _machine() -> str:
+    """A tag that two processes share only if a process id means the same to both."""
+    parts = [platform.node()]
+    with contextlib.suppress(OSError):  # machines and containers may share a name
+        parts.append(Path("/proc/sys/kernel/random/boot_id").read_text())
+        parts.append(os.readlink("/proc/self/ns/pid"))
+    return f"{zlib.crc32(repr(parts).encode()):08x}"
+
+
+def _has_died(process: int) -> bool:
+    if os.name == "posix":  # on Windows, signal 0 is Ctrl-C
+        try:
+            os.kill(process, 0)
+        except OSError as error:
+            return isinstance(error, ProcessLookupError)
+    return False

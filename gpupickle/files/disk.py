@@ -90,11 +90,25 @@ def drop_from_cache(path: str) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
+def sync(descriptor: int) -> None:
+    """Wait until a file is on the disk. On macOS `os.fsync` leaves it in the drive's cache."""
+    if sys.platform == "darwin":
+        import fcntl
+
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+        except OSError as error:  # network mounts do not have it
+            if error.errno not in {errno.ENOTTY, *UNSUPPORTED}:
+                raise
+    os.fsync(descriptor)
+
+
 def sync_file(file: Any) -> bool:
     """Wait until an open file is on the disk. Returns False if its mount cannot do that."""
     file.flush()
     try:
-        os.fsync(file.fileno())
+        sync(file.fileno())
     except OSError as error:
         if error.errno not in UNSUPPORTED:
             raise
@@ -107,6 +121,6 @@ def sync_folder(folder: str) -> None:
     with contextlib.suppress(OSError):  # Windows and some mounts cannot sync a folder
         descriptor = os.open(folder, os.O_RDONLY)
         try:
-            os.fsync(descriptor)
+            sync(descriptor)
         finally:
             os.close(descriptor)

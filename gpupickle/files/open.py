@@ -4,19 +4,23 @@ import contextlib
 import errno
 import io
 import os
+import re
 from collections.abc import Iterator, Mapping
 from typing import IO, Any
 
 from gpupickle.errors import LoadError, OptionError
-from gpupickle.files import remote
-from gpupickle.files.atomic import Fill, write_atomically
-from gpupickle.files.disk import NewFile
+from gpupickle.files.atomic import write_atomically
+from gpupickle.files.disk import NewFile, sync
+from gpupickle.files.location import Fill, Local, Location
 from gpupickle.files.source import Source
 
 File = str | os.PathLike[str] | IO[bytes]
 StorageOptions = Mapping[str, Any] | None
 
 BACKGROUND_SAVES: list[Any] = []  # the futures of this process's last saves, each with its `file`
+
+_SCHEME = "[A-Za-z][A-Za-z0-9+.-]+"
+_URL = re.compile(f"({_SCHEME}::)*{_SCHEME}://|(simplecache|filecache|blockcache|cached)::")
 
 
 def is_path(file: object) -> bool:
@@ -38,23 +42,38 @@ def saves_to(file: File) -> list[Any]:
     return [save for save in BACKGROUND_SAVES.copy() if names(file)[0] in names(save.file)]
 
 
-def wait_for_saves(file: File) -> None:
+def wait_for_saves(file: File | Location) -> None:
     """Wait until a file is as this process last saved it, or warn that it never will be."""
-    for save in saves_to(file):
+    for save in saves_to(file.path if isinstance(file, Location) else file):
         save.wait_and_warn()
 
 
+def is_url(file: object) -> bool:
+    return isinstance(file, str) and bool(_URL.match(file))
+
+
+def locate(file: str | os.PathLike[str], storage_options: StorageOptions = None) -> Location:
+    """The place that a path or a URL names. ``~/`` is the home folder, unless one is so named."""
+    path = shown = os.fsdecode(file)
+    if is_url(file):
+        from gpupickle.files.remote import locate_url
+
+        return locate_url(path, storage_options or {})
+    if path.startswith(("~/", "~" + os.sep)) and not os.path.isdir("~"):
+        path = os.path.expanduser(path)
+    return Local(path, shown)
+
+
 @contextlib.contextmanager
-def open_source(file: File, storage_options: StorageOptions = None) -> Iterator[Source]:
+def open_source(file: File | Location, storage_options: StorageOptions = None) -> Iterator[Source]:
     """Open a file to read. A `LoadError` that is raised meanwhile is given the file's name."""
+    if isinstance(file, str | os.PathLike):
+        file = locate(file, storage_options)
     wait_for_saves(file)
     with contextlib.ExitStack() as stack:
-        if isinstance(file, str) and remote.is_url(file):
-            source = Source(stack.enter_context(remote.open_to_read(file, storage_options)), file)
-        elif isinstance(file, str | os.PathLike):
-            path = os.fsdecode(file)
-            stream = stack.enter_context(open(path, "rb"))
-            source = Source(stream, path, os.path.dirname(os.path.abspath(path)))
+        if isinstance(file, Location):
+            folder = os.path.abspath(file.parent().path) if isinstance(file, Local) else None
+            source = Source(stack.enter_context(file.open()), file.shown, folder)
         else:
             _check_open_file(file, "read", "loads")
             source = Source(file, *_whereabouts(file))
@@ -78,16 +97,14 @@ def write_file(
     """Open a file and have `fill` write it. If that fails, what a path named before stays whole."""
     if isinstance(file, str | os.PathLike) and os.path.basename(file) in ("", ".", ".."):
         raise IsADirectoryError(errno.EISDIR, "It names a folder, not a file", os.fspath(file))
-    if isinstance(file, str) and remote.is_url(file):
-        remote.write_url(file, fill, fsync, storage_options)
-    elif isinstance(file, str | os.PathLike):
-        write_atomically(file, fill, fsync)
+    if isinstance(file, str | os.PathLike):
+        write_atomically(locate(file, storage_options).uncached(), fill, fsync)
     else:
         _check_open_file(file, "write", "dumps")
         fill(file)
         if fsync:
             file.flush()
-            os.fsync(file.fileno())
+            sync(file.fileno())
 
 
 def _check_open_file(file: object, method: str, alternative: str) -> None:

@@ -5,16 +5,17 @@ import functools
 import io
 import os
 import re
-from collections.abc import Iterable, Iterator
+import urllib.parse
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 from gpupickle.arrays.lazy import listing
 from gpupickle.errors import DamagedFileError, LoadError
-from gpupickle.files import remote
+from gpupickle.files.location import Local, Location, version_of
 from gpupickle.files.open import (
     File,
     StorageOptions,
-    is_path,
+    locate,
     naming_errors,
     open_source,
     wait_for_saves,
@@ -24,79 +25,78 @@ from gpupickle.files.source import Source
 
 DISTRIBUTED_INDEX, MLFLOW_INDEX, SHARD_INDEX = ".metadata", "MLmodel", ".index.json"
 
-# Any of these could lead out of the folder, on Windows or within a URL.
-_ESCAPE = re.compile(r"[\\:%?#\0\ud800-\udfff]|^/|^$|(^|/)\.\.(/|$)")
+_INDEX_NAME = re.compile(r"\.index(\.\w+)?\.json$", re.IGNORECASE)
+# Any of these could lead out of the folder, here or on Windows, or is no name at all.
+_ESCAPE = re.compile(r"[\0\ud800-\udfff]|^[/\\]|^$|(^|[/\\])\.\.([/\\]|$)")
 
 
 @contextlib.contextmanager
 def open_checkpoint(file: File, storage_options: StorageOptions = None) -> Iterator[Source]:
     """Open a file to read. A folder, or the index of its shards, is opened as a `Folder`."""
-    path = os.fsdecode(file) if isinstance(file, str | os.PathLike) else ""
-    parent, name = os.path.split(path)
-    wait_for_saves(file)
-    if is_path(file) and re.search(r"\.index(\.\w+)?\.json$", name):
-        wait_for_saves(parent)
-        folder = Folder(parent, storage_options, name)
-    elif is_path(file) and _is_folder(path, storage_options):
-        folder = Folder(path, storage_options)
+    place = locate(file, storage_options) if isinstance(file, str | os.PathLike) else None
+    wait_for_saves(place or file)
+    if place and _INDEX_NAME.search(place.name):
+        wait_for_saves(place.parent())
+        folder = Folder(place.parent(), place.name)
+    elif place and (place.shown.endswith("/") or place.kind() == "directory"):
+        folder = Folder(place)
     else:
-        with open_source(file, storage_options) as source:
+        with open_source(place or file) as source:
             yield source
         return
-    folder.name = path
-    with contextlib.closing(folder), naming_errors(path):
+    folder.name = place.shown
+    with contextlib.closing(folder), naming_errors(place.shown):
         yield folder
-
-
-def _is_folder(path: str, storage_options: StorageOptions) -> bool:
-    if not remote.is_url(path):
-        return os.path.isdir(path)
-    system, inner = remote.locate(path, storage_options)
-    return path.endswith("/") or system.info(inner)["type"] == "directory"
+        folder.release()
 
 
 class Folder(Source):
     """Takes the place of a file's source. It has no bytes, and its size is that of what is opened.
 
-    `index` is the file in it that the caller named, if any.
+    `index` is the file in it that the caller named, if any. Each file is read only in the version
+    that was first seen, so that a save to the folder meanwhile cannot give parts of two models.
     """
 
-    def __init__(self, path: str, storage_options: StorageOptions, index: str = "") -> None:
-        super().__init__(io.BytesIO(), path)
+    def __init__(self, place: Location, index: str = "") -> None:
+        super().__init__(io.BytesIO(), place.shown)
         self.index = index
-        self.paths: list[str] = []  # of the files that have been opened
-        self._path, self._options = path, storage_options
-        self._is_url = remote.is_url(path)
+        self.paths: list[Location] = []  # of the files that have been opened
+        self._place = place
+        self._versions: dict[str, Hashable] = {}
         self._stack = contextlib.ExitStack()
-        self._held: Source | None = None  # only one is open at a time, since there may be thousands
+        # Only one file is open at a time, since there may be thousands.
+        self._held: dict[str, Source] = {}
+        self._kept: set[str] = set()
 
     def close(self) -> None:
         self._stack.close()
-        self._held = None
+        self._held.clear()
+
+    def release(self) -> None:
+        """Close the file that was read last, and raise if it was written over meanwhile."""
+        for name in self._held.keys() - self._kept:  # one that is kept is tested at each read
+            self._check_held(name)
+        self.close()
 
     def has(self, name: str) -> bool:
-        if not self._is_url:
-            return os.path.isfile(self._join(name))
-        system, path = remote.locate(self._join(name), self._options)
-        return bool(system.isfile(path))
+        return self._place.child(name).kind() == "file"
 
     def names(self, within: str = "") -> list[str]:
         """What is in the folder, or in a folder within it."""
-        path = self._join(within)
-        if not self._is_url:
-            return sorted(os.listdir(path)) if os.path.isdir(path) else []
-        system, path = remote.locate(path, self._options)
-        paths = system.ls(path, detail=False) if system.isdir(path) else []
-        return sorted(os.path.basename(each.rstrip("/")) for each in paths)
+        place = self._place.child(within) if within else self._place
+        if within and place.kind() != "directory":
+            return []
+        return sorted(place.names())
 
     def check_inside(self, name: Any, index: str) -> None:
         """Refuse a name from the file `index` that leads out of the folder.
 
         A link may lead to where the index itself really is, as in Hugging Face's cache.
         """
-        is_inside = type(name) is str and not _ESCAPE.search(name)
-        if is_inside and not self._is_url:
-            homes = os.path.realpath(self._path), os.path.dirname(self._real(index))
+        # A store's server may take %2e for a dot.
+        is_inside = type(name) is str and not _ESCAPE.search(urllib.parse.unquote(name))
+        if is_inside and isinstance(self._place, Local):
+            homes = self._real(""), os.path.dirname(self._real(index))
             is_inside = any(self._real(name).startswith(os.path.join(h, "")) for h in homes)
         if not is_inside:
             raise LoadError(
@@ -104,54 +104,63 @@ class Folder(Source):
             )
 
     def require(self, names: Iterable[Any], index: str) -> None:
-        """Raise unless each file that `index` names is in the folder."""
+        """Raise unless each file that `index` names is in the folder, and note their versions.
+
+        A save replaces the index before it touches a shard. So if the index is unchanged after
+        this look at the shards, they belong to it.
+        """
         for name in (names := list(names)):
             self.check_inside(name, index)
-        if absent := [name for name in names if not self.has(name)]:
+        absent = [name for name in names if self._first_version(name) is None]
+        self._check(index, self._place.child(index).version())
+        if absent:
             raise DamagedFileError(f"it lacks {listing(absent)}, which its {index} names")
 
     def open(self, name: str) -> Source:
         """Open a file, which stays open until another is. An error is for the caller to name."""
-        self.close()
-        path = self._join(name)
-        self._held = self._stack.enter_context(open_source(path, self._options))
-        if path not in self.paths:
-            self.paths.append(path)
-            self.size = (self.size or 0) + (self._held.size or 0)
-        return self._held
+        self.release()
+        file = self._place.child(name)
+        self._first_version(name)
+        try:
+            source = self._stack.enter_context(open_source(file))
+        finally:  # that it is gone, too, is a change
+            self._check(name, file.version())
+        self._held[name] = source
+        if file not in self.paths:
+            self.paths.append(file)
+            self.size = (self.size or 0) + (source.size or 0)
+        return source
 
     def keep(self, name: str) -> Source:
         """Open a file to be read at any later time, for which it is opened again if need be."""
         source = self.open(name)
         if source.size is None:
             return source.spooled()
-        file = Pulled(source.size, functools.partial(self._pull, name, _version(source)))
+        self._kept.add(name)
+        file = Pulled(source.size, functools.partial(self._pull, name))
         return Source(io.BufferedReader(file), source.name, source.folder)
 
-    def _pull(self, name: str, version: Any, position: int, view: memoryview) -> int:
-        source = self._held
-        if source is None or source.name != self._join(name):
-            source = self.open(name)
-            if _version(source) != version:
-                self.close()
-                raise LoadError(f"its file {name!r} has changed since it was opened")
-        source.read_at(position, view)
+    def _pull(self, name: str, position: int, view: memoryview) -> int:
+        (self._held.get(name) or self.open(name)).read_at(position, view)
+        self._check_held(name)
         return len(view)
 
-    def _join(self, name: str) -> str:
-        return (
-            f"{self._path.rstrip('/')}/{name}" if self._is_url else os.path.join(self._path, name)
-        )
+    def _first_version(self, name: str) -> Hashable:
+        if name not in self._versions:
+            self._versions[name] = self._place.child(name).version()
+        return self._versions[name]
+
+    def _check_held(self, name: str) -> None:
+        """Find a write in place. A remote file tests its own version at each range."""
+        if isinstance(self._place, Local):
+            self._check(name, version_of(os.fstat(self._held[name].file.fileno())))
+
+    def _check(self, name: str, version: Hashable) -> None:
+        if version != self._first_version(name):
+            raise LoadError(f"its file {name!r} has changed since it was opened: open it again")
 
     def _real(self, name: str) -> str:
-        return os.path.realpath(self._join(name))
-
-
-def _version(source: Source) -> Any:
-    """What changes when a file is replaced."""
-    if source.descriptor is None:
-        return source.size
-    return source.size, os.fstat(source.descriptor).st_mtime_ns
+        return os.path.realpath(self._place.child(name).path)
 
 
 @contextlib.contextmanager

@@ -62,7 +62,8 @@ def read_folder(folder: Folder, session: Session, read: Read) -> Any:
         with naming_file(name):
             return read(folder.keep(name) if session.is_inert else folder.open(name))
 
-    return _read_shards(folder, name, read_file) if name.endswith(".json") else read_file(name)
+    is_index = name.lower().endswith(".json")
+    return _read_shards(folder, name, read_file) if is_index else read_file(name)
 
 
 def _main_file(folder: Folder) -> str:
@@ -70,7 +71,7 @@ def _main_file(folder: Folder) -> str:
     if known := next(filter(folder.has, [MLFLOW_INDEX, *_HUGGING_FACE, DISTRIBUTED_INDEX]), None):
         return known
     names = folder.names()
-    if len(indexes := [name for name in names if name.endswith(SHARD_INDEX)]) == 1:
+    if len(indexes := [name for name in names if name.lower().endswith(SHARD_INDEX)]) == 1:
         return indexes[0]
     raise UnknownFolderError(
         "it is a folder, but not one that Hugging Face, torch.distributed.checkpoint or MLflow "

@@ -12,9 +12,9 @@ import cloudpickle
 from gpupickle.arrays.payloads import Packing
 from gpupickle.arrays.record import Record
 from gpupickle.errors import OptionError, warn
-from gpupickle.files import compression, remote
+from gpupickle.files import compression
 from gpupickle.files.compression import Compress
-from gpupickle.files.open import File, StorageOptions, write_file
+from gpupickle.files.open import File, StorageOptions, is_url, locate, write_file
 from gpupickle.files.progress import progress_bar
 from gpupickle.format.framing import with_example
 from gpupickle.format.index import Entry, Global, Index
@@ -108,8 +108,8 @@ def dump_async(obj: Any, file: File, **options: Any) -> Future[None]:
             "dump_async cannot take gather=True, "
             "since every rank must learn how the save ended: use dump"
         )
-    if isinstance(file, str | os.PathLike) and not remote.is_url(file):
-        file = os.path.join(os.getcwd(), os.fsdecode(file))  # the program may change its folder
+    if isinstance(file, str | os.PathLike) and not is_url(file):
+        file = os.path.join(os.getcwd(), locate(file).path)  # the program may change its folder
     save = Pending(file)
     dump(obj, cast(File, save), **options)
     return save

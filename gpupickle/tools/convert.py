@@ -65,7 +65,7 @@ def convert(
     :param unwrap: take torch's wrappers and their key prefixes off.
     :param rename: maps dotted names and module prefixes to others.
     :param compress: a codec, as for `dump`. ``.npz`` and ``.h5`` have only "gzip".
-    :param force: replace `dst` if it exists.
+    :param force: replace `dst`, or the shards of its name, if they exist.
     :param keras: the Keras that a converted Keras model is for: 3, or 2 for tf_keras.
     :param architecture: for a Keras weights-only file, its ``to_json()`` or a path to that.
     """
@@ -76,13 +76,14 @@ def convert(
     target = Target(os.fsdecode(dst), force, storage_options)
     with open_checkpoint(src, storage_options) as source:
         target.sources = [source.name]
-        target.check(target.path)
+        target.check()
         if extension in (".h5", ".hdf5") and key is None and wanted is None:
             from gpupickle.keras import archive, files
 
             source = source.spooled()
             if archive.is_keras(source.file):
                 options: dict[str, Any] = {"keras": keras, "architecture": architecture}
+                target.make_folder()
                 files.convert(
                     source, dst, **options, storage_options=storage_options, limits=limits
                 )
@@ -92,7 +93,7 @@ def convert(
         contents = Contents(source, rename=rename, limits=limits)
         if isinstance(source, Folder):
             target.sources = source.paths
-            target.check(target.path)
+            target.check()
         is_keras = isinstance(contents.objects[0], Named)
         if is_keras and extension in (*_PICKLES, ".h5", ".hdf5"):
             raise OptionError(
@@ -220,7 +221,6 @@ def _write_torch(casting: _Casting, target: Target, shown: bool) -> None:
             torch_file.write_object(contents.objects[0], sink, bar or _ignore, substitute)
 
     target.write(fill, casting.checking())
-    target.warn_of_old_shards()
 
 
 def _export(
@@ -244,7 +244,6 @@ def _export(
             target.write_shards(shards, write, casting.checking())
             return
         target.write(lambda sink: write(arrays, sink), casting.checking())
-    target.warn_of_old_shards()
 
 
 def _ignore(nbytes: int) -> None:

@@ -4,16 +4,16 @@ import contextlib
 import functools
 import json
 import math
-import os
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from gpupickle.arrays.lazy import LazyArray
 from gpupickle.errors import ExistsError, OptionError, warn
-from gpupickle.files import remote
-from gpupickle.files.atomic import Fill
-from gpupickle.files.open import StorageOptions, write_file
+from gpupickle.files.atomic import check_writable, write_atomically
+from gpupickle.files.location import Fill, Location
+from gpupickle.files.open import StorageOptions, locate
+from gpupickle.files.shards import Shards, strictest
 from gpupickle.loading.folder import SHARD_INDEX
 
 Arrays = dict[str, LazyArray]
@@ -48,35 +48,47 @@ class Target:
 
     def __init__(self, path: str, force: bool, storage_options: StorageOptions) -> None:
         self.path = path
-        self.sources: Sequence[str] = ()  # the files that are being read
+        self.sources: Sequence[str | Location] = ()  # the files that are being read
         self._force = force
         self._options = storage_options
+        self._file = locate(path, storage_options).uncached()
+        self._index = self._file.beside(self._file.name + SHARD_INDEX)
+        self._shards = Shards(self._file, self._index)
 
-    def check(self, path: str) -> None:
-        """Raise unless a file may be written."""
-        if not self._exists(path):
-            return
-        if any(_is_same(path, source) for source in self.sources):
-            raise OptionError(f"{path} is the source itself; choose another name")
-        if not self._force:
-            raise ExistsError(f"{path} exists; pass --force (force=True) to replace it")
+    def check(self) -> None:
+        """Raise unless the target itself may be written."""
+        self._check([self._file])
+
+    def make_folder(self) -> None:
+        self._file.parent().make_folder()
 
     def write(self, fill: Fill, checking: contextlib.AbstractContextManager[None]) -> None:
-        """Write one file. What was there stays unless `checking` ends well."""
+        """Write one file. What was there stays unless `checking` ends well.
+
+        With `force` it also takes the place of shards of its name, unless they are its source.
+        """
 
         def fill_and_check(sink: Any) -> None:
             with checking:
                 fill(sink)
 
-        self._write(self.path, fill_and_check)
-
-    def warn_of_old_shards(self) -> None:
-        """After writing one file: say so if shards of the same name hold another model."""
-        index = self.path + SHARD_INDEX
-        if self._exists(index) and not any(_is_same(index, source) for source in self.sources):
+        self.make_folder()
+        old: list[Location] = []
+        with contextlib.suppress(OSError):  # one may be allowed to write here, and not to read
+            old = self._shards.indexed()
+            self._sweep()
+        is_joining = self._source_among(old) is not None
+        if replaces := bool(old) and self._force and not is_joining:
+            for file in old:
+                check_writable(file)
+        permissions = strictest([*old, self._file])
+        write_atomically(self._file, fill_and_check, replaces or None, permissions)
+        if replaces:
+            self._shards.remove()
+        elif old and not is_joining:
             warn(
-                f"{index} and its shards are from an earlier save, and a reader may take them in "
-                f"place of {self.path}: delete them"
+                f"{self._index.shown} and its shards are from an earlier save, and a reader may "
+                f"take them in place of {self.path}: delete them, or pass --force (force=True)"
             )
 
     def write_shards(
@@ -86,55 +98,35 @@ class Target:
         checking: contextlib.AbstractContextManager[None],
     ) -> None:
         """Write shards and their index. What was there stays unless `checking` ends well."""
-        stem, extension = os.path.splitext(self.path)
-        count = len(shards)
-        paths = [f"{stem}-{n:05}-of-{count:05}{extension}" for n in range(1, count + 1)]
-        for path in (*paths, self.path + SHARD_INDEX):
-            self.check(path)
-        if not remote.is_url(self.path):
-            os.makedirs(os.path.dirname(self.path) or ".", exist_ok=True)
-        staged = {p: f"{p}.{os.urandom(6).hex()}.tmp" if self._exists(p) else p for p in paths}
-        try:
-            with checking:
-                for shard, path in zip(shards, staged.values(), strict=True):
-                    self._write(path, functools.partial(write, shard))
-        except BaseException:
-            for path in filter(self._exists, staged.values()):
-                self._call("rm", os.remove, path)
-            raise
-        for path in (path for path in paths if staged[path] != path):
-            self._call("mv", os.replace, staged[path], path)
-        index = _index(dict(zip(paths, shards, strict=True)))
-        self._write(self.path + SHARD_INDEX, lambda sink: sink.write(index))
-        if self._exists(self.path):  # a reader would take it in place of the shards
-            self._call("rm", os.remove, self.path)
+        self.make_folder()
+        self._sweep()
+        self._check([self._index, *self._shards.indexed(), *self._shards.untagged()])
+        fills = [functools.partial(write, shard) for shard in shards]
+        self._shards.write(fills, functools.partial(_index, shards), checking)
 
-    def _write(self, path: str, fill: Fill) -> None:
-        write_file(path, fill, storage_options=self._options)
+    def _sweep(self) -> None:
+        if self._source_among(self._shards.listed()) is None:
+            self._shards.sweep()
 
-    def _exists(self, path: str) -> bool:
-        return bool(self._call("exists", os.path.exists, path))
+    def _check(self, files: list[Location]) -> None:
+        if source := self._source_among(files):
+            raise OptionError(f"{source.shown} is the source itself; choose another name")
+        if not self._force and (old := next(filter(Location.exists, files), None)):
+            raise ExistsError(f"{old.shown} exists; pass --force (force=True) to replace it")
 
-    def _call(self, method: str, local: Callable[..., Any], *paths: str) -> Any:
-        """Call a method of the URL's file system, or for a local path, the function `local`."""
-        if not remote.is_url(self.path):
-            return local(*paths)
-        systems, inner = zip(*(remote.locate(path, self._options) for path in paths), strict=True)
-        return getattr(systems[0], method)(*inner)
+    def _source_among(self, files: list[Location]) -> Location | None:
+        places = (locate(x, self._options) if isinstance(x, str) else x for x in self.sources)
+        sources = {source.uncached().identity() for source in places} - {None}
+        return next((file for file in files if file.identity() in sources), None)
 
 
-def _is_same(one: str, other: str) -> bool:
-    is_local = os.path.exists(one) and os.path.exists(other)
-    return one == other or (is_local and os.path.samefile(one, other))
-
-
-def _index(shards: dict[str, Arrays]) -> bytes:
-    arrays = [array for shard in shards.values() for array in shard.values()]
+def _index(shards: list[Arrays], files: list[str]) -> bytes:
+    arrays = [array for shard in shards for array in shard.values()]
     index = {
         "metadata": {
             "total_parameters": sum(math.prod(array.shape) for array in arrays),
             "total_size": sum(array.nbytes for array in arrays),
         },
-        "weight_map": {name: os.path.basename(p) for p, shard in shards.items() for name in shard},
+        "weight_map": {name: f for f, shard in zip(files, shards, strict=True) for name in shard},
     }
     return json.dumps(index, indent=2, sort_keys=True).encode() + b"\n"

@@ -1,5 +1,7 @@
 """A failed save leaves the old file whole."""
 
+import errno
+import fcntl
 import gc
 import itertools
 import os
@@ -11,12 +13,12 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import gpupickle
-from gpupickle.files import temporary
 from tests.support.interrupts import is_interrupted, keeping_interrupts
 from tests.support.workers import script
 
@@ -68,7 +70,6 @@ def test_ctrl_c_at_each_step_of_a_save_leaves_only_a_whole_file(tmp_path, scheme
         save()  # so that the imports are done
         for moment in itertools.count():
             gpupickle.dump("old", path, fsync=False)
-            temporary._next_sweeps.clear()  # so that each save runs the same lines
             if not is_interrupted(save, moment, step, package):
                 break
             assert list(tmp_path.iterdir()) == [path] and gc.isenabled()
@@ -162,6 +163,23 @@ def test_the_file_and_its_folder_are_synced_when_one_is_replaced(
     calls = []
     if exists:
         (tmp_path / "file").touch()
+    monkeypatch.setattr(sys, "platform", "linux")
     monkeypatch.setattr(os, "fsync", calls.append)
     gpupickle.dump(1, tmp_path / "file", fsync=fsync)
     assert len(calls) == syncs
+
+
+@pytest.mark.parametrize(
+    ("refusal", "plain"), [(None, 0), (OSError(errno.ENOTSUP, ""), 3)], ids=["drive", "network"]
+)
+def test_macos_is_asked_to_empty_the_drives_cache(tmp_path, monkeypatch, refusal, plain):
+    gpupickle.dump(1, path := tmp_path / "file")
+    monkeypatch.setattr(sys, "platform", "darwin")
+    monkeypatch.setattr(fcntl, "F_FULLFSYNC", 51, raising=False)
+    monkeypatch.setattr(fcntl, "fcntl", control := mock.Mock(side_effect=refusal))
+    monkeypatch.setattr(os, "fsync", fsync := mock.Mock())
+    gpupickle.dump(2, path)
+    with path.open("wb") as file:
+        gpupickle.dump(3, file, fsync=True)
+    assert [call.args[1] for call in control.mock_calls] == [51] * 3
+    assert fsync.call_count == plain

@@ -1,6 +1,7 @@
 """Saves on mounts that refuse something. The refusals are imitated, at the system call."""
 
 import errno
+import io
 import os
 import platform
 import sys
@@ -13,7 +14,7 @@ import numpy as np
 import pytest
 
 import gpupickle
-from gpupickle.files import atomic, disk, temporary
+from gpupickle.files import atomic, disk, location
 from tests.support.workers import script
 
 LARGE = np.arange(3 << 20)
@@ -87,7 +88,7 @@ def test_a_writable_file_in_a_read_only_folder(path, refuse, monkeypatch):
         return disk.NewFile(name, *options)
 
     gpupickle.dump("old", path)
-    monkeypatch.setattr(atomic, "NewFile", create)
+    monkeypatch.setattr(location, "NewFile", create)
     refuse(errno.EXDEV, "replace")
     assert len(warnings_of(path, "new")) == 1
     assert gpupickle.load(path) == "new"
@@ -118,7 +119,6 @@ def test_a_finished_file_that_cannot_be_put_in_place_is_kept(path, refuse, monke
         gpupickle.dump("new", path)
     monkeypatch.undo()
     os.utime(kept_file(raised), (0, 0))
-    temporary._next_sweeps.clear()
     gpupickle.dump("other", path.with_name("other.pkl"))
     assert gpupickle.load(path) == "old"
     assert gpupickle.load(kept_file(raised)) == "new"
@@ -130,6 +130,41 @@ def test_a_finished_file_outlives_a_copy_that_fails(path, refuse, monkeypatch):
     with pytest.raises(OSError, match="Full") as raised:
         gpupickle.dump("new", path)
     assert gpupickle.load(kept_file(raised)) == "new"
+
+
+def convert(value, path):
+    source = io.BytesIO(gpupickle.dumps({name: np.full(1, value) for name in "ab"}))
+    gpupickle.convert(source, path, max_shard_size=8, force=True)
+
+
+@pytest.mark.filterwarnings("ignore:.*not atomic")
+@pytest.mark.parametrize("calls", [["link"], ["link", "replace"]], ids=["link", "rename"])
+def test_without_hard_links_shards_are_still_replaced(tmp_path, refuse, calls):
+    convert(0, target := tmp_path / "model.safetensors")
+    for file in tmp_path.iterdir():
+        file.chmod(0o600)
+    refuse(errno.ENOSYS, *calls)
+    for value in 1, 2, 3:
+        convert(value, target)
+        arrays = gpupickle.weights(tmp_path)
+        assert arrays["a"] == arrays["b"] == value
+        assert [file.stat().st_mode & 0o777 for file in tmp_path.iterdir()] == [0o600] * 3
+
+
+def test_shards_outlive_a_copy_of_their_index_that_fails(tmp_path, monkeypatch):
+    def replace(source, target, replace=os.replace):
+        if target.endswith(".json"):
+            raise OSError(errno.EBUSY, "Busy")
+        replace(source, target)
+
+    convert(0, target := tmp_path / "model.safetensors")
+    monkeypatch.setattr(os, "replace", replace)
+    monkeypatch.setattr("shutil.copyfileobj", mock.Mock(side_effect=OSError(errno.ENOSPC, "Full")))
+    with pytest.raises(OSError, match="Full") as raised:
+        convert(1, target)
+    kept_file(raised).rename(f"{target}.index.json")
+    arrays = gpupickle.weights(tmp_path)
+    assert arrays["a"] == arrays["b"] == 1
 
 
 def test_a_file_that_is_held_for_a_moment_is_still_replaced_atomically(path, monkeypatch):

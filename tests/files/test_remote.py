@@ -1,11 +1,13 @@
 """fsspec URLs, on a real S3 server on loopback."""
 
+import io
 import json
 import uuid
 
 import fsspec
 import numpy as np
 import pytest
+import safetensors.numpy
 import torch
 
 import gpupickle
@@ -112,6 +114,47 @@ def test_a_failed_upload_leaves_the_old_object(options, url, monkeypatch, size, 
     assert scheme != "s3" or not system.call_s3("list_multipart_uploads", Bucket="models").get(
         "Uploads"
     )
+
+
+@pytest.mark.parametrize("length", [MIB, 1], ids=["as long", "shorter"])
+@pytest.mark.parametrize("scheme", ["s3", "memory"])
+def test_an_object_that_is_replaced_during_a_load_is_refused(
+    options, url, monkeypatch, scheme, length
+):
+    def publish(step, length):
+        arrays = {name: np.full(length, step, "u1") for name in "abcd"}
+        system.pipe_file(url, safetensors.numpy.save(arrays))
+
+    def cat_file(path, start, end):
+        if start > MIB:
+            publish(2, length)
+        return fetch(path, start=start, end=end)
+
+    url, options = url.replace("s3", scheme, 1), options if scheme == "s3" else {}
+    system = fsspec.filesystem(scheme, **options)
+    publish(1, MIB)
+    fetch = system.cat_file
+    monkeypatch.setattr(system, "cat_file", cat_file)
+    with pytest.raises(gpupickle.LoadError, match=r"model\.pkl: it has changed"):
+        gpupickle.load(url, storage_options=options)
+
+
+def test_shards_on_s3_are_replaced_under_their_own_names(options, url):
+    def convert(value, folder, size):
+        source = io.BytesIO(gpupickle.dumps({name: np.full(1, value) for name in "ab"}))
+        target = f"{root}/{folder}/model.safetensors"
+        gpupickle.convert(source, target, max_shard_size=size, force=True, **remote)
+        return {x[0] for x in gpupickle.weights(f"{root}/{folder}", **remote).values()}
+
+    root, remote = url.rpartition("/")[0], {"storage_options": options}
+    convert(9, "run1", 16)
+    assert [convert(n, "run[1]", size) for n, size in enumerate([16, 8, 8])] == [{0}, {1}, {2}]
+    assert [path.split("/", 2)[2] for path in fsspec.filesystem("s3", **options).find(root)] == [
+        "run1/model.safetensors",
+        "run[1]/model-00001-of-00002.safetensors",
+        "run[1]/model-00002-of-00002.safetensors",
+        "run[1]/model.safetensors.index.json",
+    ]
 
 
 def test_an_upload_in_the_background_ends_before_the_program(options, url):

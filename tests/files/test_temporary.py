@@ -6,7 +6,7 @@ import time
 import pytest
 
 import gpupickle
-from gpupickle.files import temporary
+from gpupickle.files import atomic
 from tests.support.workers import script
 
 KILLED = """
@@ -28,11 +28,9 @@ def test_a_killed_saves_file_goes_with_the_next_save_to_its_folder(tmp_path):
 @pytest.mark.parametrize(
     ("name", "hours", "stays"),
     [
-        pytest.param(temporary.name_for("step-1.pkl"), 1, True, id="a live process's"),
+        pytest.param(atomic.temporary_name("step-1.pkl"), 1, True, id="a live process's"),
         pytest.param(ANOTHER_MACHINES, 23, True, id="another machine's"),
         pytest.param(ANOTHER_MACHINES, 25, False, id="another machine's, old"),
-        pytest.param(".model.pkl.0123456789ab.tmp", 1, True, id="0.1.0's"),
-        pytest.param(".model.pkl.0123456789ab.tmp", 25, False, id="0.1.0's, old"),
         pytest.param(".notes.txt.0123456789ab.tmp", 1000, True, id="another program's"),
         pytest.param("model.pkl.tmp", 1000, True, id="the user's"),
     ],
@@ -42,11 +40,3 @@ def test_which_files_stay(tmp_path, name, hours, stays):
     os.utime(file, (time.time() - hours * HOUR,) * 2)
     gpupickle.dump(1, tmp_path / "model.pkl")
     assert file.exists() == stays
-
-
-def test_a_folder_that_is_slow_to_list_is_not_listed_for_every_save(tmp_path, monkeypatch):
-    listings = []
-    monkeypatch.setattr(temporary, "_paths_in", lambda path: listings.append(time.sleep(0.2)) or [])
-    for number in range(5):
-        gpupickle.dump(number, tmp_path / str(number))
-    assert len(listings) == 1

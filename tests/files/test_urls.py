@@ -1,16 +1,19 @@
 """fsspec URLs that need no server."""
 
 import datetime
+import itertools
 import os
 import stat
 import uuid
+import zipfile
 
 import fsspec
 import numpy as np
 import pytest
 
 import gpupickle
-from gpupickle.files import temporary
+from gpupickle.files import atomic
+from tests.support.interrupts import is_interrupted
 
 MEMORY = fsspec.filesystem("memory")
 
@@ -20,7 +23,9 @@ def folder():
     return f"/{uuid.uuid4().hex}"
 
 
-@pytest.mark.parametrize("name", ["b*.pkl", "b?.pkl", "b[1].pkl", "run[lr=0.1]/model.pkl"])
+@pytest.mark.parametrize(
+    "name", ["b*.pkl", "b?.pkl", "b[1].pkl", "run[lr=0.1]/model.pkl", "b1.pkl::best"]
+)
 def test_a_name_is_not_a_pattern(folder, name):
     gpupickle.dump("neighbour", f"memory://{folder}/b1.pkl")
     for value in 1, 2:
@@ -63,13 +68,44 @@ def test_a_file_url_makes_its_folder_when_asked_to(tmp_path):
     assert os.listdir(tmp_path / "new") == ["model.pkl"]
 
 
+def test_a_file_in_an_archive_is_reached_by_a_chain(tmp_path):
+    with zipfile.ZipFile(path := tmp_path / "a.zip", "w") as archive:
+        archive.writestr("model.pkl", gpupickle.dumps(1))
+    for outer in path, f"file://{path}":
+        assert gpupickle.load(f"zip://model.pkl::{outer}") == 1
+
+
+def test_ctrl_c_at_each_step_of_a_save_leaves_only_a_whole_file(folder):
+    url, found = f"memory://{folder}/model.pkl", set()
+    for moment in itertools.count():
+        gpupickle.dump("old", url)
+        if not is_interrupted(lambda: gpupickle.dump("new", url), moment, package=atomic.__name__):
+            break
+        assert MEMORY.find(folder) == [f"{folder}/model.pkl"]
+        found.add(gpupickle.load(url))
+    assert found == {"old", "new"}
+
+
+def test_ctrl_c_in_the_middle_of_a_move_by_copying_leaves_a_whole_file(folder, monkeypatch):
+    def copy_half(system, source, target, **options):
+        monkeypatch.undo()
+        system.pipe_file(target, system.cat_file(source)[:5])
+        raise KeyboardInterrupt
+
+    gpupickle.dump("old", url := f"memory://{folder}/model.pkl")
+    monkeypatch.setattr(type(MEMORY), "cp_file", copy_half)
+    with pytest.raises(KeyboardInterrupt):
+        gpupickle.dump("new", url)
+    assert gpupickle.load(url) == "new"
+    assert MEMORY.find(folder) == [f"{folder}/model.pkl"]
+
+
 def grow_old(path):
     MEMORY.store[path].modified -= datetime.timedelta(days=2)
-    temporary._next_sweeps.clear()
 
 
 def test_an_old_temporary_file_is_removed(folder):
-    MEMORY.touch(left := f"{folder}/{temporary.name_for('step-1.pkl')}")
+    MEMORY.touch(left := f"{folder}/{atomic.temporary_name('step-1.pkl')}")
     grow_old(left)
     gpupickle.dump(2, f"memory://{folder}/step-2.pkl")
     assert MEMORY.find(folder) == [f"{folder}/step-2.pkl"]

@@ -14,6 +14,7 @@ import torch
 
 import gpupickle
 from gpupickle.cli import main
+from gpupickle.loading.folder import Folder
 from tests.support.checkpoints import X, bits, damage, listed, net
 from tests.support.workers import launcher
 
@@ -112,6 +113,28 @@ def test_a_shard_that_is_replaced_meanwhile_is_not_mixed_in(tmp_path):
         os.utime(tmp_path / "part0", (0, 0))
         with pytest.raises(gpupickle.LoadError, match="'part0' has changed"):
             arrays["0.weight"]
+
+
+@pytest.mark.parametrize("by_index", [False, True])
+def test_an_index_in_upper_case_opens(tmp_path, by_index):
+    index = sharded(tmp_path).rename(tmp_path / "PYTORCH_MODEL.BIN.INDEX.JSON")
+    assert listed(gpupickle.weights(index if by_index else tmp_path)) == listed(STATE)
+
+
+@pytest.mark.parametrize("call", [gpupickle.load, gpupickle.weights])
+def test_a_shard_that_is_written_over_while_it_is_read_is_refused(tmp_path, monkeypatch, call):
+    def open_and_spoil(folder, name, open=Folder.open):
+        source = open(folder, name)
+        if name == "part2":
+            (tmp_path / name).write_bytes(safetensors.torch.save(other))
+            os.utime(tmp_path / name, (0, 0))
+        return source
+
+    sharded(tmp_path, "model.safetensors", safetensors.torch.save_file)
+    other = {key: x for key, x in net(1).state_dict().items() if key[0] == "2"}
+    monkeypatch.setattr(Folder, "open", open_and_spoil)
+    with pytest.raises(gpupickle.LoadError, match="'part2' has changed"):
+        call(tmp_path)
 
 
 def test_any_other_folder_gets_a_clear_error(tmp_path):

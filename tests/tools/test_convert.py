@@ -317,13 +317,6 @@ def test_a_cast_model_keeps_its_example(converted, old, new):
     assert report["verdict"] == "it loads, and gives the recorded answers"
 
 
-@pytest.mark.parametrize("extension", [".safetensors", ".bin"])
-def test_shards_that_are_left_from_another_model_get_a_warning(converted, extension):
-    converted(torch_saved(net(1).state_dict()), f"model{extension}", max_shard_size=100)
-    with pytest.warns(gpupickle.GPUPickleWarning, match="from an earlier save"):
-        converted(torch_saved(net(2).state_dict()), f"model{extension}")
-
-
 @pytest.mark.filterwarnings("error")
 def test_shards_can_be_joined_in_their_own_folder(converted, tmp_path):
     converted(torch_saved(net().state_dict()), "model.safetensors", max_shard_size=100)
