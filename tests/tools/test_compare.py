@@ -1,18 +1,19 @@
 """How `check` tells rounding from another answer."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from torch import nn
 
 from gpupickle.replay.outputs import flatten
-from gpupickle.tools.checking.compare import Comparison, Tolerance, rtol_of_model
+from gpupickle.tools.checking.compare import Comparison, Tolerance, only_nan, precision_of_model
 
 VALUES = np.linspace(-3, 3, 12).reshape(3, 4)
 
 
 def compared(expected, found, weights=(), rtol=None, atol=None):
-    tolerance = Tolerance(rtol, atol, rtol_of_model(weights))
+    tolerance = Tolerance(rtol, atol, precision_of_model(weights))
     return Comparison(flatten(expected), flatten(found), tolerance)
 
 
@@ -88,3 +89,40 @@ def test_the_callers_tolerances_take_the_place_of_ours():
     assert not compared(VALUES, VALUES + 0.1, atol=0.2).mismatches
     assert not compared(VALUES, VALUES * 1.1, rtol=0.2).mismatches
     assert compared(VALUES, VALUES + 1e-12, rtol=0, atol=0).mismatches
+
+
+SCORES = {
+    "a row": np.float32,
+    "a batch": lambda row: np.float32([[1, 2], row]),
+    "tokens": lambda row: torch.tensor([[row]]),
+    "a list": list,
+    "with NaN and a mask": lambda row: np.float32([np.nan, -np.inf, *row]),
+    "a dict": lambda row: dict(zip(["cat", "dog"], row, strict=True)),
+    "a frame": lambda row: pd.DataFrame(np.float32([row])),
+}
+
+
+@pytest.mark.parametrize("form", SCORES)
+def test_another_top_class_is_a_mismatch_however_close(form):
+    recorded, close, other = map(SCORES[form], ([100.4, 100.0], [100.3, 100.1], [100.0, 100.4]))
+    assert not compared(recorded, close).mismatches
+    assert "another top class in 1 of" in compared(recorded, other).mismatches[0]
+    assert not compared(recorded, other, atol=0.5).mismatches
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16, torch.bfloat16])
+def test_only_a_tie_within_the_rounding_may_tip(dtype):
+    def tips(steps):
+        scores = torch.tensor([1, 1 + steps * torch.finfo(dtype).eps], dtype=dtype)
+        return not compared(scores, scores.flip(0)).mismatches
+
+    assert [tips(0), tips(1), tips(4)] == [True, True, False]
+
+
+def test_nan_is_no_answer():
+    nan = np.full((2, 2), np.nan)
+    assert only_nan(flatten({"score": float("nan"), "label": 0})) == ["output['score'] is all NaN"]
+    assert only_nan(flatten({"logits": nan, "cache": VALUES})) == ["output['logits'] is all NaN"]
+    assert only_nan(flatten(pd.DataFrame(nan)))
+    assert not only_nan(flatten(pd.DataFrame({"a": [1.0], "b": [np.nan]})))
+    assert not only_nan(flatten([np.array([np.nan, 1]), np.empty((0, 2)), "text"]))

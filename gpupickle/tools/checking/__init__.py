@@ -21,7 +21,14 @@ from gpupickle.loading.contents import Contents
 from gpupickle.loading.folder import open_checkpoint
 from gpupickle.saving import dumps
 from gpupickle.saving.example import unrecorded
-from gpupickle.tools.checking.compare import Comparison, Tolerance, rtol_of_model
+from gpupickle.tools.checking.compare import (
+    ALL_NAN,
+    Comparison,
+    Precision,
+    Tolerance,
+    only_nan,
+    precision_of_model,
+)
 from gpupickle.tools.checking.failure import TIMEOUT_VARIABLE, failure_of
 from gpupickle.tools.checking.needs import Needs
 from gpupickle.tools.checking.process import Job, run
@@ -39,7 +46,7 @@ class _Known(NamedTuple):
     packages: set[str]
     versions: Versions
     bytecode: dict[str, str]
-    rtol: float | None
+    precision: Precision | None
 
 
 def check(
@@ -57,7 +64,7 @@ def check(
     an error, as it does in `verify`.
 
     :param example: a call to make in place of the file's own, as for `dump`. It has no recorded
-        outputs, so it passes if it returns.
+        outputs, so it passes if it returns anything but NaN.
     :param python: the interpreter to try the file with. It need not have gpupickle.
     :param redirect: load with ``redirect=True``.
     :param rtol: with `atol`, as for `numpy.isclose`. By default both suit each output's dtype.
@@ -69,7 +76,7 @@ def check(
         known = _read(path, name, None if example is None else unrecorded(example, dumps))
         timeout = _timeout(os.path.getsize(path))
         job = Job(path, known.example, sorted(known.packages), interpreter, redirect, timeout)
-        report = _attempt(job, known, Tolerance(rtol, atol, known.rtol))
+        report = _attempt(job, known, Tolerance(rtol, atol, known.precision))
     return {"file": name, **report, "verdict": _verdict(report)}
 
 
@@ -80,7 +87,7 @@ def _attempt(job: Job, known: _Known, tolerance: Tolerance) -> dict[str, Any]:
     comparison = None
     if "outputs" in facts and job.example and job.example.outputs is not None:
         comparison = Comparison(job.example.outputs, facts["outputs"], tolerance)
-    mismatches = comparison.mismatches if comparison else []
+    mismatches = only_nan(facts.get("outputs", {})) + (comparison.mismatches if comparison else [])
     mends = None
     if failure and failure["asks_for_gpu"] and facts.get("can_redirect") and not job.redirect:
         mends = _attempt(job._replace(redirect=True), known, tolerance)["ok"]
@@ -111,6 +118,8 @@ def _verdict(report: dict[str, Any]) -> str:
             "arguments": "it loads, but its example's arguments do not",
             "call": f"it loads, but the call of {report['method']} fails",
         }[failure["stage"]]
+    if any(mismatch.endswith(ALL_NAN) for mismatch in report["mismatches"]):
+        return "it loads, but its answers are NaN"
     if report["compared"]:
         return f"it loads, and gives {'the recorded' if report['ok'] else 'other'} answers"
     if report["predicted"]:
@@ -126,13 +135,14 @@ def _read(path: str, name: str, given: StoredExample | None) -> _Known:
         contents.check()
         example, versions = given or stored_example(contents), contents.session.findings.versions
         survey = Survey(contents)
-        packages, rtol = _packages(contents, survey), rtol_of_model(contents.arrays().values())
+        packages = _packages(contents, survey)
+        precision = precision_of_model(contents.arrays().values())
     if example:
         with open_source(io.BytesIO(example.arguments)) as source:
             arguments = Contents(source)
             packages |= _packages(arguments, Survey(arguments))
         versions.update(Versions({}, example.distributions))
-    return _Known(example, packages, versions, survey.bytecode, rtol)
+    return _Known(example, packages, versions, survey.bytecode, precision)
 
 
 def _packages(contents: Contents, survey: Survey) -> set[str]:

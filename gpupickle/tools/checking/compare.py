@@ -1,8 +1,8 @@
 """Compare an example's outputs with those that were recorded."""
 
 import math
-from collections import Counter
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,41 +12,93 @@ from gpupickle.format.example import array_of
 from gpupickle.format.strides import Array
 from gpupickle.replay.outputs import PYTHON_FLOAT, Outputs
 
+
+class Precision(NamedTuple):
+    rtol: float  # what a whole model's rounding may add up to
+    epsilon: float  # the step between two numbers, relative to them
+
+
+ALL_NAN = " is all NaN"
+
+_EXACT = Precision(0, 0)
 # By dtype. A GPU may round the inputs of each float32 product to TF32, which has float16's 10 bits.
-_RTOL = {"float64": 1e-6, "float32": 5e-3, "float16": 1e-2, "bfloat16": 5e-2}
+_PRECISIONS = {
+    "float64": Precision(1e-6, 2**-52),
+    "float32": Precision(5e-3, 2**-23),
+    "float16": Precision(1e-2, 2**-10),
+    "bfloat16": Precision(5e-2, 2**-7),
+}
 _PARTS = {"complex128": "float64", "complex64": "float32"}
 _LEAST_SHARE = 0.01  # of a model's values, for their dtype to count as its precision
+_MOST_AXES = 3  # of scores by class. More are an image's or a cache's, and the last is no class
 _LONGEST_TEXT = 60
 
 
 class Tolerance(NamedTuple):
     rtol: float | None  # these two are the caller's
     atol: float | None
-    of_model: float | None  # a float32 output of bfloat16 weights is only as good as those
+    of_model: Precision | None  # a float32 output of bfloat16 weights is only as good as those
 
     def for_array(self, expected: Array, dtypes: Iterable[str]) -> tuple[float, float]:
         """The relative and the absolute tolerance for an output that has had these dtypes."""
-        unknown = self.of_model or _RTOL["float32"]
-        suited = max(unknown if name == PYTHON_FLOAT else _rtol_of(name) for name in dtypes)
-        rtol = (suited and max(suited, self.of_model or 0)) if self.rtol is None else self.rtol
+        rtol = self._precision(dtypes).rtol if self.rtol is None else self.rtol
         return rtol, rtol * _scale(expected) if self.atol is None else self.atol
 
+    def for_tie(self, expected: Array, dtypes: Iterable[str]) -> tuple[float, float]:
+        """The same, for two scores to count as equal. Each may have been rounded by a step."""
+        if self.rtol is None and self.atol is None:
+            return 2 * self._precision(dtypes).epsilon, 0
+        return self.for_array(expected, dtypes)
 
-def _rtol_of(dtype: str) -> float:
-    """Zero for a dtype that is exact."""
+    def _precision(self, dtypes: Iterable[str]) -> Precision:
+        unknown = self.of_model or _PRECISIONS["float32"]
+        own = max(unknown if name == PYTHON_FLOAT else _precision_of(name) for name in dtypes)
+        return own if own is _EXACT else max(own, self.of_model or own)
+
+
+def _precision_of(dtype: str) -> Precision:
     dtype = _PARTS.get(dtype, dtype)
     if dtype.startswith(("float8_", "float6_", "float4_")):
-        return _RTOL["bfloat16"]
-    return _RTOL.get(dtype, _RTOL["float64"] if dtype.startswith(("float", "complex")) else 0)
+        return _PRECISIONS["bfloat16"]
+    is_inexact = dtype.startswith(("float", "complex"))
+    return _PRECISIONS.get(dtype, _PRECISIONS["float64"] if is_inexact else _EXACT)
 
 
-def rtol_of_model(arrays: Iterable[Any]) -> float | None:
-    """The tolerance that suits the coarsest floating dtype that a model has much of."""
-    counts: Counter[float] = Counter()
+def precision_of_model(arrays: Iterable[Any]) -> Precision | None:
+    """The precision of the coarsest floating dtype that a model has much of."""
+    counts: Counter[Precision] = Counter()
     for array in arrays:
-        counts[_rtol_of(array.dtype.name)] += math.prod(array.shape)
-    del counts[0]
-    return max((r for r, n in counts.items() if n >= _LEAST_SHARE * counts.total()), default=None)
+        counts[_precision_of(array.dtype.name)] += math.prod(array.shape)
+    del counts[_EXACT]
+    return max((p for p, n in counts.items() if n >= _LEAST_SHARE * counts.total()), default=None)
+
+
+def only_nan(outputs: Outputs) -> list[str]:
+    """Say which outputs are all NaN, and so no answer even if they were recorded so.
+
+    A loss or a frame's column may well be, as long as there are other numbers.
+    """
+    arrays = {path: array_of(leaf) for path, leaf in outputs.items() if isinstance(leaf, dict)}
+    floats = {path: each for path, each in arrays.items() if each.dtype.kind in "fc" and each.size}
+    empty = [path for path, each in floats.items() if np.isnan(each).all()]
+    return [path + ALL_NAN for path in empty if floats[path].ndim > 1 or len(empty) == len(floats)]
+
+
+def _tables(outputs: Outputs) -> Iterator[tuple[str, list[str]]]:
+    """The outputs that may be scores by class, each as its path and the paths of its leaves.
+
+    The classes are an array's last axis, the keys of a dict or the columns of a frame.
+    """
+    columns = defaultdict(list)
+    for path, leaf in outputs.items():
+        if isinstance(leaf, dict) and array_of(leaf).dtype.kind == "f" and all(leaf["shape"]):
+            axes, holder = len(leaf["shape"]), path.rpartition("[")[0]
+            is_labelled = path.endswith("']") or f"{holder}.columns" in outputs
+            if 0 < axes <= _MOST_AXES:
+                yield path, [path]
+            if path.endswith("]") and (axes == 0 or (axes == 1 and is_labelled)):
+                columns[holder, tuple(leaf["shape"])].append(path)
+    yield from ((holder, paths) for (holder, _), paths in columns.items() if paths[1:])
 
 
 def _scale(expected: Array) -> float:
@@ -75,11 +127,24 @@ class Comparison:
                     self.mismatches.append(
                         f"{path} was {_brief(old, new)}, and is {_brief(new, old)}"
                     )
+            for name, paths in () if self.mismatches else _tables(expected):
+                self._compare_tops(name, [expected[p] for p in paths], [found[p] for p in paths])
 
     @property
     def largest(self) -> dict[str, Any] | None:
         """The largest of the differences that are too large, or else of all."""
         return max(self._differences, key=lambda row: row[:2])[2] if self._differences else None
+
+    def _compare_tops(self, path: str, old: list[Any], new: list[Any]) -> None:
+        """Scores that are close enough may still pick another class, which is another answer."""
+        before, after = _scores(old), _scores(new)
+        rtol, atol = self._tolerance.for_tie(before, [leaf["dtype"] for leaf in old + new])
+        top = before.max(-1)
+        rival = np.take_along_axis(before, after.argmax(-1)[..., None], -1)[..., 0]
+        if count := int(np.sum(~np.isclose(rival, top, rtol, atol))):
+            self.mismatches.append(
+                f"{path} has another top class in {count:,} of {top.size:,} rows"
+            )
 
     def _compare_arrays(self, path: str, old: dict[str, Any], new: dict[str, Any]) -> None:
         expected, found = array_of(old), array_of(new)
@@ -110,6 +175,12 @@ class Comparison:
                 "atol": atol,
             }
             self._differences.append((count > 0, float(gaps[at]), difference))
+
+
+def _scores(leaves: list[Any]) -> Array:
+    """A table's values with the classes on the last axis. A NaN is never the top."""
+    values = np.stack([array_of(leaf) for leaf in leaves], -1) if leaves[1:] else array_of(*leaves)
+    return np.where(np.isnan(values), -np.inf, values.astype(np.float64))
 
 
 def _number(value: Any) -> Any:
