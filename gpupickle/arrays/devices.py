@@ -6,6 +6,7 @@ import sys
 from gpupickle.imports import imported
 
 ACCELERATORS = ("cuda", "mps", "xpu", "tpu", "xla", "hpu", "mtia", "npu", "mlu", "musa", "opencl")
+ADDRESSABLE = ("cpu", "cuda", "mps", "xpu")  # the kinds on which torch's storages can be sliced
 
 DEVICE_NAME = re.compile(r"[a-z][a-z0-9_]{0,31}(:\d{1,4})?")
 

@@ -11,11 +11,22 @@ from .inference import inference
 from .outputs import Outputs, flatten
 
 CALL = "__call__"
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]  # by position, and by keyword
 
 
 def method_for(obj: Any, method: str | None) -> str:
     """The method of an example that may have named none."""
     return method or ("predict" if hasattr(obj, "predict") else CALL)
+
+
+def ways_to_pass(argument: Any) -> list[Arguments]:
+    """How to call a model with a lone input, in the order in which to try.
+
+    A mapping is itself the input of some models. For others, as a tokenizer's output is, it is
+    their keywords. Their signatures do not tell, since a wrapper's takes anything.
+    """
+    is_keywords = isinstance(argument, Mapping) and {*map(type, argument)} == {str}
+    return [((argument,), {}), *([((), dict(argument))] if is_keywords else [])]
 
 
 def call(obj: Any, method: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Outputs:

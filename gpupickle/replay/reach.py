@@ -39,6 +39,8 @@ def _parts(obj: Any) -> Iterable[Any]:
     ):
         return ()
     parts = gc.get_referents(obj)
+    if issubclass(cls, getattr(sys.modules.get("numpy"), "ndarray", ())) and obj.dtype == object:
+        parts += obj.flat  # which NumPy does not show to the collector
     with contextlib.suppress(AttributeError):
         parts.append(object.__getattribute__(obj, "__dict__"))
     return parts

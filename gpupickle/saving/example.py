@@ -35,34 +35,43 @@ class Example:
 
 def unrecorded(example: Any, dumps: Callable[[Any], bytes]) -> StoredExample:
     """An `Example`, or a lone argument, as it is before the call."""
-    method, arguments = _parts(example)
-    try:
-        return StoredExample(method, dumps(arguments), None, [])
-    except SaveError as error:
-        raise SaveError(f"the example's arguments cannot be stored: {error}") from error
+    method, ways = _parts(example)
+    return StoredExample(method, _stored(ways[0], dumps), None, [])
 
 
 def record(obj: Any, example: Any, dumps: Callable[[Any], bytes]) -> bytes | None:
     """Make an example's call, and return what a file stores of it. `obj` is left as it was."""
     if example is None:
         return None
-    stored, (_, arguments) = unrecorded(example, dumps), _parts(example)
-    method = replay.method_for(obj, stored.method)
-    try:
+    named, ways = _parts(example)
+    method, errors = replay.method_for(obj, named), []
+    for arguments in ways:
+        stored = _stored(arguments, dumps)
         with left_as_it_was((obj, arguments)):
-            outputs = replay.call(obj, method, *arguments)
-    except MemoryError:
-        raise
-    except Exception as error:
+            try:
+                outputs = replay.call(obj, method, *arguments)
+                break
+            except MemoryError:
+                raise
+            except Exception as error:
+                errors.append(error)
+    else:
+        reasons = (f"{type(error).__name__}: {error}".removesuffix(": ") for error in errors)
+        hint = "" if named else ". For another call, pass a gpupickle.Example"
         raise SaveError(
             f"nothing was saved, since the example's call of {method} failed: "
-            f"{type(error).__name__}: {error}"
-        ) from error
+            f"{'; and with its items as keywords: '.join(reasons)}{hint}"
+        ) from errors[-1]
     if not any(map(_has_answer, outputs.values())):
         warn(f"the example's call of {method} gave only NaN or nothing, so check can prove little")
-    return StoredExample(
-        method, stored.arguments, outputs, distributions_of([*sys.modules])
-    ).encode()
+    return StoredExample(method, stored, outputs, distributions_of([*sys.modules])).encode()
+
+
+def _stored(arguments: replay.Arguments, dumps: Callable[[Any], bytes]) -> bytes:
+    try:
+        return dumps(arguments)
+    except SaveError as error:
+        raise SaveError(f"the example's arguments cannot be stored: {error}") from error
 
 
 def _has_answer(output: str | dict[str, Any]) -> bool:
@@ -72,7 +81,7 @@ def _has_answer(output: str | dict[str, Any]) -> bool:
     return bool((values == values).any())
 
 
-def _parts(example: Any) -> tuple[str | None, tuple[tuple[Any, ...], dict[str, Any]]]:
+def _parts(example: Any) -> tuple[str | None, list[replay.Arguments]]:
     if isinstance(example, Example):
-        return example.method, (example.args, example.kwargs)
-    return None, ((example,), {})
+        return example.method, [(example.args, example.kwargs)]
+    return None, replay.ways_to_pass(example)

@@ -6,6 +6,8 @@ import io
 import itertools
 import pickle
 import random
+import tempfile
+import tracemalloc
 
 import numpy as np
 import pandas as pd
@@ -20,6 +22,7 @@ from gpupickle.files.source import Source
 from gpupickle.format.reader import Reader
 from gpupickle.loading.contents import Contents
 from gpupickle.replay.outputs import flatten
+from gpupickle.saving.example import record
 from gpupickle.tools.inspect import stored_example
 from tests import models
 from tests.estimators import Ridge, X, Y
@@ -79,6 +82,134 @@ def test_the_model_and_its_input_are_left_as_they_were():
     assert not x.any()
     assert gpupickle.loads(data).seen == []
     assert gpupickle.loads(data).calls == 0
+
+
+class Meddler(nn.Module):
+    """Does `deed` to itself when it is asked to predict."""
+
+    def __init__(self, deed):
+        super().__init__()
+        self.deed = deed
+        self.line, self.rnn = nn.Linear(4, 4), nn.LSTM(2, 2)
+        self.register_buffer("links", torch.eye(3).to_sparse())
+        self.rows = torch.eye(3).to_sparse_csr()
+        self.counts, self.raw = torch.zeros(3, dtype=torch.bfloat16), bytearray(2)
+        self.boxes, self.frame = np.array([{"calls": 0}, None]), pd.DataFrame({"a": [1.0]})
+
+    def predict(self, x):
+        DEEDS[self.deed](self)
+        return x
+
+
+def backward(model):
+    with torch.enable_grad():
+        model.line(torch.ones(4)).sum().backward()
+
+
+DEEDS = {
+    "half": lambda model: model.half(),
+    "to the meta device": lambda model: model.line.to("meta"),
+    "backward": backward,
+    "zero_grad": lambda model: model.zero_grad(set_to_none=False),
+    "freeze": lambda model: model.requires_grad_(False),
+    "new data": lambda model: setattr(model.line.weight, "data", torch.zeros(2)),
+    "write through data": lambda model: model.line.weight.data.mul_(2),
+    "write through NumPy": lambda model: model.line.bias.detach().numpy().fill(7),
+    "transpose": lambda model: model.line.weight.t_(),
+    "resize": lambda model: model.counts.resize_(1000).fill_(1),
+    "free": lambda model: model.counts.untyped_storage().resize_(0),
+    "sparse": lambda model: (model.links.mul_(2), model.rows.values().add_(1)),
+    "parametrize": lambda model: nn.utils.parametrizations.weight_norm(model.line),
+    "a frame": lambda model: (model.frame.insert(0, "b", 2), model.frame.pop("a")),
+    "bytes": lambda model: model.raw.extend(b"more"),
+    "objects": lambda model: (model.boxes[0].update(calls=1), model.boxes.fill(0)),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("deed", DEEDS)
+def test_nothing_that_the_call_does_to_a_model_stays(deed):
+    backward(model := Meddler(deed))
+    weight, gradient = model.line.weight, model.line.weight.grad
+    before, address = gpupickle.dumps(model), weight.data_ptr()
+    data = gpupickle.dumps(model, example=1)
+    assert gpupickle.dumps(model) == before
+    assert gpupickle.loads(data).line.weight.equal(weight)
+    assert model.line.weight is weight and weight.data_ptr() == address
+    assert weight.grad is gradient and gradient.tolist() == [[1] * 4] * 4
+    backward(model)
+    assert weight.grad.tolist() == [[2] * 4] * 4
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_script_modules_tensors_and_a_closures_variables_are_put_back():
+    def predict(x):
+        nonlocal calls
+        calls += 1
+        return table(x)
+
+    calls, table = 0, torch.jit.script(nn.Embedding(3, 16, max_norm=0.1))
+    before = table.weight.clone()
+    record(predict, torch.arange(3), gpupickle.dumps)
+    assert calls == 0
+    assert table.weight.equal(before)
+
+
+class Large:
+    def __init__(self):
+        self.table = nn.Embedding(1, 128, max_norm=1.0)
+        self.table.weight = nn.Parameter(torch.ones(300_000, 128))
+        self.history = np.zeros((3, 1 << 20))
+
+    def predict(self, rows):
+        self.history[:, -1] = 1
+        return self.table(rows)
+
+
+def test_large_arrays_are_put_back_too_with_little_memory(tmp_path):
+    model = Large()
+    gpupickle.dumps(Echo(), example=1)  # so that the imports are done
+    tracemalloc.start()
+    gpupickle.dump(model, tmp_path / "model", example=torch.tensor([0, 299_999]))
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 24 << 20
+    for each in model, gpupickle.load(tmp_path / "model"):
+        assert each.table.weight.min() == 1
+        assert not each.history.any()
+
+
+def test_without_room_to_keep_the_arrays_the_call_is_not_made(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
+    with pytest.raises(gpupickle.SaveError, match="set TMPDIR"):
+        gpupickle.dumps(model := Large(), example=torch.tensor([0]))
+    assert not model.history.any()
+
+
+def test_a_model_that_moves_itself_off_the_gpu_is_moved_back(one_gpu):
+    def save():
+        import cupy
+
+        def predict(x):
+            model.bias.copy_(torch.zeros(4))
+            table.set(np.zeros(table.shape))
+            return model.cpu()(x)
+
+        model, table = nn.Linear(4, 4).cuda(), cupy.asarray(np.ones((2, 1 << 17)))
+        before = gpupickle.dumps([model, table])
+        record(predict, torch.ones(4), gpupickle.dumps)
+        return gpupickle.dumps([model, table]) == before
+
+    assert one_gpu(save)
+
+
+def test_a_mapping_is_the_input_or_else_the_keywords():
+    batch = collections.UserDict(input=models.FEATURES)  # as a tokenizer's output is
+    line = nn.DataParallel(models.MLP().layers)
+    assert recorded(line, batch) == flatten(line(models.FEATURES))
+    assert recorded(Echo(), {"a": 1}) == flatten({"a": 1})
+    with pytest.raises(gpupickle.SaveError, match=r"as keywords: .*'colour'.*gpupickle.Example"):
+        recorded(line, {"colour": 1})
 
 
 def test_the_generators_are_seeded_and_then_put_back():

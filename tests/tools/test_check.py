@@ -79,6 +79,20 @@ def test_an_edited_class_is_caught(folder, run):
     assert json.loads(run(path, "--json")[1]) == gpupickle.check(path)
 
 
+def test_a_model_that_gives_only_nan_fails(folder):
+    with pytest.warns(gpupickle.GPUPickleWarning, match="only NaN"):
+        path = saved(folder, "return x * np.nan")
+    for report in gpupickle.check(path), gpupickle.check(path, example=X):
+        assert not report["ok"]
+        assert report["verdict"] == "it loads, but its answers are NaN"
+
+
+def test_a_mapping_is_passed_as_keywords_if_it_must_be(folder):
+    path = saved(folder, "return x * self.weight", example={"x": X})
+    assert gpupickle.check(path)["verdict"] == "it loads, and gives the recorded answers"
+    assert gpupickle.check(path, example={"x": X})["ok"]
+
+
 def test_the_working_folder_is_empty_and_lends_no_module(folder, monkeypatch):
     assert gpupickle.check(saved(folder, "return 0", then="return len(os.listdir())"))["ok"]
     monkeypatch.chdir(folder)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from gpupickle.arrays.allocate import SMALL
-from gpupickle.arrays.devices import has_peers, kind_of, normalize
+from gpupickle.arrays.devices import ADDRESSABLE, has_peers, kind_of, normalize
 from gpupickle.arrays.host_buffer import PORTABLE, is_pinned
 from gpupickle.arrays.library import Library, OutOfMemoryError
 from gpupickle.arrays.memory import HOST, Deferred, Memory, bytes_at
@@ -21,7 +21,6 @@ from gpupickle.registry import BACKENDS
 # MPS cannot make the compressed layouts, and an older one not even COO. A file's index does not
 # tell them apart.
 SPARSE = "a sparse layout"
-_ADDRESSABLE = ("cuda", "mps", "xpu")  # the kinds of device whose storages can be sliced
 _SPARE_STAGES: defaultdict[Any, list[Any]] = defaultdict(list)  # by device
 
 
@@ -35,7 +34,7 @@ def record_of(tensor: Any, dtype: Any = None) -> Record:
     layout, low, high, itemsize = _measure(dtype or tensor.dtype, tensor.shape, tensor.stride())
     on_host = tensor.is_cpu
     device = "cpu" if on_host else normalize(str(tensor.device))
-    if not on_host and kind_of(device) not in _ADDRESSABLE:
+    if not on_host and kind_of(device) not in ADDRESSABLE:
         dense = Layout.dense(layout.dtype, layout.shape)
         return Record(dense, "torch", device, Deferred(lambda: host_bytes(tensor)), 0, tensor)
     storage = tensor.untyped_storage()

@@ -94,6 +94,16 @@ def _load(file: Any, gpupickle: Any, redirect: bool) -> Any:
         return pickle.load(stream)
 
 
+def _call(replay: Any, model: Any, method: str, ways: list[Any]) -> Any:
+    """Make the first call that works. If none does, the last error has the others as causes."""
+    try:
+        return replay.call(model, method, *ways[0])
+    except Exception:
+        if not ways[1:]:
+            raise
+        return _call(replay, model, method, ways[1:])
+
+
 def _share_stored_classes() -> None:
     """Have the example's arguments use the classes that were stored by value with the model."""
     if stored := sys.modules.get("gpupickle.stored"):
@@ -161,7 +171,8 @@ def main(folder: Path) -> None:
             args, kwargs = _load(io.BytesIO(arguments), gpupickle or None, job["redirect"])
             method, imports.stage = replay.method_for(model, job["method"]), "call"
             tell(method=method)
-            tell(outputs=replay.call(model, method, args, kwargs))
+            ways = [(args, kwargs)] if job["method"] else replay.ways_to_pass(*args)
+            tell(outputs=_call(replay, model, method, ways))
     except BaseException as error:
         tell(errors=_describe(error))
     files = {name: _file(name) for name in [*sys.modules] if _owner(name) == name}
