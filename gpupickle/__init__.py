@@ -14,6 +14,7 @@ from gpupickle.errors import (
     SaveError,
     UnsafeError,
 )
+from gpupickle.imports import import_ours
 from gpupickle.version import __version__
 
 if TYPE_CHECKING:
@@ -119,11 +120,11 @@ for _name in __all__:
 
 def __getattr__(name: str) -> Any:
     if name in ("keras", "dask", "ray"):
-        return importlib.import_module(f"{__name__}.{name}")
+        return import_ours(name)
     name = "Pickler" if name == "CloudPickler" else name
     for module, names in _NAMES.items():
         if name in names:
-            return _publish(getattr(importlib.import_module(f"{__name__}.{module}"), name))
+            return _publish(getattr(import_ours(module), name))
     for module, names in _BORROWED.items():
         if name in names:
             return getattr(importlib.import_module(module), name)

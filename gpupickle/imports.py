@@ -3,6 +3,7 @@
 import importlib
 import operator
 import sys
+import threading
 from contextvars import ContextVar
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec
@@ -11,6 +12,16 @@ from typing import Any
 
 # The package that `import_real` is importing, for which a redirect is to give no stand-in.
 REAL_IMPORT = ContextVar("real_import", default="")
+
+# Held while a module of ours is imported late. Python locks a module before its package, so two
+# threads that enter one package by different doors would each wait for the other.
+IMPORTING = threading.RLock()
+
+
+def import_ours(name: str) -> ModuleType:
+    """Import a module of this package, such as "backends.torch", when it is first needed."""
+    with IMPORTING:
+        return importlib.import_module(f"gpupickle.{name}")
 
 
 def imported(module: str, qualname: str) -> Any:

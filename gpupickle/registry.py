@@ -1,7 +1,6 @@
 """What backends and users have registered: rules for types, for pickled names and for packages."""
 
 import functools
-import importlib
 import operator
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -13,7 +12,7 @@ from gpupickle.arrays.library import Library, Registered
 from gpupickle.arrays.record import Record
 from gpupickle.errors import OptionError
 from gpupickle.format.strides import Array
-from gpupickle.imports import dotted_name, imported, is_importable
+from gpupickle.imports import dotted_name, import_ours, imported, is_importable
 
 R = TypeVar("R", "TypeRule", "NameRule", "Backend")
 F = TypeVar("F")
@@ -186,7 +185,7 @@ BACKENDS = Rules(Backend())
 
 @functools.cache
 def _import_backend(name: str) -> None:
-    importlib.import_module(f"gpupickle.backends.{name}")
+    import_ours(f"backends.{name}")
 
 
 def rule_for(cls: type, *more_bases: str) -> TypeRule:

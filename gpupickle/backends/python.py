@@ -15,7 +15,7 @@ from typing import Any
 from gpupickle import stored
 from gpupickle.backends import numpy as numpy  # which has the rules for our own `LazyArray`
 from gpupickle.errors import UnsafeError
-from gpupickle.imports import imported
+from gpupickle.imports import IMPORTING, imported
 from gpupickle.objects.attributes import vars_of
 from gpupickle.objects.markers import is_packed
 from gpupickle.objects.recipes import Name
@@ -61,7 +61,8 @@ def reconstruct(cls: Any, base: Any, value: Any) -> Any:
 
 @TYPE_RULES.add("parts", "gpupickle.stored.keras_model")
 def name_keras_model(stub: Any) -> Any:
-    from gpupickle.backends.keras import name_stored_model
+    with IMPORTING:
+        from gpupickle.backends.keras import name_stored_model
 
     return name_stored_model(stub)
 
@@ -69,7 +70,8 @@ def name_keras_model(stub: Any) -> Any:
 @TYPE_RULES.add("repair", "gpupickle.mixin.PortableNet")
 def repair_portable_net(net: Any, packed: Any) -> Any:
     """Unpack a state of version 1 for a stand-in, or where a `__setstate__` would not."""
-    from gpupickle.mixin import PortableNet, state
+    with IMPORTING:
+        from gpupickle.mixin import PortableNet, state
 
     if not is_packed(packed):
         return packed

@@ -12,6 +12,7 @@ from typing import Any
 
 from gpupickle.arrays.record import Record
 from gpupickle.imports import imported
+from gpupickle.objects.annotations import annotations_of
 from gpupickle.objects.attributes import ATOMS, split_slots
 from gpupickle.objects.recipes import Call, DeviceText, DeviceValue, Name
 
@@ -77,8 +78,9 @@ def _parts_of_code(obj: Any) -> Parts:
             yield from attributes(vars(obj))
     elif isinstance(obj, type | FunctionType) and not _is_importable(obj):
         yield from attributes(dict(vars(obj)))
-        for name in "__bases__", "__defaults__", "__kwdefaults__", "__annotations__":
+        for name in "__bases__", "__defaults__", "__kwdefaults__":
             yield f".{name}", getattr(obj, name, None)
+        yield ".__annotations__", annotations_of(obj)
 
 
 def _reduced(reduced: Any) -> Parts:

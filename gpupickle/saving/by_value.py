@@ -11,19 +11,21 @@ import io
 import operator
 import os
 import sys
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from types import CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, ForwardRef
 
 import cloudpickle
 
 from gpupickle import stored
 from gpupickle.imports import package_of
+from gpupickle.objects.annotations import ARE_DEFERRED, annotations_of
 from gpupickle.objects.code_devices import with_devices
 from gpupickle.objects.recipes import Call, DeviceText, Name
 from gpupickle.saving.reducer import PROTOCOL
 
 _CONTAINERS = {list, dict, set}
+_FUNCTION_FIELDS = ("name", "qualname", "module", "doc", "defaults", "kwdefaults", "dict")
 _CODE_PACKAGES = {*sys.stdlib_module_names, "cloudpickle", "typing_extensions"}
 
 
@@ -102,7 +104,7 @@ class Definitions:
         if self._cloud is None:
             self._cloud = cloudpickle.Pickler(io.BytesIO(), PROTOCOL)
             self._cloud.globals_ref = self.namespaces
-        return _made_portable(obj, self._cloud.reducer_override(obj))
+        return _made_portable(obj, self._cloud.reducer_override)
 
 
 class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -130,7 +132,9 @@ class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             return importlib.import_module, (obj.__name__,)
         if _is_unhashable_class(obj):
             return NotImplemented
-        return _made_portable(obj, super().reducer_override(obj))
+        if ARE_DEFERRED and cls is ForwardRef:  # without the namespaces in which it was written
+            return ForwardRef, (obj.__forward_arg__,)
+        return _made_portable(obj, super().reducer_override)
 
     def persistent_id(self, obj: Any) -> int | None:
         if obj is self._subject:
@@ -177,17 +181,34 @@ def is_registered(module: str) -> bool:
     )
 
 
-def _made_portable(obj: Any, reduced: Any) -> Any:
+def _made_portable(obj: Any, reduce: Callable[[Any], Any]) -> Any:
     """Mark the device fields in cloudpickle's reduction of code, and drop its imports of ours.
 
     It adds an import of ``gpupickle.files``, for one, to any function that says ``self.files``.
     """
+    try:
+        reduced = reduce(obj)
+    except Exception:  # cloudpickle works out a function's annotations
+        if not (ARE_DEFERRED and type(obj) is FunctionType):
+            raise
+        reduced = reduce(_annotated_copy(obj))
     if reduced is NotImplemented or len(reduced) < 6:
         return reduced
     state = with_devices(obj, reduced[2], DeviceText)
+    if ARE_DEFERRED and isinstance(obj, type) and (annotations := annotations_of(obj)):
+        state[0]["__annotations__"] = annotations  # cloudpickle drops a class's
     if modules := state[1].get("_cloudpickle_submodules"):
         modules[:] = [module for module in modules if not module.__name__.startswith("gpupickle.")]
     return *reduced[:2], state, *reduced[3:]
+
+
+def _annotated_copy(function: FunctionType) -> FunctionType:
+    """Copy a function, with annotations that need no more working out."""
+    twin = FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
+    for name in _FUNCTION_FIELDS:
+        setattr(twin, f"__{name}__", getattr(function, f"__{name}__"))
+    twin.__annotations__ = annotations_of(function)
+    return twin
 
 
 def _is_unhashable_class(obj: Any) -> bool:

@@ -10,9 +10,16 @@ from typing import Any
 
 HERE = f"Python {sys.version_info[0]}.{sys.version_info[1]}"
 
-# By the number of arguments that `CodeType` took, and from 3.11 on by the opcode RESUME.
+# By the number of arguments that `CodeType` took, and from 3.11 on by the opcode RESUME: its
+# number, and whether an inline cache follows it.
 _OLD = {12: "Python 2", 14: "Python 2", 13: "Python 3.7 or older", 15: "Python 3.7 or older"}
-_RESUMES = {151: ("3.11", "3.12"), 149: ("3.13",), 128: ("3.14",)}
+_RESUMES = {
+    (151, False): ("3.11", "3.12"),
+    (149, False): ("3.13",),
+    (128, False): ("3.14",),
+    (128, True): ("3.15",),
+}
+_NEWEST = (3, 15)  # in that table. A later Python goes by whether the code fits it, and no more
 _CODE, _LINES = 6, 13
 
 
@@ -24,9 +31,8 @@ def foreign_writer(args: tuple[Any, ...]) -> str | None:
     if len(args) <= 16:  # 3.10's line table covers all of the code, and the older one did not
         writer = "Python 3.10" if sum(args[_LINES][::2]) == len(code) else "Python 3.8 or 3.9"
         return None if writer == HERE else writer
-    resume = next((number for number in _RESUMES if number in code[::2]), 0)
-    writers = [f"Python {version}" for version in _RESUMES.get(resume, ())]
-    if resume == dis.opmap.get("RESUME") and _fits(code):
+    writers = [f"Python {version}" for version in _writers_of(code[::2])]
+    if (HERE in writers or sys.version_info[:2] > _NEWEST) and _fits(code):
         return None
     return " or ".join(writer for writer in writers if writer != HERE) or "a newer Python"
 
@@ -36,6 +42,13 @@ def function_name(args: tuple[Any, ...]) -> str:
     return next((arg for arg in reversed(args[8:13]) if type(arg) is str), "a function")
 
 
+def _writers_of(opcodes: bytes) -> tuple[str, ...]:
+    for (resume, has_cache), versions in _RESUMES.items():
+        if resume in opcodes and opcodes.startswith(b"\0", opcodes.index(resume) + 1) == has_cache:
+            return versions
+    return ()
+
+
 def _fits(code: bytes) -> bool:
     """Whether each opcode is one of ours, with room after it for just its own inline caches."""
     caches: Any = getattr(opcode, "_inline_cache_entries")  # noqa: B009 - from 3.11 on
@@ -43,7 +56,7 @@ def _fits(code: bytes) -> bool:
     position = 0
     while position < len(code):
         number = code[position]
-        count = caches.get(dis.opname[number], 0) if isinstance(caches, dict) else caches[number]
+        count = caches[number] if isinstance(caches, list) else caches.get(dis.opname[number], 0)
         start, position = position + 2, position + 2 + 2 * count
         if number not in known or any(code[start:position:2]):
             return False

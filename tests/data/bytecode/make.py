@@ -1,4 +1,7 @@
-"""Run in this folder with each Python from 3.7 to 3.13, and NumPy, cloudpickle and dill."""
+"""Run in this folder with each Python from 3.7 on, and NumPy, cloudpickle and dill.
+
+dill cannot save code on 3.15.
+"""
 
 import sys
 
