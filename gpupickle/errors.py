@@ -70,13 +70,6 @@ class ExistsError(GPUPickleError, FileExistsError):
 class TooLargeError(LoadError):
     """A file expands to more than the limit."""
 
-    @classmethod
-    def past(cls, limit: int) -> "TooLargeError":
-        return cls(
-            f"it decompresses to more than the limit of {limit:,} bytes; "
-            "if that is expected, pass limits={'decompressed_bytes': ...}"
-        )
-
 
 class WeightsError(GPUPickleError, ValueError):
     """Weights do not fit a model, or cannot be read from it."""

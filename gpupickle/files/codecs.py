@@ -1,7 +1,6 @@
 """The standard compressed streams: how each begins, and how one is made and read."""
 
 import importlib
-import pickle
 import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
@@ -121,9 +120,9 @@ def skip_filler(feed: Feed) -> None:
         feed.read(int.from_bytes(feed.read(8)[4:], "little"))
 
 
-def is_compressed_pickle(name: str, feed: Feed) -> bool:
-    """Whether the start of a stream already expands to the start of a pickle."""
+def first_expanded(name: str, feed: Feed) -> bytes:
+    """The first bytes that a stream expands to, or none if it is damaged or too short for any."""
     try:
-        return next(filter(None, CODECS[name].expand(feed))).startswith(pickle.PROTO)
-    except Exception:  # each codec has errors of its own for too few bytes
-        return False
+        return next(filter(None, CODECS[name].expand(feed)))
+    except Exception:  # each codec has errors of its own
+        return b""

@@ -4,13 +4,13 @@ import contextlib
 import io
 import weakref
 import zlib
-from collections.abc import Callable
 from typing import Any, BinaryIO
 
 from gpupickle.errors import OptionError, as_damage
 from gpupickle.files.codecs import CODECS as CODECS
 from gpupickle.files.codecs import codec_of as codec_of
 from gpupickle.files.codecs import skip_filler
+from gpupickle.files.limits import Budget
 from gpupickle.files.open import write_all
 from gpupickle.files.source import Source
 
@@ -59,7 +59,9 @@ class Compressing:
 class _Decompressing(io.RawIOBase):
     """What a run of streams of one codec expands to. It reads no further than it is asked to."""
 
-    def __init__(self, name: str, source: Source) -> None:
+    def __init__(self, name: str, source: Source, budget: Budget) -> None:
+        self.count = 0  # of the bytes that it has given
+        self._budget = budget
         self.stays = False  # whether the end of the present stream counts as the end of the file
         self._name = name
         self._source = source
@@ -80,6 +82,8 @@ class _Decompressing(io.RawIOBase):
                 else:
                     self._begin_next_stream()
         count = min(len(buffer), len(self._ready))
+        self._budget.spend(count)
+        self.count += count
         buffer[:count], self._ready = self._ready[:count], self._ready[count:]
         return count
 
@@ -89,17 +93,20 @@ class _Decompressing(io.RawIOBase):
         self._chunks = CODECS[self._name].expand(self._source)
 
 
-def decompressed(name: str, source: Source, limit: Callable[[int, int], int]) -> Source:
-    """What the rest of `source` decompresses to, up to `limit(its size, its declared size)`."""
-    file = io.BufferedReader(_Decompressing(name, source), _BUFFER)
-    inner = Source(
-        file,
-        source.name,
-        source.folder,
-        lambda: limit(source.size or source.position, source.declared),
-    )
-    inner.outer = source
-    return inner
+class Decompressed(Source):
+    """What the rest of a source expands to, as far as the budget goes."""
+
+    def __init__(self, codec: str, outer: Source, budget: Budget) -> None:
+        stream = io.BufferedReader(_Decompressing(codec, outer, budget), _BUFFER)
+        super().__init__(stream, outer.name, outer.folder)
+        self.outer, self._budget = outer, budget
+
+    def declare(self, nbytes: int) -> None:
+        self._budget.declare(nbytes)
+
+    def need(self, nbytes: int) -> None:
+        """Refuse a declared size that is past the limit, before any of it is expanded."""
+        self._budget.check(self.position + nbytes - self.file.raw.count)
 
 
 def suspend(source: Source, rest: Source) -> None:

@@ -3,17 +3,16 @@
 import io
 import mmap
 import os
+import pickle
 import pickletools
 import shutil
 import stat
-import sys
 import tempfile
 import weakref
-from collections.abc import Callable
 from typing import Any
 
-from gpupickle.errors import TooLargeError, TruncatedError
-from gpupickle.files.codecs import codec_of, is_compressed_pickle
+from gpupickle.errors import TruncatedError
+from gpupickle.files.codecs import codec_of, first_expanded
 
 HEAD = 512  # enough to tell any container, tar being the last to show itself
 _GULP = 8 << 20
@@ -29,28 +28,18 @@ _SLOW_TO_SEEK = ("gzip", "bz2", "lzma", "zipfile", "lz4", "compression")
 class Source:
     """Reads exactly what is asked for, never further, and checks sizes before it allocates.
 
-    `size` is where the file ends, if it can seek. `folder` is where its companion files
-    would be. `allowance` gives how far a stream of unknown size may go on.
+    `size` is where the file ends, if it can seek. `folder` is where its companion files would be.
     """
 
-    def __init__(
-        self,
-        file: Any,
-        name: str = "the file",
-        folder: str | None = None,
-        allowance: Callable[[], int] | None = None,
-    ) -> None:
+    def __init__(self, file: Any, name: str = "the file", folder: str | None = None) -> None:
         self.file = file
         self.name = name
         self.folder = folder
-        self.allowance = allowance
         self.outer: Source | None = None  # the source that this one is decompressed from
-        self.declared = 0  # what the files of ours that are compressed in this one say they hold
         self.position = 0
         self.size: int | None = None
         self.descriptor = _descriptor(file)
         self._ahead = b""
-        self._allowed = 0 if allowance else sys.maxsize  # as last asked; it never shrinks
         if _seeks(file):
             self.position = file.tell()
             file.seek(0, os.SEEK_END)
@@ -68,7 +57,8 @@ class Source:
             head = self.read_some(nbytes)
             self.seek(self.position - len(head))
             return head
-        while len(self._ahead) < HEAD and not _is_enough(self._ahead):
+        may_wait = (self.outer or self).size is None  # as a pipe does, for what is not written yet
+        while len(self._ahead) < HEAD and not (may_wait and _is_enough(self._ahead)):
             byte = self.file.read(1)
             if not byte:
                 break
@@ -81,16 +71,13 @@ class Source:
         return bool(self._ahead)
 
     def declare(self, nbytes: int) -> None:
-        """Have the default limits make room for a file of ours, if it is compressed just once."""
-        if self.outer and not self.outer.outer:
-            self.outer.declared += nbytes
+        """Take note of the size that a file of ours gives in its header."""
 
     def read_ready(self) -> bytes:
         """Read at least one byte, unless the file has ended, and wait for no more than that."""
         read = getattr(self.file, "read1", self.file.read)
         data, self._ahead = self._ahead or read(_SIP) or b"", b""
         self.position += len(data)
-        self.need(0)
         return data
 
     def unread(self, data: bytes) -> None:
@@ -102,14 +89,10 @@ class Source:
             self.file.seek(self.position)
 
     def need(self, nbytes: int) -> None:
-        """Refuse a declared size that the file cannot hold, or that is past the limit."""
+        """Refuse a declared size that the file cannot hold."""
         end = self.position + nbytes
         if self.size is not None and end > self.size:
             raise _truncated(self.size, end)
-        if end > self._allowed and self.allowance is not None:
-            self._allowed = self.allowance()
-            if end > self._allowed:
-                raise TooLargeError.past(self._allowed)
 
     def read_some(self, nbytes: int) -> bytes:
         """Read `nbytes`, or fewer if the file ends first."""
@@ -128,7 +111,7 @@ class Source:
 
     def read(self, nbytes: int) -> bytes:
         """Read exactly `nbytes`."""
-        if nbytes < HEAD < self._allowed - self.position and not self._ahead:
+        if nbytes < HEAD and not self._ahead:
             data: bytes = self.file.read(nbytes) or b""  # most of a pickle is read so
             if len(data) == nbytes:
                 self.position += nbytes
@@ -243,7 +226,6 @@ class Window(io.RawIOBase):
             self._source.readinto(view)
             return len(view)
         data = self._source.read_some(len(view))
-        self._source.need(0)
         view[: len(data)] = data
         return len(data)
 
@@ -304,13 +286,20 @@ def _descriptor(file: Any) -> int | None:
 def _is_enough(data: bytes) -> bool:
     """Whether a head shows a pickle, which may be all that a pipe has for now."""
     if codec := codec_of(data):
-        return is_compressed_pickle(codec, Source.of(data))
+        return first_expanded(codec, Source.of(data)).startswith(pickle.PROTO)
     if len(data) < 2 or not data.endswith(b"."):
         return False
     try:
-        return bool(list(pickletools.genops(data)))
-    except (ValueError, DeprecationWarning):
+        opcodes = list(pickletools.genops(data))
+        if not data.startswith(pickle.PROTO):
+            # A tar begins with a name, and "./" or "best." is a run of opcodes too. But only a
+            # pickle keeps its stack in order. It may refer to the memo of one before it.
+            got, put = ({n for op, n, _ in opcodes if kind in op.name} for kind in ("GET", "PUT"))
+            earlier: Any = dict.fromkeys(got - put)
+            pickletools.dis(data, io.StringIO(), earlier)
+    except (ValueError, IndexError, DeprecationWarning):
         return False
+    return True
 
 
 def _truncated(size: int, needed: int) -> TruncatedError:

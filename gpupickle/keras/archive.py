@@ -5,15 +5,16 @@ import json
 import pickletools
 import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gpupickle.errors import DamagedFileError, LoadError, require
-from gpupickle.files.signatures import HDF5_MAGIC, KERAS_ATTRIBUTES, KERAS_KEYS
+from gpupickle.errors import DamagedFileError, LoadError
+from gpupickle.files.hdf5 import HDF5_MAGIC, KERAS_KEYS, HDF5File
+from gpupickle.files.limits import Budget, Limits
 from gpupickle.files.source import Source
 from gpupickle.unpickling.loop import OpcodeLoop
 from gpupickle.unpickling.scanner import Scanner
@@ -53,26 +54,22 @@ def is_keras(file: BinaryIO) -> bool:
         head = file.read(_PICKLE_HEAD)
         if not head.startswith(HDF5_MAGIC):
             return is_model_pickle(head)
-        with require("h5py", "reading an HDF5 file").File(file, "r") as root:
-            return bool(KERAS_ATTRIBUTES & set(root.attrs))
+        file.seek(start)
+        return HDF5File(Source(file), Budget(Limits())).is_keras
     except OSError:
         return False
     finally:
         file.seek(start)
 
 
-def read(
-    file: BinaryIO, check_size: Callable[[int], None], opcode_budget: Iterator[None]
-) -> Archive:
-    """Read a whole file. `check_size` sees the running total of bytes before they are allocated."""
-    start = file.tell()
-    head = file.read(_PICKLE_HEAD)
-    file.seek(start)
+def read(source: Source, budget: Budget) -> Archive:
+    """Read the rest of a source that can seek."""
+    head = source.head(_PICKLE_HEAD)
     if head.startswith(HDF5_MAGIC):
-        with require("h5py", "reading a Keras file").File(file, "r") as root:
-            return _archive(_Group(root, _Budget(check_size)))
+        with contextlib.closing(HDF5File(source, budget)) as file:
+            return _archive(_Group(file.root, file))
     if is_model_pickle(head):
-        return _archive(_Dict(_Recorder(Source(file), opcode_budget).load().state, opcode_budget))
+        return _archive(_Dict(_Recorder(source, budget).load().state, budget))
     raise LoadError(
         "this is neither a Keras HDF5 file nor a Keras 2.2 pickle. "
         "Open a .keras file or a SavedModel with Keras itself."
@@ -126,21 +123,11 @@ def _numeric(dtype: Any, name: str) -> None:
 
 
 @dataclass
-class _Budget:
-    check: Callable[[int], None]
-    spent: int = 0
-
-    def spend(self, size: int) -> None:
-        self.spent += size
-        self.check(self.spent)
-
-
-@dataclass
 class _Group:
     """An HDF5 group, without the links by which a file can make its reader open other files."""
 
     node: Any
-    budget: _Budget
+    file: HDF5File
 
     def has(self, key: str) -> bool:
         return key in self.node
@@ -149,14 +136,12 @@ class _Group:
         return self.node.attrs.get(key)
 
     def group(self, key: str) -> "_Group":
-        return _Group(self._child(key), self.budget)
+        return _Group(self._child(key), self.file)
 
     def array(self, key: str) -> NDArray[Any]:
         dataset = self._child(key)
-        if dataset.is_virtual or dataset.external:
-            raise LoadError(f"the Keras array {key!r} is stored in another file.")
+        self.file.admit(dataset)
         _numeric(dataset.dtype, key)
-        self.budget.spend(dataset.nbytes)
         return np.asarray(dataset[()])
 
     def _child(self, path: str) -> Any:
@@ -176,7 +161,7 @@ class _Dict:
     """The same tree as a pickle holds it. Each array is a second pickle, under a marked key."""
 
     node: Mapping[str, Any]
-    opcode_budget: Iterator[None]
+    budget: Budget
 
     def has(self, key: str) -> bool:
         return key in self.node
@@ -185,14 +170,14 @@ class _Dict:
         return self.node.get(key)
 
     def group(self, key: str) -> "_Dict":
-        return _Dict(self.node[key], self.opcode_budget)
+        return _Dict(self.node[key], self.budget)
 
     def array(self, key: str) -> NDArray[Any]:
         stored = self.node[key]
         if isinstance(stored, str):
             stored = stored.encode("latin1")
         if isinstance(stored, bytes):
-            stored = _Recorder(Source.of(stored), self.opcode_budget).load()
+            stored = _Recorder(Source.of(stored), self.budget).load()
         if stored.state is None:  # a NumPy scalar
             shape, (dtype, data), fortran = (), stored.args, False
         else:

@@ -3,13 +3,8 @@
 import contextlib
 from collections.abc import Iterator, Mapping
 
-from gpupickle.errors import (
-    OptionError,
-    TooLargeError,
-    as_damage,
-    warn,
-)
-from gpupickle.files.limits import Limits
+from gpupickle.errors import OptionError, as_damage, warn
+from gpupickle.files.limits import Budget, Limits
 from gpupickle.files.open import File, StorageOptions, open_source, write_file
 from gpupickle.files.source import Source
 from gpupickle.keras import archive, keras3, masks, recovery, unattached, usercode, writer
@@ -28,7 +23,7 @@ def convert(
     keras: int = 3,
     architecture: Architecture = None,
     storage_options: StorageOptions = None,
-    limits: Mapping[str, int] | Limits | None = None,
+    limits: Mapping[str, int] | Budget | None = None,
 ) -> None:
     """Write the single-device model as an HDF5 file for Keras 3, or for tf_keras with `keras=2`."""
     check_target(keras)
@@ -63,7 +58,7 @@ def read_weights(
     architecture: Architecture = None,
     *,
     storage_options: StorageOptions = None,
-    limits: Mapping[str, int] | Limits | None = None,
+    limits: Mapping[str, int] | Budget | None = None,
 ) -> FileWeights:
     """Return the single-device model's weights, named as those of a live model are."""
     stored = recovery.read_architecture(architecture)
@@ -80,22 +75,17 @@ def check_target(keras: int) -> None:
 
 @contextlib.contextmanager
 def reading(
-    file: File | Source, storage_options: StorageOptions, limits: Mapping[str, int] | Limits | None
+    file: File | Source, storage_options: StorageOptions, limits: Mapping[str, int] | Budget | None
 ) -> Iterator[Archive]:
     """Read a file. What goes wrong while the block takes it at its word is the file's fault."""
-    bounds = Limits.of(limits)
     with _opened(file, storage_options) as opened:
         source = opened.spooled()
-        allowed = bounds.decompressed(source.size or 0)
-
-        def check_size(size: int) -> None:
-            if size > allowed:
-                raise TooLargeError.past(allowed)
-
+        if not isinstance(limits, Budget):
+            limits = Budget(Limits.of(limits), lambda: source.size or 0)
         with as_damage(_DAMAGED, (*_SYMPTOMS, OSError)), contextlib.ExitStack() as stack:
             if source is not opened:
                 stack.enter_context(source.file)
-            content = archive.read(source.file, check_size, bounds.opcode_budget())
+            content = archive.read(source, limits)
         with as_damage(_DAMAGED, _SYMPTOMS):
             yield content
 

@@ -185,7 +185,7 @@ def load_source(
     try:
         with session.findings.versions.explaining_errors(), session:
             source, rest = resume(source)
-            session.limit_opcodes(source)
+            session.limit_by(source)
             obj, rest = detect.read(rest, session)
             if not whole:
                 suspend(source, rest)

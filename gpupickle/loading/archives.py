@@ -10,14 +10,17 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from gpupickle.errors import LoadError, as_damage
-from gpupickle.files.source import Source
+from gpupickle.files.codecs import codec_of, first_expanded
+from gpupickle.files.source import HEAD, Source
 from gpupickle.loading.array_files import NPY_MAGIC, read_npy
 from gpupickle.loading.members import Members, Tar, Zip
 from gpupickle.registry import BACKENDS
 from gpupickle.unpickling.session import Session
 
-ReadKnown = Callable[[Source], Any]  # reads a file of a known kind, or returns NotImplemented
+Read = Callable[[Source, Session], tuple[Any, Source]]
+IsKnown = Callable[[Source], bool]
 
+_APPLE_DOUBLE = b"\0\5\x16\7"  # begins the "._name" in which macOS keeps a file's attributes
 _SERIALIZED = ":serialized:"  # where stable-baselines3 puts a pickle in its JSON
 _CONTROL = re.compile(rb"[\0-\x08\x0e-\x1a]")
 # Protocol 0 is text too. Such a pickle soon fills its memo, or else is one plain value.
@@ -57,10 +60,10 @@ def is_tar(head: bytes) -> bool:
     return head[257:263] in (b"ustar\0", b"ustar ") and not head.startswith(pickle.PROTO)
 
 
-def read_archive(kind: str, source: Source, session: Session, read_known: ReadKnown) -> Any:
+def read_archive(kind: str, source: Source, session: Session, read: Read, is_known: IsKnown) -> Any:
     """Read a "zip" or a "tar" as the tool that wrote it would, or else as a dict by member."""
     source = source.spooled()
-    archive = Zip(source, session) if kind == "zip" else Tar(source)
+    archive = Zip(source, session) if kind == "zip" else Tar(source, session)
     tool = next((tool for tool in _TOOLS[kind] if tool[1](archive.names)), None)
     is_export = kind == "zip" and export_folder(archive.names) is not None
     if is_export and session.is_inert:
@@ -77,22 +80,26 @@ def read_archive(kind: str, source: Source, session: Session, read_known: ReadKn
     elif kind == "zip" and _has("config.json", "model.weights.h5")(archive.names):
         raise LoadError("it is a Keras 3 archive: open it with keras.saving.load_model")
     else:
-        result = {name: _read_member(archive, name, session, read_known) for name in archive.names}
+        names = [name for name in archive.names if not _is_macos_note(archive, name)]
+        result = {name: _read_member(archive, name, session, read, is_known) for name in names}
         if kind == "zip" and result and all(name.endswith(".npy") for name in result):
             session.found("containers", "npz", instead_of=kind)
             result = {name.removesuffix(".npy"): value for name, value in result.items()}
+    archive.finish()
     source.seek(archive.end)
     return result
 
 
-def _read_member(archive: Members, name: str, session: Session, read_known: ReadKnown) -> Any:
+def _read_member(
+    archive: Members, name: str, session: Session, read: Read, is_known: IsKnown
+) -> Any:
     """Read a member. One that is no checkpoint comes as text or bytes."""
 
     def unpack(fields: dict[str, Any]) -> Any:
         if _SERIALIZED not in fields:
             return fields
-        found = read_known(Source.of(base64.b64decode(fields[_SERIALIZED])))
-        return fields if found is NotImplemented else found
+        blob = Source.of(base64.b64decode(fields[_SERIALIZED]))
+        return read(blob, session)[0] if is_known(blob) else fields
 
     source = archive.open(name)
     try:
@@ -100,8 +107,8 @@ def _read_member(archive: Members, name: str, session: Session, read_known: Read
             head = source.head()
             if head.startswith(NPY_MAGIC):  # spared the look at its end that any other file gets
                 return read_npy(source, session)
-            if not _is_note(head) and (found := read_known(source)) is not NotImplemented:
-                return found
+            if _is_checkpoint(source, is_known):
+                return read(source, session)[0]
             data = source.read(source.size or 0)
             if _SERIALIZED.encode() in data:
                 with contextlib.suppress(json.JSONDecodeError, UnicodeDecodeError):
@@ -113,6 +120,23 @@ def _read_member(archive: Members, name: str, session: Session, read_known: Read
         return data.decode()
     except UnicodeDecodeError:
         return data
+
+
+def _is_macos_note(archive: Members, name: str) -> bool:
+    is_hidden = name.rpartition("/")[2].startswith("._")
+    return is_hidden and archive.open(name).head().startswith(_APPLE_DOUBLE)
+
+
+def _is_checkpoint(member: Source, is_known: IsKnown) -> bool:
+    """Whether a member is of a kind that we read. A compressed vocabulary, for one, is not."""
+    head = member.head()
+    if _is_note(head) or not is_known(member):
+        return False
+    if codec := codec_of(head):
+        inner = first_expanded(codec, member)[:HEAD]
+        member.seek(0)
+        return not inner or (not _is_note(inner) and is_known(Source.of(inner)))
+    return True
 
 
 def _is_note(head: bytes) -> bool:

@@ -35,7 +35,7 @@ class Contents:
         self.metadata = session.local(Metadata)  # of a safetensors file
         self._is_whole = True
         self._left = session.local(LeftInFile)
-        session.limit_opcodes(source)
+        session.limit_by(source)
         with session:
             while not self.objects or detect.has_more(source):
                 if self.objects and not (detect.is_known(source) or may_be_pickle(source.head())):

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from gpupickle.errors import EmptyFileError, LoadError, TruncatedError
 from gpupickle.files import compression
-from gpupickle.files.signatures import HDF5_MAGIC
+from gpupickle.files.hdf5 import HDF5_MAGIC
 from gpupickle.files.source import Source
 from gpupickle.format.reader import is_ours
 from gpupickle.loading import archives, array_files, hdf5, pickles, zfile
@@ -34,19 +34,14 @@ def _decompress(source: Source, session: Session) -> Source:
     name = compression.codec_of(source.head()) or ""
     if name != "lzma":
         session.found("checksums", name)
-    inner = compression.decompressed(name, source, session.options.limits.decompressed)
+    inner = compression.Decompressed(name, source, session.budget)
     if not inner.head():
         raise TruncatedError(f"it is truncated: nothing comes out of its {name} stream")
     return inner
 
 
 def _archive(kind: str) -> Callable[[Source, Session], Any]:
-    return lambda source, session: archives.read_archive(
-        kind,
-        source,
-        session,
-        lambda part: read(part, session)[0] if is_known(part) else NotImplemented,
-    )
+    return lambda source, session: archives.read_archive(kind, source, session, read, is_known)
 
 
 def is_torch_legacy(head: bytes) -> bool:

@@ -107,7 +107,6 @@ class _Tape:
     def read(self, nbytes: int) -> bytes:
         if not (data := self._copy.read(nbytes)):
             self._copy.write(data := self._source.read_some(nbytes))
-            self._source.need(0)
         return data
 
 
@@ -147,7 +146,7 @@ class _Reading(Scanner):
     """Follows a pickle with some earlier memo, and notes what no pickler would have written."""
 
     def __init__(self, tape: _Tape, session: Session, earlier: SharedMemo) -> None:
-        super().__init__(tape.rewound(), session.opcode_budget)
+        super().__init__(tape.rewound(), session.budget)
         self._buffers = itertools.repeat(b"")
         self._earlier = earlier
         self._keys: dict[int, tuple[Any, set[str]]] = {}  # of each dict, by its id

@@ -79,7 +79,6 @@ def _damage(reader: Reader, graph: bytes, spans: list[tuple[int, int]]) -> Damag
     """Name the arrays that lie in the pieces that failed, by a load that runs nothing."""
     memory, arrays = _Unread(), {}
     with contextlib.suppress(GPUPickleError), Session(LoadOptions(imports=Imports.NONE)) as session:
-        session.opcode_budget = session.options.limits.opcode_budget()
         arrays = named_arrays(_run_lazily(reader, graph, session, memory))
     return damage_error(arrays, [(memory, *span) for span in spans])
 

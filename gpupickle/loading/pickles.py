@@ -91,7 +91,6 @@ class _UnixLines:
         ):
             while raw.endswith(b"\r") and (more := self._source.read_some(1)):
                 raw += more
-            self._source.need(0)
             self._ready += raw.replace(b"\r\n", b"\n")
         data, self._ready = self._ready[:nbytes], self._ready[nbytes:]
         return data

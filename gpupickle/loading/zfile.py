@@ -10,4 +10,4 @@ _HEADER = 21  # some versions pad it with one more space
 def open_zfile(source: Source, session: Session) -> Source:
     source.read(_HEADER + (source.head()[_HEADER : _HEADER + 1] == b" "))
     session.found("checksums", "zlib")
-    return compression.decompressed("zlib", source, session.options.limits.decompressed)
+    return compression.Decompressed("zlib", source, session.budget)

@@ -72,7 +72,7 @@ class OpcodeLoop(_PythonUnpickler):  # type: ignore[misc]
         read, dispatch = self.read, self.dispatch
         try:
             with self.session.running(self):
-                for _ in self.session.opcode_budget:
+                for _ in self.session.budget.opcodes:
                     if (opcode := read(1)) == pickle.STOP:
                         return self.stack.pop()
                     dispatch.get(opcode[0], _unknown_opcode)(self)

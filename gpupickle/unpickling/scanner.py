@@ -1,8 +1,9 @@
 """Follow a pickle without running it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
+from gpupickle.files.limits import Budget
 from gpupickle.files.source import Source
 from gpupickle.unpickling.loop import OpcodeLoop
 from gpupickle.unpickling.options import Imports, LoadOptions
@@ -15,12 +16,12 @@ class Scanner(OpcodeLoop):
     def __init__(
         self,
         source: Source,
-        opcode_budget: Iterator[None] | None = None,
+        budget: Budget | None = None,
         on_persistent_id: Callable[[Any], Any] = id,
     ) -> None:
-        """`opcode_budget` is that of the load which this is a part of."""
+        """`budget` is that of the load which this is a part of."""
         super().__init__(source, Session(LoadOptions(imports=Imports.NONE)), on_persistent_id)
-        self.session.opcode_budget = opcode_budget or self.session.opcode_budget
+        self.session.budget = budget or self.session.budget
         self.names: dict[tuple[str, str], None] = {}  # those met so far
 
     def find_class(self, module: str, qualname: str) -> Any:

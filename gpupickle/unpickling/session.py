@@ -2,7 +2,6 @@
 
 import contextlib
 import contextvars
-import itertools
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -12,6 +11,7 @@ from typing import Any, Protocol, TypeVar
 
 from gpupickle.environment.versions import Versions
 from gpupickle.errors import GPUPickleError, LoadError
+from gpupickle.files.limits import Budget
 from gpupickle.files.source import Source
 from gpupickle.imports import is_importable
 from gpupickle.patching import Patcher, Scope
@@ -95,7 +95,7 @@ class Session:
         self.placer = ArrayPlacer(options, self.names)
         self.follower = DeviceFollower(self.placer, self.is_inert)
         self.findings = Findings()
-        self.opcode_budget: Iterator[None] = itertools.repeat(None)  # each opcode takes one
+        self.budget = Budget(options.limits, is_trusted=self.runs_code)
         self._loops: list[_Loop] = []  # those that are running, outermost first
         self._locals: dict[type, Any] = {}
         self._later: deque[Callable[[], object]] = deque()
@@ -186,12 +186,11 @@ class Session:
         if not self.is_nested:
             self.findings.add(kind, name, instead_of)
 
-    def limit_opcodes(self, file: Source) -> None:
-        """Bound the work that an untrusted file can ask for."""
-        if not self.runs_code:
-            self.opcode_budget = self.options.limits.opcode_budget(
-                lambda: (file.size or file.position) + file.declared
-            )
+    def limit_by(self, file: Source) -> None:
+        """Set the budget by the size of the outermost file."""
+        self.budget = Budget(
+            self.options.limits, lambda: file.size or file.position, is_trusted=self.runs_code
+        )
 
     @contextlib.contextmanager
     def nested(self) -> Iterator[None]:

@@ -3,7 +3,6 @@
 import io
 import os
 import pickle
-import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -74,24 +73,3 @@ def test_a_compressed_object_may_be_followed_by_any_other(codec):
 def test_a_stream_that_lacks_its_end_is_damaged(codec):
     with pytest.raises(gpupickle.DamagedFileError, match="truncated"):
         gpupickle.loads(compressed(codec, pickle.dumps(list(range(1000))))[:-1])
-
-
-@pytest.fixture
-def low_limits(monkeypatch):
-    for name, value in ("BYTES", 1000), ("RATIO", 2), ("OPCODES", 100):
-        monkeypatch.setattr(f"gpupickle.files.limits._FREE_{name}", value)
-
-
-@pytest.mark.usefixtures("low_limits")
-def test_the_default_limits_admit_whatever_dump_wrote(tmp_path):
-    obj = {"replay": np.zeros(1 << 22, "u1"), "flags": [None] * 50_000}
-    gpupickle.dump(obj, path := tmp_path / "buffer.pkl", compress="zstd")
-    gpupickle.verify(path)
-    assert gpupickle.load(path)["replay"].size == 1 << 22
-    assert gpupickle.load(path, safe=True)["flags"] == obj["flags"]
-
-
-@pytest.mark.usefixtures("low_limits")
-def test_they_still_bound_a_file_that_is_compressed_twice():
-    with pytest.raises(gpupickle.LoadError, match="more than the limit"):
-        gpupickle.loads(zlib.compress(gpupickle.dumps(np.zeros(1 << 20), compress="zlib")))

@@ -12,7 +12,7 @@ import numpy as np
 
 from gpupickle.arrays.computed import Box, shape_of
 from gpupickle.arrays.lazy import LazyArray
-from gpupickle.errors import DamagedFileError, TooLargeError, as_damage
+from gpupickle.errors import DamagedFileError, as_damage
 from gpupickle.files.source import Source
 from gpupickle.format.strides import Array, Layout, extent
 from gpupickle.loading import detect
@@ -31,7 +31,7 @@ def read_checkpoint(folder: Folder, session: Session) -> Any:
     inert = session
     if not session.is_inert:
         inert = Session(LoadOptions(imports=Imports.NONE, limits=session.options.limits))
-        inert.limit_opcodes(folder)
+        inert.limit_by(folder)
     metadata = _read_metadata(folder, session)
     with as_damage(_DAMAGED):
         places = {
@@ -55,7 +55,7 @@ def read_checkpoint(folder: Folder, session: Session) -> Any:
         return _joined(name, _numbers(entry.size) or (), chunks)
 
     root: dict[Any, Any] = {}
-    room = session.options.limits.decompressed(folder.size or 0) + (folder.size or 0)
+    room = folder.size or 0  # many tensors may be made of the same chunks
     with as_damage(_DAMAGED, (AttributeError, LookupError, TypeError, ValueError, RecursionError)):
         for name, entry in entries:
             if "chunks" not in vars(entry):
@@ -65,8 +65,8 @@ def read_checkpoint(folder: Folder, session: Session) -> Any:
             else:
                 with inert:
                     value = tensor(name, entry)
-            if isinstance(value, LazyArray) and value.nbytes > room:
-                raise TooLargeError.past(room)
+            room -= value.nbytes if isinstance(value, LazyArray) else 0
+            session.budget.check(-room)
             if isinstance(value, LazyArray) and not session.is_inert:
                 value = placed(value, np.asarray(value), session.placer, "torch")
             *steps, last = paths.get(name, (name,))
@@ -77,7 +77,7 @@ def read_checkpoint(folder: Folder, session: Session) -> Any:
 def _read_metadata(folder: Folder, session: Session) -> Any:
     """Read the index as stand-ins, in any load. The classes that it names are not the model's."""
     with Session(LoadOptions(imports=Imports.NONE, limits=session.options.limits)) as own:
-        own.limit_opcodes(folder)
+        own.limit_by(folder)
         with naming_file(DISTRIBUTED_INDEX):
             return detect.read(folder.open(DISTRIBUTED_INDEX), own)[0]
 

@@ -83,7 +83,7 @@ class _Recorder:
 def read_legacy(source: Source, session: Session) -> Any:
     """Read the legacy stream. Its data follows the object, but a `__setstate__` may need it."""
     for _ in ("magic number", "version", "system"):
-        Scanner(source, session.opcode_budget).load()
+        Scanner(source, session.budget).load()
     kinds: dict[Any, Any] = {}
 
     def note(pid: Any) -> None:
@@ -91,7 +91,7 @@ def read_legacy(source: Source, session: Session) -> Any:
             kinds.setdefault(_text(pid[2]), rebuilding.dtype_of(pid[1]))
 
     recorder = _Recorder(source)
-    Scanner(Source(recorder), session.opcode_budget, note).load()
+    Scanner(Source(recorder), session.budget, note).load()
     data: dict[str, Any] = {}
     for key in map(_text, _plain(source, session, list)):
         if key not in kinds:
@@ -121,7 +121,7 @@ def read_tar(archive: Members, session: Session) -> Any:
 
         source = archive.open("tensors")
         for _ in range(_plain(source, session, int)):
-            key, storage, _ = Scanner(source, session.opcode_budget).load()
+            key, storage, _ = Scanner(source, session.budget).load()
             (rank,) = struct.unpack("<I4x", source.read(8))
             *numbers, offset = struct.unpack(f"<{2 * rank + 1}q", source.read(16 * rank + 8))
             shape, strides = (numbers[:rank], numbers[rank:]) if rank else ((0,), (1,))

@@ -112,7 +112,7 @@ class Survey:
         self.bytecode[f"{module}.{qualname}"] = str(python)
         for pickled, referred in (skeleton, outside), *([body] if body else []):
             session = Session(LoadOptions(imports=Imports.NONE))
-            session.opcode_budget = self._session.opcode_budget
+            session.budget = self._session.budget
             with contextlib.suppress(GPUPickleError, TypeError), session:
                 self._walk(loop_for(Source.of(pickled), session, lambda _: None).load(), place)
             self.imports.update(module for module, _ in session.names.needed)
