@@ -11,7 +11,6 @@ from typing import Any
 from gpupickle.arrays.devices import is_host
 from gpupickle.arrays.record import Record
 from gpupickle.imports import imported
-from gpupickle.objects.attributes import attributes_of
 from gpupickle.objects.recipes import Call, DeviceText, DeviceValue, Name
 from gpupickle.objects.walk import Walk, holders, parts
 from gpupickle.saving.reducer import BEYOND_PICKLE, Reducer
@@ -20,7 +19,7 @@ RECIPES = {DeviceValue, Call, DeviceText, Name, Record}  # which only our pickle
 
 _DEEPEST = 100  # a part that lies deeper than this might overflow the outer pickler's stack
 _DEEPEST_NET = 20  # which takes that much more of the stack
-_CONTAINERS = {dict, list, tuple}
+CONTAINERS = {dict, list, tuple}
 
 
 class Division:
@@ -47,7 +46,7 @@ class Division:
         def parts_within(obj: Any) -> Iterable[tuple[str, Any]]:
             if obj is net or id(obj) in left or id(obj) in made:
                 return ()
-            if stops_at_nets and _is_net(obj):
+            if stops_at_nets and is_net(obj):
                 unopened.append(id(obj))
                 return ()
             return parts(obj, reducer.peek)
@@ -73,28 +72,23 @@ class Division:
         holding = self._walk.holding([id(self._net)])
         return [obj for key, obj in holding.items() if key in of_others and key not in own]
 
-    def copied_owner(self) -> str | None:
-        """The name of an attribute of the net that holds the net, and has to be in the graph."""
-        holding = self._walk.holding([id(self._net)], lambda obj: type(obj) in _CONTAINERS)
-        for name, value in attributes_of(self._net).items() if self._net is not None else ():
-            is_plain = type(value) in _CONTAINERS or type(value) is FunctionType or _is_net(value)
-            if id(value) in holding and id(value) in self.ours and not is_plain:
-                return name
-        return None
+    def holding_net(self) -> Collection[int]:
+        """The ids of the objects in the graph that hold the net."""
+        return self._walk.holding([id(self._net)]).keys() & self.ours.keys()
 
 
-def _is_net(obj: Any) -> bool:
+def is_net(obj: Any) -> bool:
     return issubclass(type(obj), imported("gpupickle.mixin", "PortableNet"))
 
 
 def _plain_parts(left: Collection[int]) -> Any:
-    return lambda obj: parts(obj, id) if type(obj) in _CONTAINERS and id(obj) not in left else ()
+    return lambda obj: parts(obj, id) if type(obj) in CONTAINERS and id(obj) not in left else ()
 
 
 def _needs_us(obj: Any, depth: int, reducer: Reducer) -> bool:
     """Whether a plain pickler would fail on this very object, or tie it to a device."""
     cls = type(obj)
-    if depth > _DEEPEST or (depth > _DEEPEST_NET and _is_net(obj)):
+    if depth > _DEEPEST or (depth > _DEEPEST_NET and is_net(obj)):
         return True
     if cls is Record:
         return obj.library not in ("numpy", "torch") or obj.device != "cpu"

@@ -4,27 +4,28 @@ A net cannot see the pickler that is saving it, but it can hand over objects who
 the pickler calls in turn. That tells which nets belong to one save, and when each is finished.
 """
 
-import bisect
 import operator
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
 
 from gpupickle import stored
+from gpupickle.arrays.memory import HOST
 from gpupickle.arrays.payloads import overlapping
 from gpupickle.arrays.record import Record
-from gpupickle.errors import warn
+from gpupickle.errors import SaveError
+from gpupickle.format.strides import Array
+from gpupickle.mixin.claims import Claims, claimable
 from gpupickle.mixin.division import RECIPES, Division
-from gpupickle.mixin.state import KEY, SHARING_VERSION, pack_graph
+from gpupickle.mixin.state import JOINING_VERSION, KEY, SHARING_VERSION, pack_graph, pack_ties
 from gpupickle.objects.attributes import ATOMS
 from gpupickle.objects.recipes import GETITEM
 from gpupickle.saving.reducer import Reducer, edited, with_contents
+from gpupickle.saving.refills import writes_to
 
 Reduced = tuple[Any, ...]
-
-_USE_DUMP = "gpupickle.dump has no such limit"
 
 
 class _Later:
@@ -42,6 +43,18 @@ def _after(first: Any, reduce: Callable[[], Reduced]) -> Reduced:
     return operator.getitem, ((first, _Later(reduce)), 1)
 
 
+class _Saved(NamedTuple):
+    """A device array in a graph, and what it held then."""
+
+    record: Record
+    values: Array
+    writes: int | None
+
+    def is_unchanged(self) -> bool:
+        is_same = self.record.to_numpy().tobytes() == self.values.tobytes()
+        return is_same and writes_to(self.record.array) == self.writes
+
+
 class _Save:
     """What the nets have given to one pickler, whose memo alone keeps this alive.
 
@@ -53,8 +66,7 @@ class _Save:
         self.left: dict[int, Any] = {}  # by id: the objects that the pickler saves itself
         self.made: dict[int, tuple[int, Any]] = {}  # by id: those in finished graphs, numbered
         self._count = 0
-        self._records: list[Record] = []  # kept, so that no address is used again
-        self._spans: dict[Any, list[tuple[int, int]]] = defaultdict(list)
+        self._arrays: dict[Any, list[_Saved]] = defaultdict(list)  # by their allocation
         self._places: dict[tuple[str, str], None] = {}
 
     def __reduce__(self) -> Reduced:
@@ -66,22 +78,18 @@ class _Save:
         if net is not None:
             self.left[id(net)] = net
         division = Division(net, root, self.left, self.made, stops_at_nets=True)
-        if name := division.copied_owner():
-            warn(
-                f"{type(net).__name__}.{name} holds the net and depends on a device too, so it is "
-                "saved inside the net: if it is also pickled around the net, it comes back as two. "
-                f"Make it a PortableNet too, or list it in portable_exclude; {_USE_DUMP}"
-            )
+        holding = division.holding_net()
         if not division.unopened:
-            return self._pack(net, value, division)
+            return self._pack(net, value, division, holding)
         # The owners go first, so that the graphs of their other nets are finished before this one.
         owners = division.owners()
         self.left.update((id(owner), owner) for owner in owners)
         return _after(
-            owners, lambda: self._pack(net, value, Division(net, root, self.left, self.made))
+            owners,
+            lambda: self._pack(net, value, Division(net, root, self.left, self.made), holding),
         )
 
-    def _pack(self, net: Any, value: Any, division: Division) -> Reduced:
+    def _pack(self, net: Any, value: Any, division: Division, holding: Collection[int]) -> Reduced:
         exports: list[Any] = []  # filled while the value is pickled, and pickled after it
         exported: set[int] = set()
 
@@ -93,8 +101,8 @@ class _Save:
                 exports.append(obj)
             return None
 
-        packed, records = pack_graph(net, (value, exports), division, number_of)
-        self._note(net, records)
+        packed, arrays = pack_graph(net, (value, exports), division, number_of)
+        self._places |= {(record.library, record.device): None for record, _ in arrays}
         self.left.update(
             (key, obj) for key, obj in division.seen.items() if division.is_outside(obj)
         )
@@ -106,25 +114,57 @@ class _Save:
             self._count += len(exports)
             return tuple, ()
 
-        return operator.getitem, ((packed, _Later(finish)), 0)
+        finished = operator.getitem, ((packed, _Later(finish)), 0)
+        if not (shown := claimable(net, exports, division, holding)):
+            return finished
+        packed[KEY] |= {"net": net}
+        claims = Claims(shown, lambda obj: _SAVES.within(lambda save: _refer(save, obj)))
+        claimed = set(map(id, shown))
+        ties = self._ties(net, [each for each in arrays if id(each[0].array) in claimed])
+        joining = {
+            "packed": packed,
+            "value": _Later(lambda: (stored.unpack_values, (_Later(lambda: finished),))),
+            "count": len(exports),
+            "shown": (_calling(claims.begin), shown),
+            "theirs": _calling(lambda: [(self.made[id(obj)][0], obj) for obj in claims.end()]),
+            "ties": [pack_ties(records) for records in ties],
+        }
+        return dict, ({"version": JOINING_VERSION, KEY: joining},)
 
-    def _note(self, net: Any, records: list[Record]) -> None:
-        """Note where a graph's arrays are, and warn if an earlier graph has the same memory."""
-        self._records += records
-        is_untied = False
-        for members, low, high in overlapping(records):
-            record = records[members[0]]
-            self._places[record.library, record.device] = None
-            if low < high and record.library != "numpy":
-                spans = self._spans[record.library, record.device, record.memory]
-                at = bisect.bisect(spans, (low, high))
-                is_untied |= any(a < high and low < b for a, b in spans[max(at - 1, 0) : at + 1])
-                spans.insert(at, (low, high))
-        if is_untied:
-            warn(
-                f"a {type(net).__name__} has a view of another net's array, and the two come back "
-                f"untied. Keep both nets in one PortableNet; {_USE_DUMP}"
+    def _ties(self, net: Any, arrays: list[tuple[Record, Array]]) -> list[list[Record]]:
+        """Note a graph's arrays, and group those that overlap an earlier graph's with them."""
+        new = defaultdict(list)
+        for record, values in arrays:
+            if record.memory is not HOST and not record.memory.ordered:
+                base = getattr(record.array, "base", None)  # CuPy's memory is a whole device
+                owner = record.library == "cupy" and id(record.array if base is None else base)
+                new[record.memory, owner].append(_Saved(record, values, writes_to(record.array)))
+        ties = []
+        for allocation, saved in new.items():
+            earlier = [each for each in self._arrays[allocation] if each.is_unchanged()]
+            both = self._arrays[allocation] = earlier + saved
+            for members, _, _ in overlapping([each.record for each in both]) if earlier else ():
+                if members[0] < len(earlier) <= members[-1]:
+                    ties.append([both[number].record for number in members])
+        if not all(_can_be_tied(record) for records in ties for record in records):
+            raise SaveError(
+                f"cannot save this {type(net).__name__}: it has a view of another net's array, and "
+                "the two would load untied. Keep both in one PortableNet, or use gpupickle.dump"
             )
+        return ties
+
+
+def _can_be_tied(record: Record) -> bool:
+    """Whether an array can be pointed at other memory once it has been loaded."""
+    array = record.array
+    return record.library == "torch" and not (
+        array.is_conj() or array.is_neg() or array.is_quantized
+    )
+
+
+def _calling(function: Callable[[], Any]) -> _Later:
+    """Is pickled as what a function returns, when the pickler comes to it."""
+    return _Later(lambda: (operator.getitem, ((function(),), 0)))
 
 
 class _Saves(threading.local):
@@ -177,11 +217,11 @@ def _packed(net: Any, root: Any, value: Any) -> _Later:
     return _Later(lambda: _SAVES.within(lambda save: save.pack(net, root, value)))
 
 
-def _refer(save: _Save, net: Any) -> Reduced:
-    """Reduce a net that is inside another's graph, unless that graph was another pickler's."""
-    if id(net) in save.made:
-        return operator.getitem, (save, save.made[id(net)][0])
-    return operator.getitem, ((net,), 0)
+def _refer(save: _Save, obj: Any) -> Reduced:
+    """Reduce an object that is inside a net's graph, unless that graph was another pickler's."""
+    if id(obj) in save.made:
+        return operator.getitem, (save, save.made[id(obj)][0])
+    return operator.getitem, ((obj,), 0)
 
 
 def _portable_args(args: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -1,8 +1,8 @@
 """The device-free state of a `PortableNet`. It is a stored format: see docs/format.rst."""
 
 from collections import defaultdict
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, cast
 
 import numpy as np
 
@@ -12,13 +12,18 @@ from gpupickle.arrays.record import ONLY_JOINS, Record
 from gpupickle.errors import DamagedFileError, LoadError
 from gpupickle.format.index import Index, View
 from gpupickle.format.strides import Array, numpy_dtype, view
+from gpupickle.imports import imported
 from gpupickle.loading.native import run_graph
 from gpupickle.mixin.division import Division
-from gpupickle.objects.attributes import ATOMS
-from gpupickle.objects.find_arrays import ArrayFinder
+from gpupickle.objects.attributes import ATOMS, OPAQUE, vars_of
+from gpupickle.objects.find_arrays import ArrayFinder, parts_of
+from gpupickle.objects.replace import replace_within
 from gpupickle.objects.settings import places
+from gpupickle.objects.stand_ins import ARGS, Missing
+from gpupickle.objects.walk import holders
+from gpupickle.registry import Part
 from gpupickle.saving import index_of
-from gpupickle.saving.builder import Hooks
+from gpupickle.saving.builder import Graph, Hooks
 from gpupickle.saving.pickler import pickle_graph
 from gpupickle.saving.reducer import Reducer, edited
 from gpupickle.unpickling.adapt import run_after_load
@@ -26,6 +31,7 @@ from gpupickle.unpickling.session import Session, running_or_new
 
 VERSION = 1
 SHARING_VERSION = 2  # of a state that may refer to those of other nets in the same pickle
+JOINING_VERSION = 3  # of one that also shares objects with the rest of that pickle
 KEY = "portable_net"
 
 # The persistent id of the net itself. Those of other outside objects count up from it, and those
@@ -46,8 +52,11 @@ def pack_graph(
     number_of: Callable[[Any], int | None] = lambda _: None,
     *,
     names_arrays: bool = False,
-) -> tuple[dict[str, Any], list[Record]]:
-    """Pickle our share of `value`. `number_of` knows the objects of earlier graphs."""
+) -> tuple[dict[str, Any], list[tuple[Record, Array]]]:
+    """Pickle our share of `value`. `number_of` knows the objects of earlier graphs.
+
+    Returns the state, and each array in it with the values that it was given.
+    """
     outside: list[Any] = []
     numbers = {} if net is None else {id(net): _NET}
 
@@ -77,9 +86,16 @@ def pack_graph(
         name = known.pop(id(record.array), f"<unnamed {len(names)}>")
         params[name] = record.to_numpy()
         names.append(name)
+    arrays = [(record, params[name]) for record, name in zip(records, names, strict=True) if name]
     rest = {"index": index.encode(), "graph": graph.opcodes, "names": names, "outside": outside}
     probe = np.zeros(1, np.uint8)  # comes back read-only if the net's own arrays do
-    return {"version": VERSION, "params": params, KEY: {**rest, "probe": probe}}, records
+    return {"version": VERSION, "params": params, KEY: {**rest, "probe": probe}}, arrays
+
+
+def pack_ties(records: list[Record]) -> tuple[bytes, list[Any]]:
+    """Say how some tensors of several graphs overlap, for `_tie`."""
+    index, _ = index_of(Graph(entries=list(records)))
+    return index.encode(), [record.array for record in records]
 
 
 def unpack(net: Any, packed: dict[str, Any]) -> Any:
@@ -95,11 +111,65 @@ def unpack(net: Any, packed: dict[str, Any]) -> Any:
 def unpack_sharing(net: Any, packed: dict[str, Any]) -> Any:
     """The value in a state that `outer` wrote. Its objects are listed for the later ones."""
     with running_or_new() as session:
-        value, exports = _run(net, packed, SHARING_VERSION, session)
+        if packed["version"] == JOINING_VERSION:
+            return _join(packed[KEY], session)
+        value, exports = _run(packed[KEY].get("net", net), packed, SHARING_VERSION, session)
     if type(made := packed[KEY]["made"]) is not list:
         raise DamagedFileError("a PortableNet state has no list for its objects")
     made += exports
     return value
+
+
+def _join(joining: dict[str, Any], session: Session) -> Any:
+    """Put the other pickler's copies in the place of a graph's own, and tie views to other nets."""
+    value, rest = joining["value"], joining["packed"][KEY]
+    made = rest["made"]
+    first = len(made) - joining["count"]
+    theirs = {id(made[number]): obj for number, obj in joining["theirs"]}
+    for number, obj in joining["theirs"]:
+        _point(obj, made[number])  # so that it stays tied to the graph's views of it
+    if theirs:
+        apart = {*map(id, (*rest["outside"], *made[:first])), *theirs}
+
+        def parts(obj: Any) -> Iterable[Part]:
+            return () if id(obj) in apart or isinstance(obj, OPAQUE) else parts_of(obj)
+
+        def checked(holder: Any) -> Any:
+            session.check_change(holder, None)
+            return holder
+
+        root = value, made[first:]
+        _, holding = holders(root, parts, lambda obj, _: id(obj) in theirs)
+        value, made[first:] = replace_within(
+            root, holding, lambda obj: theirs.get(id(obj), obj), checked
+        )
+    for encoded, tensors in joining["ties"]:
+        _tie(Index.decode(encoded), tensors, session)
+    return value
+
+
+def _tie(index: Index, tensors: list[Any], session: Session) -> None:
+    """Move some loaded tensors into memory that they share, as an index lays them out."""
+    found = [next(iter(ArrayFinder(tensor).arrays.values())) for tensor in tensors]
+    params = {str(n): each.accessor.get(each.array) for n, each in enumerate(found)}
+    array = _place(index, list(params), params, session)
+    for tensor, entry in zip(tensors, index.entries, strict=True):
+        _point(tensor, array(cast(View, entry)))
+
+
+def _point(tensor: Any, source: Any) -> None:
+    """Give a tensor the memory of another. In a load that imports nothing, both are lazy."""
+    tensors = imported("torch", "Tensor") or ()
+    if isinstance(tensor, tensors) and isinstance(source, tensors):
+        tensor.data = source.data
+    elif (old := _lazy_in(tensor)) and (new := _lazy_in(source)):
+        old.record = new.record
+
+
+def _lazy_in(tensor: Any) -> LazyArray | None:
+    """The values of a lazy tensor, which may be inside a stand-in for ``Parameter(values)``."""
+    values = (vars_of(tensor).get(ARGS) or [None])[0] if isinstance(tensor, Missing) else tensor
+    return values if isinstance(values, LazyArray) else None
 
 
 def _run(net: Any, packed: dict[str, Any], version: int, session: Session) -> Any:
@@ -119,33 +189,35 @@ def _run(net: Any, packed: dict[str, Any], version: int, session: Session) -> An
     with session.nested():
         for library, device in rest.get("places", ()):  # for its device strings to follow
             session.placer.locate(library, device)
-        members: dict[int, list[tuple[View, str]]] = defaultdict(list)
-        views = (entry for entry in index.entries if isinstance(entry, View))
-        for entry, name in zip(views, rest["names"], strict=True):
-            if name is not None:
-                members[entry.payload].append((entry, name))
-        targets = session.placer.locate_all(index)
-        blocks = [
-            session.placer.fill(_assemble(nbytes, members[n], packed["params"]), *targets[n])
-            for n, (nbytes, _, _) in enumerate(index.payloads)
-        ]
-        value = run_graph(
-            rest["graph"],
-            index,
-            session,
-            lambda entry: blocks[entry.payload].view(entry.layout, entry.offset),
-            persistent_load,
-        )
+        array = _place(index, rest["names"], packed["params"], session)
+        value = run_graph(rest["graph"], index, session, array, persistent_load)
     if session.is_bare:  # no `load` will see to the whole
         others = net, *rest["outside"], *rest.get("made", ())
         run_after_load(places(value, apart_from=others), session)
     return value
 
 
+def _place(
+    index: Index, names: list[str | None], params: dict[str, Any], session: Session
+) -> Callable[[View], Any]:
+    """Fill the payloads with named arrays, and return the function that gives a view of one."""
+    members: dict[int, list[tuple[View, str]]] = defaultdict(list)
+    views = (entry for entry in index.entries if isinstance(entry, View))
+    for entry, name in zip(views, names, strict=True):
+        if name is not None:
+            members[entry.payload].append((entry, name))
+    targets = session.placer.locate_all(index)
+    blocks = [
+        session.placer.fill(_assemble(nbytes, members[n], params), *targets[n])
+        for n, (nbytes, _, _) in enumerate(index.payloads)
+    ]
+    return lambda entry: blocks[entry.payload].view(entry.layout, entry.offset)
+
+
 def _assemble(nbytes: int, members: list[tuple[View, str]], params: dict[str, Any]) -> Array:
     """Copy a payload's views into new memory. joblib's and Ray's own arrays are read-only."""
     host = allocate(nbytes)
-    if len(members) != 1:
+    if len(members) != 1 or members[0][0].layout.nbytes != nbytes:
         host[:] = 0
     for (_, offset, layout), name in members:
         values = params.get(name)
@@ -157,6 +229,7 @@ def _assemble(nbytes: int, members: list[tuple[View, str]], params: dict[str, An
 
 def is_mapped(packed: dict[str, Any]) -> bool:
     """Whether the outer unpickler is one that leaves NumPy arrays read-only."""
+    packed = packed[KEY].get("packed", packed)
     return not packed[KEY]["probe"].flags.writeable
 
 

@@ -33,9 +33,13 @@ def replace_within(
     try:
         result = replaced(root)
         while unfilled:
-            for part in list(parts_of(unfilled.pop())):
+            for part in list(parts_of(holder := unfilled.pop())):
                 if id(part.value) in holding and part.replace:
                     part.replace(replaced(part.value))
+            if isinstance(holder, dict) and any(id(key) in holding for key in holder):
+                entries = {replaced(key): value for key, value in holder.items()}
+                holder.clear()  # an optimizer's state has its parameters as keys
+                holder.update(entries)
         return result
     finally:
         replaced = id  # type: ignore[assignment]  # or its cycle would keep the objects alive
