@@ -42,6 +42,8 @@ def locate_url(url: str, storage_options: Mapping[str, Any]) -> Location:
         if "fo" not in inspect.signature(innermost.__init__).parameters:
             name = name.replace("::", colons)
     system, path = fsspec.core.url_to_fs(chain + slashes + name, **storage_options)
+    if _protocols(system) & _CACHES:  # or a folder would have another cache than a file in it
+        system = type(system)(**{**system.storage_options, "fo": None})
     return _located(system, path.replace(colons, "::"), url)
 
 

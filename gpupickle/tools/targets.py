@@ -74,7 +74,7 @@ class Target:
 
         self.make_folder()
         old: list[Location] = []
-        with contextlib.suppress(OSError):  # one may be allowed to write here, and not to read
+        with contextlib.suppress(Exception):  # one may be allowed to write here, and not to read
             old = self._shards.indexed()
             self._sweep()
         is_joining = self._source_among(old) is not None

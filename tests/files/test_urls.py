@@ -1,6 +1,7 @@
 """fsspec URLs that need no server."""
 
 import datetime
+import importlib
 import itertools
 import os
 import stat
@@ -10,6 +11,7 @@ import zipfile
 import fsspec
 import numpy as np
 import pytest
+from fsspec.implementations.memory import MemoryFile, MemoryFileSystem
 
 import gpupickle
 from gpupickle.files import atomic
@@ -97,6 +99,40 @@ def test_ctrl_c_in_the_middle_of_a_move_by_copying_leaves_a_whole_file(folder, m
     with pytest.raises(KeyboardInterrupt):
         gpupickle.dump("new", url)
     assert gpupickle.load(url) == "new"
+    assert MEMORY.find(folder) == [f"{folder}/model.pkl"]
+
+
+class ZonalFile(MemoryFile):
+    """As gcsfs's class of this name: it ends the old object at its first write, and has no undo."""
+
+    def write(self, data):
+        self.fs.store[self.path] = self
+        return super().write(data)
+
+    closed = False
+
+
+class ZonalBucket(MemoryFileSystem):
+    protocol = "gs"
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return super()._strip_protocol(path.removeprefix("gs://"))
+
+    def _open(self, path, mode, **options):
+        return ZonalFile(self, path)
+
+    def mv_file(self, source, target):
+        self.store[target] = self.store.pop(source)
+
+
+def test_a_failed_save_to_a_zonal_bucket_leaves_the_old_object(folder, monkeypatch):
+    monkeypatch.setitem(importlib.import_module("fsspec.registry")._registry, "gs", ZonalBucket)
+    gpupickle.dump("old", url := f"gs:/{folder}/model.pkl")
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr("gpupickle.format.framing.trailer", lambda *_: 1 / 0)
+        gpupickle.dump(np.ones(9999), url)
+    assert gpupickle.load(url) == "old"
     assert MEMORY.find(folder) == [f"{folder}/model.pkl"]
 
 
