@@ -1,4 +1,4 @@
-"""The modules that 0.1.0 had, which its files may name.
+"""The modules that earlier releases had, which their files may name.
 
 A file names a function by the module that defined it. And cloudpickle stores an import of any
 submodule whose name a stored function happens to use, as in ``self.state``.
@@ -13,7 +13,7 @@ _MODULES = """
     format.layout format.source gathering inspection libraries machine memory missing naming
     native packing parameters parcels pickler placement policy presence progress records
     reduction remote safety safety.allowed safety.guard safety.trust session state walking
-    wrappers
+    wrappers redirecting.block redirecting.calls threads
 """
 
 

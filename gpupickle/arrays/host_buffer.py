@@ -11,7 +11,7 @@ import numpy as np
 
 from gpupickle.arrays.memory import Memory, address_of
 from gpupickle.format.strides import Array
-from gpupickle.threads import THREAD_NAME
+from gpupickle.format.workers import THREAD_NAME
 
 PORTABLE = 1  # cudaHostRegisterPortable: pinned for every GPU, and for every library
 _WIPE_ON_FORK = 18  # Linux's advice to give a forked child empty pages

@@ -14,13 +14,18 @@ from typing import NamedTuple, TypeVar
 
 from gpupickle.files.progress import Progress
 from gpupickle.format.framing import PIECE, Run
-from gpupickle.threads import THREAD_NAME
 
 T = TypeVar("T")
 
 _MAX_THREADS = 8  # more gain nothing: memory bandwidth is the limit by then
 _RUNS_PER_THREAD = 2
 SHORTEST_RUN = PIECE // 4  # that is worth handing to another thread
+THREAD_NAME = "gpupickle"  # begins the name of every thread that this package starts
+
+
+def in_own_thread() -> bool:
+    """Whether this package started the current thread, so that its state is ours to change."""
+    return threading.current_thread().name.startswith(THREAD_NAME)
 
 
 class Stage(NamedTuple):

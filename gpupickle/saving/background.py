@@ -18,10 +18,9 @@ from gpupickle.arrays.payloads import Packing
 from gpupickle.errors import warn
 from gpupickle.files.open import BACKGROUND_SAVES, File, saves_to
 from gpupickle.format.framing import Run, payload_starts, plan
-from gpupickle.format.workers import Stage, map_runs
+from gpupickle.format.workers import THREAD_NAME, Stage, map_runs
 from gpupickle.format.writer import Fetch
 from gpupickle.imports import imported
-from gpupickle.threads import THREAD_NAME
 
 KEPT_SECONDS = 60 * 60  # for which a buffer waits for the next save
 

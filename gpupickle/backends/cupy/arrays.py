@@ -18,6 +18,7 @@ from gpupickle.arrays.record import Record
 from gpupickle.errors import SaveError
 from gpupickle.format.framing import PIECE
 from gpupickle.format.strides import Array, Layout, numpy_dtype
+from gpupickle.format.workers import in_own_thread
 from gpupickle.imports import import_real, is_importable
 from gpupickle.objects.recipes import DeviceValue
 from gpupickle.registry import (
@@ -28,7 +29,6 @@ from gpupickle.registry import (
     Placeholder,
     present_devices,
 )
-from gpupickle.threads import in_own_thread
 from gpupickle.unpickling.session import active_session, current_session
 
 ARRAY_FUNCTIONS = (
