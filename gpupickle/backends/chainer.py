@@ -7,9 +7,9 @@ from typing import Any
 from gpupickle.arrays.devices import is_host
 from gpupickle.backends.old_defaults import stored_defaults
 from gpupickle.objects.attributes import attributes_of
-from gpupickle.objects.find_arrays import parts_of
 from gpupickle.objects.recipes import DeviceValue, Name
 from gpupickle.objects.stand_ins import ARGS, is_stand_in
+from gpupickle.objects.walk import parts_of
 from gpupickle.registry import BACKENDS, NAME_RULES, TYPE_RULES, Part, Placeholder, ReplaceWith
 from gpupickle.unpickling.session import current_session
 

@@ -8,9 +8,9 @@ from typing import Any
 from gpupickle.backends.old_defaults import stored_defaults
 from gpupickle.files.source import Source
 from gpupickle.loading import detect
-from gpupickle.objects.find_arrays import parts_of
 from gpupickle.objects.markers import is_packed
 from gpupickle.objects.stand_ins import is_stand_in
+from gpupickle.objects.walk import parts_of
 from gpupickle.registry import BACKENDS, TYPE_RULES, Part, StateHooks
 from gpupickle.unpickling.loop import raw_bytes
 from gpupickle.unpickling.session import active_session, current_session

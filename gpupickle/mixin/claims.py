@@ -15,9 +15,10 @@ from typing import Any
 
 from gpupickle.errors import SaveError
 from gpupickle.imports import dotted_name, imported
-from gpupickle.mixin.division import CONTAINERS, Division, is_net
+from gpupickle.mixin.division import Division, is_net
 from gpupickle.objects.attributes import OPAQUE, attributes_of
-from gpupickle.objects.walk import Walk, parts
+from gpupickle.objects.pickled import CONTAINERS, container_parts, pickled_parts
+from gpupickle.objects.walk import Holders
 from gpupickle.patching import Patcher
 from gpupickle.saving.reducer import Reducer
 
@@ -105,9 +106,8 @@ def _tensors() -> Any:
 
 
 def _ours_in(container: Any, division: Division) -> Iterable[Any]:
-    walk = Walk(container, lambda obj: parts(obj, id) if type(obj) in CONTAINERS else (), _never)
-    ours = (obj for key, obj in walk.seen.items() if key in division.ours)
-    return (obj for obj in ours if type(obj) not in CONTAINERS)
+    parts = Holders(container, container_parts).seen.values()
+    return (obj for obj in parts if id(obj) in division.ours and type(obj) not in CONTAINERS)
 
 
 def _sent_to_another_process() -> dict[int, Any] | None:
@@ -121,11 +121,5 @@ def _sent_to_another_process() -> dict[int, Any] | None:
         frame = frame.f_back
     if frame is None or frame.f_globals["__name__"] != "multiprocessing.reduction":
         return None
-    peek = Reducer().peek
-    return Walk(
-        frame.f_locals["obj"], lambda obj: () if is_net(obj) else parts(obj, peek), _never
-    ).seen
-
-
-def _never(obj: Any, depth: int) -> bool:
-    return False
+    root, peek = frame.f_locals["obj"], Reducer().peek
+    return Holders(root, lambda obj: () if is_net(obj) else pickled_parts(obj, peek)).seen

@@ -11,15 +11,15 @@ from typing import Any
 from gpupickle.arrays.devices import is_host
 from gpupickle.arrays.record import Record
 from gpupickle.imports import imported
+from gpupickle.objects.pickled import container_parts, pickled_parts
 from gpupickle.objects.recipes import Call, DeviceText, DeviceValue, Name
-from gpupickle.objects.walk import Walk, holders, parts
+from gpupickle.objects.walk import Holders
 from gpupickle.saving.reducer import BEYOND_PICKLE, Reducer
 
 RECIPES = {DeviceValue, Call, DeviceText, Name, Record}  # which only our pickler can write
 
 _DEEPEST = 100  # a part that lies deeper than this might overflow the outer pickler's stack
 _DEEPEST_NET = 20  # which takes that much more of the stack
-CONTAINERS = {dict, list, tuple}
 
 
 class Division:
@@ -49,17 +49,21 @@ class Division:
             if stops_at_nets and is_net(obj):
                 unopened.append(id(obj))
                 return ()
-            return parts(obj, reducer.peek)
+            return pickled_parts(obj, reducer.peek)
+
+        def within_containers(obj: Any) -> Iterable[tuple[str, Any]]:
+            return () if id(obj) in left else container_parts(obj)
 
         def is_sought(obj: Any, depth: int) -> bool:
             is_outside = obj is net or id(obj) in left
             return not is_outside and (id(obj) in made or _needs_us(obj, depth, reducer))
 
-        self._walk = Walk(root, parts_within, is_sought)
-        self.seen = self._walk.seen
-        self.ours = self._walk.holding(self._walk.sought)
+        self._holders = Holders(root, parts_within, is_sought)
+        self.seen = self._holders.seen
+        self.ours = self._holders.holding()
         # The containers that were copied to be edited hold recipes, even on the host.
-        self.ours |= holders(root, _plain_parts(left), lambda obj, _: type(obj) in RECIPES)[1]
+        copies = Holders(root, within_containers, lambda obj, _: type(obj) in RECIPES)
+        self.ours |= copies.holding()
 
     def is_outside(self, obj: Any) -> bool:
         """Whether this is for the outer pickler."""
@@ -67,22 +71,18 @@ class Division:
 
     def owners(self) -> list[Any]:
         """What holds both the net and others, and needs us only for their sake."""
-        of_others = self._walk.holding(self.unopened)
+        of_others = self._holders.holding(self.unopened)
         own = {id(self._net), id(self._root), *map(id, self._root), *self.ours}
-        holding = self._walk.holding([id(self._net)])
+        holding = self._holders.holding([id(self._net)])
         return [obj for key, obj in holding.items() if key in of_others and key not in own]
 
     def holding_net(self) -> Collection[int]:
         """The ids of the objects in the graph that hold the net."""
-        return self._walk.holding([id(self._net)]).keys() & self.ours.keys()
+        return self._holders.holding([id(self._net)]).keys() & self.ours.keys()
 
 
 def is_net(obj: Any) -> bool:
     return issubclass(type(obj), imported("gpupickle.mixin", "PortableNet"))
-
-
-def _plain_parts(left: Collection[int]) -> Any:
-    return lambda obj: parts(obj, id) if type(obj) in CONTAINERS and id(obj) not in left else ()
 
 
 def _needs_us(obj: Any, depth: int, reducer: Reducer) -> bool:

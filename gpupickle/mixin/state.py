@@ -15,12 +15,11 @@ from gpupickle.format.strides import Array, numpy_dtype, view
 from gpupickle.imports import imported
 from gpupickle.loading.native import run_graph
 from gpupickle.mixin.division import Division
-from gpupickle.objects.attributes import ATOMS, OPAQUE, vars_of
-from gpupickle.objects.find_arrays import ArrayFinder, parts_of
-from gpupickle.objects.replace import replace_within
-from gpupickle.objects.settings import places
+from gpupickle.objects.attributes import ATOMS, vars_of
+from gpupickle.objects.find_arrays import ArrayFinder
+from gpupickle.objects.settings import loaded_parts
 from gpupickle.objects.stand_ins import ARGS, Missing
-from gpupickle.objects.walk import holders
+from gpupickle.objects.walk import Holders, live_parts, replace_within
 from gpupickle.registry import Part
 from gpupickle.saving import index_of
 from gpupickle.saving.builder import Graph, Hooks
@@ -132,14 +131,14 @@ def _join(joining: dict[str, Any], session: Session) -> Any:
         apart = {*map(id, (*rest["outside"], *made[:first])), *theirs}
 
         def parts(obj: Any) -> Iterable[Part]:
-            return () if id(obj) in apart or isinstance(obj, OPAQUE) else parts_of(obj)
+            return () if id(obj) in apart else live_parts(obj)
 
         def checked(holder: Any) -> Any:
             session.check_change(holder, None)
             return holder
 
         root = value, made[first:]
-        _, holding = holders(root, parts, lambda obj, _: id(obj) in theirs)
+        holding = Holders(root, parts).holding(theirs)
         value, made[first:] = replace_within(
             root, holding, lambda obj: theirs.get(id(obj), obj), checked
         )
@@ -193,7 +192,7 @@ def _run(net: Any, packed: dict[str, Any], version: int, session: Session) -> An
         value = run_graph(rest["graph"], index, session, array, persistent_load)
     if session.is_bare:  # no `load` will see to the whole
         others = net, *rest["outside"], *rest.get("made", ())
-        run_after_load(places(value, apart_from=others), session)
+        run_after_load(loaded_parts(value, apart_from=others), session)
     return value
 
 

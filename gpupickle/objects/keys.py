@@ -6,8 +6,9 @@ from typing import Any
 
 from gpupickle.errors import OptionError
 from gpupickle.objects.attributes import attributes_of
-from gpupickle.objects.find_arrays import named_arrays, parts_of
+from gpupickle.objects.find_arrays import named_arrays
 from gpupickle.objects.stand_ins import ENTRIES, Missing
+from gpupickle.objects.walk import parts_of
 
 _MOST_LISTED = 6
 

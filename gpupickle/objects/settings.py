@@ -7,7 +7,7 @@ import functools
 import re
 import reprlib
 import sys
-from collections import OrderedDict, deque
+from collections import OrderedDict
 from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from gpupickle.objects.attributes import ATOMS, OPAQUE
 from gpupickle.objects.device_fields import is_device_name, is_device_text, named_values
 from gpupickle.objects.recipes import DeviceText
 from gpupickle.objects.stand_ins import PARTS, Missing
+from gpupickle.objects.walk import Step, walk
 
 _LARGEST = 2000  # a container with more items is data, such as a vocabulary
 _CONTAINERS = {dict, OrderedDict, list, tuple, set}
@@ -44,49 +45,47 @@ _COUNTS = {"n", "num", "count", "ngpu", "ngpus", "gpus"}
 _INDICES = {"device", "id", "ids", "idx", "index", "no", "num", "use", *_COUNTS, *_GPU_WORDS}
 
 
-class Place(NamedTuple):
-    """A value in an object, and the way to it."""
+class Held(NamedTuple):
+    """A part of an object, as `loaded_parts` gives it."""
 
-    value: Any
     key: Any  # the attribute, key or index under which its holder has it
+    value: Any
     is_attribute: bool
-    holder: "Place | None"
-    is_in_model: bool
-
-    @property
-    def path(self) -> str:
-        """The way from the root, with a torch module's children written as its attributes."""
-        steps, place = [], self
-        while holder := place.holder:
-            if not (place.is_attribute or (holder.is_attribute and holder.key == "_modules")):
-                steps.append(f"[{reprlib.repr(place.key)}]")
-            elif place.key not in ("_modules", *PARTS):
-                steps.append(f".{place.key}")
-            place = holder
-        return "obj" + "".join(reversed(steps))
+    is_in_model: bool = False
 
 
-def places(root: Any, apart_from: Iterable[Any] = ()) -> Iterator[Place]:
+def path_of(step: Step) -> str:
+    """The way from the root, with a torch module's children written as its attributes."""
+    names, is_module_table = ["obj"], False
+    for key, _, is_attribute, _ in (each.part for each in step.trail()):
+        if not (is_attribute or is_module_table):
+            names.append(f"[{reprlib.repr(key)}]")
+        elif key not in ("_modules", *PARTS):
+            names.append(f".{key}")
+        is_module_table = is_attribute and key == "_modules"
+    return "".join(names)
+
+
+def loaded_parts(root: Any, apart_from: Iterable[Any] = ()) -> Iterator[Step]:
     """List the objects in `root`, nearest first, and the plain values that are inside a model.
 
     This runs after every load, so it passes over large containers, and runs no code of theirs.
     """
-    queue, seen = deque([Place(root, None, False, None, False)]), {id(root), *map(id, apart_from)}
     is_model: Callable[[Any], bool] = functools.cache(_is_model)
-    while queue:
-        yield (place := queue.popleft())
-        obj = place.value
-        if type(obj) in ATOMS or issubclass(type(obj), OPAQUE):
-            continue
-        inside = place.is_in_model or is_model(type(obj))
-        for is_attribute, items in _items(obj):
+
+    def children(step: Step) -> Iterator[Held]:
+        if issubclass(type(step.value), OPAQUE):
+            return
+        inside = (step.holder and step.part.is_in_model) or is_model(type(step.value))
+        for is_attribute, items in _items(step.value):
             for key, value in items:
                 if type(value) in ATOMS:
                     if inside and value is not None and value is not False:
-                        queue.append(Place(value, key, is_attribute, place, True))
-                elif id(value) not in seen and not (type(value) in _CONTAINERS and not value):
-                    seen.add(id(value))
-                    queue.append(Place(value, key, is_attribute, place, inside))
+                        yield Held(key, value, is_attribute, True)
+                elif not (type(value) in _CONTAINERS and not value):
+                    yield Held(key, value, is_attribute, inside)
+
+    return walk(root, children, seen={id(obj): obj for obj in apart_from if obj is not root})
 
 
 def _items(obj: Any) -> Iterator[tuple[bool, Iterable[tuple[Any, Any]]]]:
@@ -107,13 +106,13 @@ def _is_model(cls: type) -> bool:
     return not is_standard and any(name in vars(base) for base in cls.__mro__ for name in _METHODS)
 
 
-def gpu_named_by(place: Place) -> str | None:
+def gpu_named_by(step: Step) -> str | None:
     """The GPU that a value asks for, such as "cuda" or "cuda:1", if it is a model's setting."""
-    value, holder = place.value, place.holder
-    if not (place.is_in_model and holder and type(value) in (str, DeviceText, bool, int)):
+    value, holder = step.value, step.holder
+    if not (holder and step.part.is_in_model and type(value) in (str, DeviceText, bool, int)):
         return None
-    is_listed = type(place.key) is int and not isinstance(holder.value, dict)
-    name = holder.key if is_listed else place.key
+    is_listed = type(step.key) is int and not isinstance(holder.value, dict)
+    name = holder.key if is_listed else step.key
     words = _words_of(name) if type(name) is str else frozenset()
     if not words & _DEVICE_WORDS:
         return None
@@ -140,9 +139,9 @@ def gpu_settings(root: Any, followed: Container[str] = ()) -> Iterator[tuple[str
     `followed` has the kinds of device, such as "cuda", that hold arrays in the same file. A device
     field of such a kind goes where the arrays go, and so is no setting.
     """
-    for place in places(root):
-        if gpu := gpu_named_by(place):
-            is_named = place.is_attribute and is_device_name(place.key)
-            is_field = type(place.value) is DeviceText or (is_named and is_device_text(place.value))
+    for step in loaded_parts(root):
+        if gpu := gpu_named_by(step):
+            is_named = step.part.is_attribute and is_device_name(step.key)
+            is_field = type(step.value) is DeviceText or (is_named and is_device_text(step.value))
             if not (is_field and kind_of(gpu) in followed):
-                yield place.path, str(place.value) if isinstance(place.value, str) else place.value
+                yield path_of(step), str(step.value) if isinstance(step.value, str) else step.value

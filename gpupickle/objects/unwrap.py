@@ -7,12 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from gpupickle.objects.attributes import OPAQUE, attributes_of
-from gpupickle.objects.find_arrays import parts_of
+from gpupickle.objects.attributes import attributes_of
 from gpupickle.objects.markers import RuleFinder
-from gpupickle.objects.replace import replace_within
 from gpupickle.objects.stand_ins import Missing
-from gpupickle.objects.walk import holders
+from gpupickle.objects.walk import Holders, live_parts, replace_within
 from gpupickle.registry import Part
 
 PARALLEL, COMPILED = WRAPPER_NAMES = ("module", "_orig_mod")
@@ -30,14 +28,14 @@ def unwrap(obj: Any) -> Any:
     def parts(value: Any) -> Iterable[Part]:
         if inner := rule_of(value).inner:
             return [Part("", inner(value))]
-        return () if isinstance(value, OPAQUE) else parts_of(value)
+        return live_parts(value)
 
     def innermost(value: Any) -> Any:
         while inner := rule_of(value).inner:
             value = inner(value)
         return value
 
-    holding = holders(obj, parts, lambda v, _: bool(rule_of(v).inner or _new_keys(v)))[1]
+    holding = Holders(obj, parts, lambda v, _: bool(rule_of(v).inner or _new_keys(v))).holding()
     return replace_within(obj, holding, innermost, _clone)
 
 

@@ -1,187 +1,235 @@
-"""Walk an object graph as a pickler would, without recursion, and say where things are."""
+"""Walk an object graph without recursion, and replace parts of a live one.
 
-import contextlib
-import itertools
-import reprlib
-import sys
+The caller says what an object's parts are: `parts_of` gives those of a live object, and
+`pickled.pickled_parts` those that a pickler would meet.
+"""
+
+import functools
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
-from pickle import PickleBuffer
-from types import FunctionType, ModuleType
-from typing import Any
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, MutableMapping
+from typing import Any, NamedTuple
 
-from gpupickle.arrays.record import Record
-from gpupickle.imports import imported
-from gpupickle.objects.annotations import annotations_of
-from gpupickle.objects.attributes import ATOMS, split_slots
-from gpupickle.objects.recipes import Call, DeviceText, DeviceValue, Name
+import numpy as np
 
-# Attributes that hold what a torch module's users know as attributes of the module itself.
-_TRANSPARENT = ("_modules", "_parameters", "_buffers")
-# Sets, since looking in a tuple would call a metaclass's `__eq__`.
-_COLLECTIONS = {list, tuple, set, frozenset}
-_LEAVES = {Record, Name, DeviceText, PickleBuffer}
-_LONGEST_PATH = 16
-_MAX_VISITS = 2_000_000  # a reducer may invent new objects without end
+from gpupickle.objects.attributes import ATOMS, OPAQUE, attributes_of
+from gpupickle.objects.stand_ins import ARGS, EFFECTS, PARTS, STATE, Missing
+from gpupickle.registry import Part
 
-Parts = Iterator[tuple[str, Any]]
+MOST_VISITS = 2_000_000  # a reducer may invent new objects without end
 
 
-def parts(obj: Any, reduce: Callable[[Any], Any]) -> Parts:
-    """What pickling `obj` would go on to pickle, each with the step that leads to it."""
-    cls = type(obj)
-    if cls is dict:
-        yield from _entries(obj.items())
-    elif cls in _COLLECTIONS:
-        yield from _items(obj)
-    elif cls is FunctionType:
-        yield from _captured(obj)
-    elif cls is DeviceValue:
-        yield "", obj.on_host
-    elif cls is Call:
-        yield "", obj.reduced[1]
-    elif cls not in _LEAVES and not issubclass(cls, type | ModuleType):
-        yield from _reduced(reduce(obj))
+class Step(NamedTuple):
+    """A value in an object, and the way to it."""
+
+    value: Any
+    part: Any  # the tuple in which `children` gave it: its key, the value, and whatever else
+    holder: "Step | None"
+    depth: int
+
+    @property
+    def key(self) -> Any:
+        return self.part[0]
+
+    def trail(self) -> list["Step"]:
+        """The steps that lead from the root to here, this one last."""
+        steps, step = [], self
+        while step.holder:
+            steps.append(step)
+            step = step.holder
+        return steps[::-1]
 
 
-def _items(items: Any) -> Parts:
-    return ((f"[{i}]", item) for i, item in enumerate(items) if type(item) not in ATOMS)
+Children = Callable[[Step], Iterable[tuple[Any, ...]]]
 
 
-def _entries(entries: Any) -> Parts:
-    for key, value in entries:
-        if type(key) not in ATOMS:
-            yield ".keys()", key
-        if type(value) not in ATOMS:
-            yield f"[{reprlib.repr(key) if type(key) in ATOMS else '...'}]", value
+def walk(
+    root: Any,
+    children: Children,
+    *,
+    seen: dict[int, Any] | None = None,
+    again: Callable[[Any], object] | None = None,
+    depth_first: bool = False,
+) -> Iterator[Step]:
+    """Visit `root` and all that it holds, the nearest first, or else in a pickler's order.
+
+    Each object is visited once, and added by its id to `seen`, unless `again` accepts it. A plain
+    value, such as a string, is visited wherever `children` gives it.
+    """
+    seen = {} if seen is None else seen
+    pending: deque[tuple[Step | None, Iterator[Any]]] = deque([(None, iter([("", root)]))])
+    while pending:
+        holder, rest = pending[-depth_first]
+        depth = holder.depth + 1 if holder else 0
+        for part in rest:
+            value = part[1]
+            if type(value) in ATOMS:
+                yield Step(value, part, holder, depth)
+            elif id(value) not in seen or (again and again(value)):
+                seen[id(value)] = value
+                yield (step := Step(value, part, holder, depth))
+                pending.append((step, iter(children(step))))
+                if depth_first:
+                    break
+        else:
+            del pending[-depth_first]
 
 
-def _captured(function: FunctionType) -> Parts:
-    code = function.__code__
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # an empty cell
-            yield f".<closure {name}>", cell.cell_contents
-    if not _is_importable(function):
-        for name in code.co_names:
-            yield f".<global {name}>", function.__globals__.get(name)
-
-
-def _is_importable(code: Any) -> bool:
-    module = str(code.__module__)
-    return module != "__main__" and imported(module, code.__qualname__) is code
-
-
-def _parts_of_code(obj: Any) -> Parts:
-    """What else is stored with a class, a function or a module that is stored by value."""
-    if isinstance(obj, ModuleType):
-        if sys.modules.get(obj.__name__) is not obj:
-            yield from attributes(vars(obj))
-    elif isinstance(obj, type | FunctionType) and not _is_importable(obj):
-        yield from attributes(dict(vars(obj)))
-        for name in "__bases__", "__defaults__", "__kwdefaults__":
-            yield f".{name}", getattr(obj, name, None)
-        yield ".__annotations__", annotations_of(obj)
-
-
-def _reduced(reduced: Any) -> Parts:
-    if type(reduced) is not tuple:
-        yield "", None if reduced is NotImplemented else reduced
-        return
-    padded: tuple[Any, ...] = (*reduced, None, None, None)
-    function, args, state, items, entries = padded[:5]
-    yield from (("", part) for part in (function, *args))
-    for part in split_slots(state):
-        yield from attributes(part) if type(part) is dict else [("", part)]
-    yield from _items(items or ())
-    yield from _entries(entries or ())
-
-
-def attributes(state: dict[Any, Any]) -> Parts:
-    for name, value in state.items():
-        if name in _TRANSPARENT and isinstance(value, dict):
-            for key, child in value.items():
-                yield f"[{key}]" if str(key).isdigit() else f".{key}", child
-        yield f".{name}", value
-
-
-class Walk:
+class Holders:
     """Every object under `root`, by id, and what holds each.
 
-    `parts_of` gives tuples whose second item is a part. `is_sought` is also told the depth, as
-    a pickler would find it. An object whose parts cannot be had counts as sought.
+    `is_sought` is also told the depth, as a pickler would find it. An object whose parts cannot be
+    had counts as sought.
     """
 
     def __init__(
         self,
         root: Any,
-        parts_of: Callable[[Any], Iterable[tuple[Any, ...]]],
-        is_sought: Callable[[Any, int], bool],
+        parts: Callable[[Any], Iterable[tuple[Any, ...]]],
+        is_sought: Callable[[Any, int], bool] = lambda obj, depth: False,
     ) -> None:
-        self.seen = seen = {id(root): root}
-        self.sought = [id(root)] if is_sought(root, 0) else []
-        self.held_by: dict[int, list[int]] = defaultdict(list)
-        trail = [(id(root), iter(parts_of(root)))]
-        while trail:
-            holder, rest = trail[-1]
-            try:
-                part = next(rest)[1]
-            except Exception as error:
-                trail.pop()
-                if not isinstance(error, StopIteration):
-                    self.sought.append(holder)
-                continue
-            if type(part) in ATOMS:
-                continue
-            self.held_by[id(part)].append(holder)
-            if id(part) not in seen and len(trail) < _MAX_VISITS:
-                seen[id(part)] = part
-                if is_sought(part, len(trail)):
-                    self.sought.append(id(part))
-                trail.append((id(part), iter(parts_of(part))))
+        held_by: dict[int, list[int]] = defaultdict(list)
+        sought: list[int] = []
 
-    def holding(
-        self, keys: Iterable[int], through: Callable[[Any], bool] = lambda _: True
-    ) -> dict[int, Any]:
-        """The objects of these ids, and all that hold them by way of what `through` accepts."""
+        def children(step: Step) -> Iterator[tuple[Any, ...]]:
+            try:
+                for part in parts(step.value) if step.depth < MOST_VISITS else ():
+                    if type(part[1]) not in ATOMS:
+                        held_by[id(part[1])].append(id(step.value))
+                        yield part
+            except Exception:
+                sought.append(id(step.value))
+
+        self.seen: dict[int, Any] = {id(root): root} if type(root) in ATOMS else {}
+        for step in walk(root, children, seen=self.seen, depth_first=True):
+            if is_sought(step.value, step.depth):
+                sought.append(id(step.value))
+        self._held_by, self._sought = held_by, sought
+
+    def holding(self, keys: Iterable[int] | None = None) -> dict[int, Any]:
+        """The objects of these ids, or else the sought ones, and all that hold them."""
+        keys = self._sought if keys is None else keys
         found = {key: self.seen[key] for key in keys if key in self.seen}
         pending = list(found)
         while pending:
-            for key in self.held_by[pending.pop()]:
+            for key in self._held_by[pending.pop()]:
                 if key not in found:
                     found[key] = self.seen[key]
-                    if through(found[key]):
-                        pending.append(key)
+                    pending.append(key)
         return found
 
 
-def holders(
+def replace_within(
     root: Any,
-    parts_of: Callable[[Any], Iterable[tuple[Any, ...]]],
-    is_sought: Callable[[Any, int], bool],
-) -> tuple[dict[int, Any], dict[int, Any]]:
-    """Find every object under `root`, and those that are or hold a sought one. Both are by id."""
-    walk = Walk(root, parts_of, is_sought)
-    return walk.seen, walk.holding(walk.sought)
+    holding: Container[int],
+    substitute: Callable[[Any], Any],
+    prepare: Callable[[Any], Any] = lambda holder: holder,
+) -> Any:
+    """Return `root` with `substitute(value)` in place of each value whose id is in `holding`.
+
+    `holding` also has the ids of whatever holds those, as `Holders` finds them. A tuple is made
+    anew. Any other holder is changed, after it has been passed through `prepare`.
+    """
+    done: dict[int, Any] = {}
+    unfilled: list[Any] = []
+
+    def replaced(value: Any) -> Any:
+        value = substitute(value)
+        if id(value) in holding and id(value) not in done:
+            if isinstance(value, tuple):
+                done[id(value)] = tuple.__new__(type(value), map(replaced, value))
+            else:
+                done[id(value)] = prepare(value)
+                unfilled.append(done[id(value)])
+        return done.get(id(value), value)
+
+    try:
+        result = replaced(root)
+        while unfilled:
+            for part in list(parts_of(holder := unfilled.pop())):
+                if id(part.value) in holding and part.replace:
+                    part.replace(replaced(part.value))
+            if isinstance(holder, dict) and any(id(key) in holding for key in holder):
+                entries = {replaced(key): value for key, value in holder.items()}
+                holder.clear()  # an optimizer's state has its parameters as keys
+                holder.update(entries)
+        return result
+    finally:
+        replaced = id  # type: ignore[assignment]  # or its cycle would keep the objects alive
 
 
-def path_to(root: Any, target: Any, reduce: Callable[[Any], Any]) -> str:
-    """The shortest path from `root`, which is called `obj`, to `target`."""
-    seen: dict[int, tuple[Any, int | None, str]] = {id(root): (root, None, "obj")}
-    queue = deque([root])
-    while queue and id(target) not in seen and len(seen) < _MAX_VISITS:
-        obj = queue.popleft()
-        with contextlib.suppress(Exception):  # another part that cannot be pickled
-            for step, child in itertools.chain(parts(obj, reduce), _parts_of_code(obj)):
-                if type(child) not in ATOMS and id(child) not in seen:
-                    seen[id(child)] = child, id(obj), step
-                    queue.append(child)
-    steps = []
-    parent: int | None = id(target) if id(target) in seen else id(root)
-    while parent is not None:
-        _, parent, step = seen[parent]
-        if step:
-            steps.append(step)
-    steps.reverse()
-    if len(steps) > _LONGEST_PATH:
-        steps[_LONGEST_PATH // 2 : -_LONGEST_PATH // 2] = [" ... "]
-    return "".join(steps)
+def live_parts(obj: Any) -> Iterable[Part]:
+    """The parts of a live object, and none of code or of a dtype."""
+    return () if isinstance(obj, OPAQUE) else parts_of(obj)
+
+
+def parts_of(obj: Any, replace: Callable[[Any], None] | None = None) -> Iterator[Part]:
+    """The items and attributes of any object. `replace` puts another in the object's place."""
+    if holds_objects(obj):
+        for index in np.ndindex(obj.shape):
+            yield _item(obj, index, obj[index], ".".join(map(str, index)))
+    elif isinstance(obj, Mapping) and type(obj).__module__ not in ("os", "weakref"):
+        for number, (key, value) in enumerate(list(obj.items())):
+            yield _item(obj, key, value, str(key) if type(key) in ATOMS else str(number))
+            if type(key) not in ATOMS:
+                yield Part(f"keys.{number}", key, not_a_weight=True)
+        if not isinstance(obj, dict):
+            return
+    elif isinstance(obj, list | deque):
+        yield from (_item(obj, index, value, str(index)) for index, value in enumerate(obj))
+    elif isinstance(obj, tuple):
+        yield from _tuple_items(obj, replace)
+    elif isinstance(obj, set | frozenset):
+        yield from (Part(str(index), value, True) for index, value in enumerate(obj))
+    for name, value in attributes_of(obj).items():
+        if isinstance(obj, Missing) and _is_tuple(obj):
+            yield from _tuple_items(value, None)
+        elif isinstance(obj, Missing) and name in PARTS:
+            yield from _recipe(name, value)
+        else:
+            yield Part(str(name), value, False, functools.partial(object.__setattr__, obj, name))
+
+
+def holds_objects(obj: Any) -> bool:
+    return issubclass(type(obj), np.ndarray) and obj.dtype == object
+
+
+def _is_tuple(stub: Missing) -> bool:
+    """Whether a stand-in was made as a named tuple is: by `__new__`, from its items alone."""
+    return stub.__made__[0] == "new" and vars(stub).keys() == {ARGS}
+
+
+def _item(container: Any, key: Any, value: Any, name: str) -> Part:
+    mutable = isinstance(container, MutableMapping) or not isinstance(container, Mapping)
+    return Part(
+        name, value, False, functools.partial(container.__setitem__, key) if mutable else None
+    )
+
+
+def _tuple_items(obj: Any, replace: Callable[[Any], None] | None) -> Iterator[Part]:
+    """The items of a tuple. Replacing one of them replaces the whole tuple."""
+    items = list(obj)
+
+    def put(index: int, value: Any) -> None:
+        assert replace is not None
+        items[index] = value
+        replace(tuple.__new__(type(obj), items))
+
+    for index, value in enumerate(obj):
+        yield Part(str(index), value, False, replace and functools.partial(put, index))
+
+
+def _recipe(name: str, value: Any) -> Iterator[Part]:
+    """The arguments or state of a stand-in. If only one may hold arrays, it adds no name."""
+    if name not in (ARGS, STATE) or type(value) is not tuple:
+        yield Part("", value, not_a_weight=name == EFFECTS)
+        return
+    holders = [item for item in value if _may_hold_arrays(item)]
+    for index, item in enumerate(value):
+        yield Part("" if len(holders) == 1 else str(index), item)
+
+
+def _may_hold_arrays(value: Any) -> bool:
+    if isinstance(value, tuple | list | dict):
+        items = value.values() if isinstance(value, dict) else value
+        return any(type(item) not in ATOMS for item in items)
+    return type(value) not in ATOMS and not isinstance(value, OPAQUE)

@@ -17,8 +17,9 @@ from types import FunctionType, MethodType
 from typing import Any
 
 from gpupickle.imports import dotted_name, package_of
-from gpupickle.objects.attributes import ATOMS, OPAQUE, attributes_of
+from gpupickle.objects.attributes import OPAQUE, attributes_of
 from gpupickle.objects.stand_ins import Missing
+from gpupickle.objects.walk import Step, walk
 from gpupickle.redirecting.api import redirected
 from gpupickle.redirecting.scope import Redirection
 from gpupickle.redirecting.subclasses import (
@@ -67,19 +68,16 @@ def attach(redirection: Redirection, obj: Any) -> Any:
 
 def _outermost(root: Any) -> Iterator[Any]:
     """`root` and what it holds, without looking into models, whose calls cover their parts."""
-    pending, seen = deque([iter([root])]), set()
-    while pending:
-        for obj in pending.popleft():
-            yield obj
-            if type(obj) in ATOMS or isinstance(obj, OPAQUE) or id(obj) in seen:
-                continue
-            seen.add(id(obj))
-            if isinstance(obj, dict):
-                pending.append(iter(dict.values(obj)))
-            elif isinstance(obj, list | tuple | set | frozenset | deque):
-                pending.append(iter(obj))
-            elif not _is_model(obj):
-                pending.append(iter(attributes_of(obj).values()))
+
+    def children(step: Step) -> Iterable[tuple[Any, Any]]:
+        obj = step.value
+        if isinstance(obj, dict):
+            return dict.items(obj)
+        if isinstance(obj, list | tuple | set | frozenset | deque):
+            return enumerate(obj)
+        return () if isinstance(obj, OPAQUE) or _is_model(obj) else attributes_of(obj).items()
+
+    return (step.value for step in walk(root, children))
 
 
 def _is_model(obj: Any) -> bool:

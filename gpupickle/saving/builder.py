@@ -11,9 +11,9 @@ from gpupickle.arrays.record import Record
 from gpupickle.environment.versions import Versions
 from gpupickle.errors import SaveError
 from gpupickle.objects.gc_pause import gc_paused
+from gpupickle.objects.pickled import path_to
 from gpupickle.objects.recipes import Call, DeviceText, DeviceValue, Name
 from gpupickle.objects.stand_ins import Missing, StandIn
-from gpupickle.objects.walk import path_to
 from gpupickle.saving.by_value import Definitions
 from gpupickle.saving.deep import DeepPickler
 from gpupickle.saving.reducer import Reducer

@@ -17,14 +17,15 @@ from gpupickle.arrays.record import Record
 from gpupickle.imports import package_of
 from gpupickle.objects.attributes import has_slots, split_slots
 from gpupickle.objects.device_fields import mark_devices, named_values
+from gpupickle.objects.pickled import container_parts
 from gpupickle.objects.stand_ins import Missing
+from gpupickle.objects.walk import walk
 from gpupickle.registry import PlainSave, TypeRule, has_backend, rule_for
 
 PROTOCOL = 5
 
 # `isinstance` recurses through this, which shows whether the stack has room for a `__getstate__`.
 _NESTED = ast.literal_eval("(" * 80 + "()" + ",)" * 80)
-_DEEPEST_ARRAY = 7  # levels within a reduce tuple; the bound also ends a cycle
 _PICKLING_METHODS = (
     "__getstate__",
     "__reduce__",
@@ -173,13 +174,10 @@ def with_contents(convert: Callable[[Any], Any], reduced: Any) -> Any:
     return *reduced[:3], *contents, *reduced[5:]
 
 
-def _arrays_in(part: Any, levels: int = _DEEPEST_ARRAY) -> Iterator[Any]:
+def _arrays_in(reduced: Any) -> Iterator[Any]:
     """The NumPy arrays in nested tuples, lists and dicts."""
-    if isinstance(part, np.ndarray):
-        yield part
-    elif levels and type(part) in {tuple, list, dict}:
-        for item in part.values() if type(part) is dict else part:
-            yield from _arrays_in(item, levels - 1)
+    steps = walk(reduced, lambda step: container_parts(step.value))
+    return (step.value for step in steps if isinstance(step.value, np.ndarray))
 
 
 def _is_users(code: Any) -> bool:

@@ -8,8 +8,9 @@ from gpupickle.arrays.devices import kind_of
 from gpupickle.errors import warn
 from gpupickle.objects.attributes import ATOMS
 from gpupickle.objects.markers import RuleFinder
-from gpupickle.objects.settings import Place, gpu_named_by, places
+from gpupickle.objects.settings import gpu_named_by, loaded_parts, path_of
 from gpupickle.objects.stand_ins import is_stand_in
+from gpupickle.objects.walk import Step
 from gpupickle.registry import DEVICE_LIBRARIES, present_devices
 from gpupickle.unpickling.placement import REDIRECTION
 from gpupickle.unpickling.session import Session, as_failure_to_adapt
@@ -26,7 +27,7 @@ def adapt(root: Any, session: Session, outer: Session | None = None) -> Any:
         return root
     session.catch_up()
     root = session.follower.finish(root)
-    settings = run_after_load(places(root), session)
+    settings = run_after_load(loaded_parts(root), session)
     if outer:
         outer.placer.placement.learn_from(session.placer.placement)
     elif settings and REDIRECTION.get() is None:
@@ -34,21 +35,21 @@ def adapt(root: Any, session: Session, outer: Session | None = None) -> Any:
     return root
 
 
-def run_after_load(found: Iterable[Place], session: Session) -> list[Place]:
+def run_after_load(found: Iterable[Step], session: Session) -> list[Step]:
     """Run each object's `after_load` rules, and return the settings that name a GPU."""
     rule_of, settings = session.local(RuleFinder), []
     with as_failure_to_adapt():
-        for place in found:
-            if type(place.value) in ATOMS:
-                if gpu_named_by(place):
-                    settings.append(place)
-            elif not is_stand_in(place.value):
-                for step in rule_of(place.value).after_load:
-                    step(place.value)
+        for step in found:
+            if type(step.value) in ATOMS:
+                if gpu_named_by(step):
+                    settings.append(step)
+            elif not is_stand_in(step.value):
+                for fit in rule_of(step.value).after_load:
+                    fit(step.value)
     return settings
 
 
-def _warn_of_absent_gpus(settings: list[Place], is_cpu_only: bool) -> None:
+def _warn_of_absent_gpus(settings: list[Step], is_cpu_only: bool) -> None:
     """Issue one warning if a model's own code is likely to ask for a GPU that is not here.
 
     A load to the CPU counts none as here. To look would start CUDA, which forks cannot use.
@@ -56,7 +57,7 @@ def _warn_of_absent_gpus(settings: list[Place], is_cpu_only: bool) -> None:
     libraries = [name for name in DEVICE_LIBRARIES if name in sys.modules]
     present = [] if is_cpu_only else present_devices(libraries)
     present += map(kind_of, list(present))
-    absent = [f"{p.path} = {p.value!a}" for p in settings if gpu_named_by(p) not in present]
+    absent = [f"{path_of(p)} = {p.value!a}" for p in settings if gpu_named_by(p) not in present]
     if absent:
         more = f", and {len(absent) - _MOST_SHOWN} more" if absent[_MOST_SHOWN:] else ""
         where = "in use" if is_cpu_only else "here"

@@ -17,12 +17,10 @@ from gpupickle.objects.device_fields import (
     is_device_text,
     named_values,
 )
-from gpupickle.objects.find_arrays import parts_of
 from gpupickle.objects.markers import RuleFinder
 from gpupickle.objects.recipes import DeviceValue
-from gpupickle.objects.replace import replace_within
-from gpupickle.objects.walk import holders
-from gpupickle.registry import Part, Path
+from gpupickle.objects.walk import Holders, live_parts, replace_within
+from gpupickle.registry import Path
 from gpupickle.unpickling.placer import ArrayPlacer
 
 
@@ -65,7 +63,7 @@ class DeviceFollower:
         """Rewrite the attributes that still hold a noted string, and return the root."""
         given, self._given = self._given, {}
         if texts := [text for text in self.unsettled if self._placer.placement.of_text(text)]:
-            for obj in holders([root], _parts, lambda *_: False)[0].values():
+            for obj in Holders([root], live_parts).seen.values():
                 self.note(obj, texts)
             given, self._given, self.unsettled = {**self._given, **given}, {}, []
         others = {key: _follow(obj, self._placer, (), texts) for key, (obj, texts) in given.items()}
@@ -75,7 +73,7 @@ class DeviceFollower:
 def follow_devices(root: Any, placer: ArrayPlacer) -> Any:
     """Rewrite every device field of what an unpickler other than ours has built."""
     rule_of, others = RuleFinder(), {}
-    seen, _ = holders([root], lambda obj: _parts(obj) if _is_open(obj) else (), lambda *_: False)
+    seen = Holders([root], lambda obj: live_parts(obj) if _is_open(obj) else ()).seen
     for key, obj in seen.items():
         rule = rule_of(obj)
         if rule.as_device_value and isinstance(value := rule.as_device_value(obj), DeviceValue):
@@ -130,14 +128,10 @@ def _is_open(obj: Any) -> bool:
     return not isinstance(obj, (*OPAQUE, imported("gpupickle.mixin", "PortableNet") or ()))
 
 
-def _parts(obj: Any) -> Iterable[Part]:
-    return () if isinstance(obj, OPAQUE) else parts_of(obj)
-
-
 def _replaced(root: Any, others: dict[int, Any]) -> Any:
     """Put other objects, which are given by the ids of the old ones, wherever those are held."""
     if not others:
         return root
-    _, holding = holders(root, _parts, lambda obj, _: id(obj) in others)
+    holding = Holders(root, live_parts).holding(others)
     holding |= {id(new): new for new in others.values() if isinstance(new, tuple)}
     return replace_within(root, holding, lambda obj: others.get(id(obj), obj))

@@ -12,7 +12,7 @@ from gpupickle.arrays.library import Library
 from gpupickle.arrays.record import Record
 from gpupickle.format.strides import Array
 from gpupickle.objects.attributes import attributes_of
-from gpupickle.objects.find_arrays import parts_of
+from gpupickle.objects.walk import parts_of
 from gpupickle.registry import BACKENDS, NAME_RULES, TYPE_RULES, Accessor, Part
 from gpupickle.unpickling.session import current_session
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from gpupickle.backends.theano.graphs import is_usable, upgrade_nodes
 from gpupickle.imports import dotted_name, import_name
-from gpupickle.objects.find_arrays import parts_of
 from gpupickle.objects.recipes import Name
 from gpupickle.objects.stand_ins import Missing, construct, is_stand_in, stand_in
+from gpupickle.objects.walk import parts_of
 from gpupickle.registry import NAME_RULES, TYPE_RULES, Part
 from gpupickle.unpickling.session import current_session
 

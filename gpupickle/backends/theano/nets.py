@@ -8,9 +8,9 @@ from gpupickle.backends.theano.functions import deeply, discard
 from gpupickle.backends.theano.graphs import is_usable, upgrade_nodes
 from gpupickle.errors import warn
 from gpupickle.objects.attributes import attributes_of
-from gpupickle.objects.find_arrays import parts_of
 from gpupickle.objects.markers import is_packed
 from gpupickle.objects.stand_ins import ARGS, ENTRIES, Missing, is_stand_in
+from gpupickle.objects.walk import parts_of
 from gpupickle.registry import TYPE_RULES, Part, StateHooks
 from gpupickle.unpickling.session import current_session
 

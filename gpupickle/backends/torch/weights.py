@@ -16,8 +16,9 @@ from gpupickle.format.framing import PIECE
 from gpupickle.format.strides import Array, dtype_name
 from gpupickle.imports import dotted_name
 from gpupickle.objects.attributes import attributes_of
-from gpupickle.objects.find_arrays import ANY_SHAPE, parts_of
+from gpupickle.objects.find_arrays import ANY_SHAPE
 from gpupickle.objects.stand_ins import ARGS, Missing, is_stand_in
+from gpupickle.objects.walk import parts_of
 from gpupickle.registry import TYPE_RULES, Accessor, Part
 
 _PERSISTENT = "torch_utils.persistence._reconstruct_persistent_obj"

@@ -3,7 +3,6 @@
 import contextlib
 import pickle
 import re
-from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
@@ -18,8 +17,9 @@ from gpupickle.imports import dotted_name
 from gpupickle.loading.contents import Contents
 from gpupickle.objects.attributes import ATOMS, vars_of
 from gpupickle.objects.recipes import Call
-from gpupickle.objects.settings import Place, gpu_settings
+from gpupickle.objects.settings import Held, gpu_settings, path_of
 from gpupickle.objects.stand_ins import ARGS, EFFECTS, STATE, Missing, StandIn
+from gpupickle.objects.walk import Step, walk
 from gpupickle.unpickling.bytecode_version import foreign_writer, function_name
 from gpupickle.unpickling.options import Imports, LoadOptions
 from gpupickle.unpickling.safe_loop import loop_for
@@ -60,34 +60,31 @@ class Survey:
     def gpu_needs(self) -> list[dict[str, str]]:
         return [dict(zip(("kind", "path", "what"), row, strict=True)) for row in self._found]
 
-    def _walk(self, root: Any, code: Place | None) -> None:
-        """`code` is the place of the stored code that `root` is a part of."""
-        queue = deque([Place(root, None, False, None, False)])
-        while queue:
-            place = queue.popleft()
-            if id(place.value) in self._seen:
-                continue
-            self._seen[id(place.value)] = place.value
-            for kind, what in self._look_at(place.value, code or place, code is not None):
-                self._found[kind, (code or place).path, what] = None
-            for is_attribute, key, part in _parts(place.value):
-                if type(part) not in ATOMS or _is_blob(part):
-                    queue.append(Place(part, key, is_attribute, place, False))
+    def _walk(self, root: Any, code: Step | None) -> None:
+        """`code` is the way to the stored code that `root` is a part of."""
 
-    def _look_at(self, value: Any, place: Place, is_code: bool) -> Iterable[tuple[str, str]]:
+        def children(step: Step) -> Iterator[Held]:
+            parts = _parts(step.value)
+            return (part for part in parts if type(part.value) not in ATOMS or _is_blob(part.value))
+
+        for step in walk(root, children, seen=self._seen):
+            for kind, what in self._look_at(step.value, code or step, code is not None):
+                self._found[kind, path_of(code or step), what] = None
+
+    def _look_at(self, value: Any, step: Step, is_code: bool) -> Iterable[tuple[str, str]]:
         if _is_blob(value):
             return () if is_code else self._blob(value)
         if type(value) is stored.Definition:
-            self._definition(value, place)
+            self._definition(value, step)
         if type(value) is StandIn:
-            return self._name(value, place, is_code)
+            return self._name(value, step, is_code)
         if isinstance(value, Missing):
             return self._call(dotted_name(value), vars(value).get(ARGS, ()), is_code)
         return ()
 
-    def _name(self, cls: StandIn, place: Place, is_code: bool) -> Iterable[tuple[str, str]]:
+    def _name(self, cls: StandIn, step: Step, is_code: bool) -> Iterable[tuple[str, str]]:
         if type(cls.__saved_as__) is Call:  # a class or function that is stored by value
-            self._walk(cls.__saved_as__.reduced[1], place)
+            self._walk(cls.__saved_as__.reduced[1], step)
         elif is_code or (cls.__module__, cls.__qualname__) in self._session.names.needed:
             return _gpu_modules([cls.__module__])
         return ()
@@ -107,16 +104,16 @@ class Survey:
                 args = args if type(args[0]) is int else args[1:]
                 self.bytecode[function_name(args)] = foreign_writer(args) or stored.PYTHON
 
-    def _definition(self, definition: stored.Definition, place: Place) -> None:
+    def _definition(self, definition: stored.Definition, step: Step) -> None:
         _, (module, qualname, python, _, skeleton, outside), body = definition.__reduce__()
         self.bytecode[f"{module}.{qualname}"] = str(python)
         for pickled, referred in (skeleton, outside), *([body] if body else []):
             session = Session(LoadOptions(imports=Imports.NONE))
             session.budget = self._session.budget
             with contextlib.suppress(GPUPickleError, TypeError), session:
-                self._walk(loop_for(Source.of(pickled), session, lambda _: None).load(), place)
+                self._walk(loop_for(Source.of(pickled), session, lambda _: None).load(), step)
             self.imports.update(module for module, _ in session.names.needed)
-            self._walk(referred, place)
+            self._walk(referred, step)
 
     def _blob(self, blob: Any) -> Iterator[tuple[str, str]]:
         if type(blob) is str:
@@ -149,16 +146,16 @@ def _gpu_modules(names: Iterable[str]) -> Iterator[tuple[str, str]]:
     return ((MODULE, package) for package in packages if package in _GPU_PACKAGES)
 
 
-def _parts(obj: Any) -> Iterator[tuple[bool, Any, Any]]:
-    """Whether each part of an inert object is an attribute, its key, and the part."""
+def _parts(obj: Any) -> Iterator[Held]:
+    """The parts of an object from a load that imports nothing."""
     if isinstance(obj, dict):
-        yield from ((False, key, value) for key, value in obj.items())
+        yield from (Held(key, value, False) for key, value in obj.items())
     elif isinstance(obj, list | tuple):
-        yield from ((False, index, item) for index, item in enumerate(obj))
+        yield from (Held(index, item, False) for index, item in enumerate(obj))
     elif isinstance(obj, np.ndarray) and obj.dtype == object:
-        yield from ((False, index, item) for index, item in enumerate(obj.flat))
+        yield from (Held(index, item, False) for index, item in enumerate(obj.flat))
     elif isinstance(obj, Missing):
-        yield True, ARGS, type(obj)  # a path leaves out the names of a stand-in's own notes
+        yield Held(ARGS, type(obj), True)  # a path leaves out the names of a stand-in's own notes
         for name, value in vars_of(obj).items():
             is_recipe = name in (ARGS, STATE, EFFECTS) and type(value) in (tuple, list)
-            yield from ((True, name, part) for part in (value if is_recipe else [value]))
+            yield from (Held(name, part, True) for part in (value if is_recipe else [value]))
