@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from gpupickle.objects.unwrap import unwrap
     from gpupickle.redirecting.api import redirect
     from gpupickle.registry import register_array, register_reducer, register_replacement
-    from gpupickle.saving import Pickler, dump, dump_async, dumps
+    from gpupickle.saving.api import Pickler, dump, dump_async, dumps
     from gpupickle.saving.example import Example
     from gpupickle.tools.checking import check
     from gpupickle.tools.convert import convert
@@ -84,7 +84,7 @@ _NAMES = {
     "tools.weights": ["open_weights", "weights"],
     "redirecting.api": ["redirect"],
     "registry": ["register_array", "register_reducer", "register_replacement"],
-    "saving": ["Pickler", "dump", "dump_async", "dumps"],
+    "saving.api": ["Pickler", "dump", "dump_async", "dumps"],
     "stored": ["open_parcel"],  # not public: files of 0.1.0 reach it through `old_names`
     "objects.unwrap": ["unwrap"],
 }

@@ -26,9 +26,10 @@ from gpupickle.loading.detect import is_torch_legacy
 from gpupickle.loading.takeover import first_bytes, load_and_follow, load_instead
 from gpupickle.patching import Patcher, Scope, Scoped, caller
 from gpupickle.registry import BACKENDS, DEVICE_LIBRARIES, rule_for, user_classes
-from gpupickle.saving import write_graph
 from gpupickle.saving.builder import Graph, Hooks
+from gpupickle.saving.options import SaveOptions
 from gpupickle.saving.pickler import pickle_graph, preview_graph
+from gpupickle.saving.writing import write_graph
 from gpupickle.unpickling.placement import AUTO, SCOPE_DEVICE, Placement
 from gpupickle.unpickling.session import TORCH_LOAD
 
@@ -160,5 +161,5 @@ def _joblib_dump(
     if codec not in CODECS:
         named = _EXTENSIONS.get(str(filename).rpartition(".")[2]) if is_path(filename) else None
         codec = named or ("zlib" if compress else None)
-    write_graph(graph, filename, codec)
+    write_graph(graph, filename, SaveOptions(compress=codec))
     return [str(filename)] if is_path(filename) else None

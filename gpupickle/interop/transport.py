@@ -14,9 +14,9 @@ from gpupickle.imports import imported, package_of
 from gpupickle.mixin import PortableNet
 from gpupickle.objects.attributes import ATOMS
 from gpupickle.registry import DEVICE_LIBRARIES, TYPE_RULES, rule_for
-from gpupickle.saving import write_graph
 from gpupickle.saving.builder import Hooks
 from gpupickle.saving.pickler import pickle_graph, preview_graph
+from gpupickle.saving.writing import write_graph
 from gpupickle.stored import open_parcel
 
 

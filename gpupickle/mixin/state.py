@@ -21,10 +21,10 @@ from gpupickle.objects.settings import loaded_parts
 from gpupickle.objects.stand_ins import ARGS, Missing
 from gpupickle.objects.walk import Holders, live_parts, replace_within
 from gpupickle.registry import Part
-from gpupickle.saving import index_of
 from gpupickle.saving.builder import Graph, Hooks
 from gpupickle.saving.pickler import pickle_graph
 from gpupickle.saving.reducer import Reducer, edited
+from gpupickle.saving.writing import index_of
 from gpupickle.unpickling.adapt import run_after_load
 from gpupickle.unpickling.session import Session, running_or_new
 

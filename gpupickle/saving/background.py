@@ -28,7 +28,7 @@ Write = Callable[[File, Fetch, bool], None]  # (file, its payloads, whether on o
 
 
 class Pending(concurrent.futures.Future[None]):
-    """A save in the background. Given to `dump` as the file, it becomes that save's future."""
+    """A save in the background. It stands for the file, and is that save's future."""
 
     def __init__(self, file: File) -> None:
         super().__init__()

@@ -22,7 +22,7 @@ from gpupickle.imports import package_of
 from gpupickle.objects.annotations import ARE_DEFERRED, annotations_of
 from gpupickle.objects.code_devices import with_devices
 from gpupickle.objects.recipes import Call, DeviceText, Name
-from gpupickle.saving.reducer import PROTOCOL
+from gpupickle.saving.options import PROTOCOL
 
 _CONTAINERS = {list, dict, set}
 _FUNCTION_FIELDS = ("name", "qualname", "module", "doc", "defaults", "kwdefaults", "dict")

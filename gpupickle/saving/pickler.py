@@ -13,7 +13,8 @@ from gpupickle.objects.recipes import DeviceText, DeviceValue, Name, pick
 from gpupickle.saving.builder import RECIPES, Builder
 from gpupickle.saving.builder import Graph as Graph
 from gpupickle.saving.builder import Hooks as Hooks
-from gpupickle.saving.reducer import PROTOCOL, Reducer
+from gpupickle.saving.options import PROTOCOL
+from gpupickle.saving.reducer import Reducer
 from gpupickle.saving.refills import Refills, TooLateError
 from gpupickle.saving.sharing import settle
 

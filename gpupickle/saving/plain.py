@@ -3,47 +3,30 @@
 import importlib
 import io
 import operator
-from collections.abc import Callable
 from typing import Any
 
 from gpupickle.arrays.devices import is_host, kind_of
 from gpupickle.arrays.record import Record
 from gpupickle.errors import SaveError
-from gpupickle.files.open import write_all
-from gpupickle.files.progress import Progress
-from gpupickle.format.framing import PIECE
 from gpupickle.imports import import_name, imported
 from gpupickle.objects.recipes import DeviceText, DeviceValue, Name
 from gpupickle.registry import PlainSave
 from gpupickle.saving.builder import RECIPES, Builder, Graph, Hooks
+from gpupickle.saving.options import BufferCallback, SaveOptions
 from gpupickle.saving.pickler import preview_graph
 from gpupickle.saving.reducer import Reducer
 
-BufferCallback = Callable[[Any], Any]
 
-
-def pickle_plainly(
-    obj: Any, hooks: Hooks, protocol: int, fix_imports: bool, buffer_callback: BufferCallback | None
-) -> Graph:
+def pickle_plainly(obj: Any, hooks: Hooks, options: SaveOptions) -> Graph:
     """Pickle `obj` with its arrays inline, as they would be on the CPU."""
-    callback = buffer_callback and _asking_once(buffer_callback)
+    callback = options.buffer_callback and _asking_once(options.buffer_callback)
     return _PlainBuilder(
-        obj, hooks, protocol, fix_imports=fix_imports, buffer_callback=callback
+        obj,
+        hooks,
+        options.protocol_number,
+        fix_imports=options.fix_imports,
+        buffer_callback=callback,
     ).build(obj, obj)
-
-
-class PlainWriter:
-    """Writes an ordinary pickle, as `Writer` does a file of ours."""
-
-    def __init__(self, data: bytes) -> None:
-        self.total = len(data)
-        self._data = memoryview(data)
-
-    def write(self, file: Any, progress: Progress | None = None) -> None:
-        for start in range(0, self.total, PIECE):
-            write_all(file, piece := self._data[start : start + PIECE])
-            if progress:
-                progress(len(piece))
 
 
 def _asking_once(callback: BufferCallback) -> BufferCallback:

@@ -21,8 +21,7 @@ from gpupickle.objects.pickled import container_parts
 from gpupickle.objects.stand_ins import Missing
 from gpupickle.objects.walk import walk
 from gpupickle.registry import PlainSave, TypeRule, has_backend, rule_for
-
-PROTOCOL = 5
+from gpupickle.saving.options import PROTOCOL
 
 # `isinstance` recurses through this, which shows whether the stack has room for a `__getstate__`.
 _NESTED = ast.literal_eval("(" * 80 + "()" + ",)" * 80)

@@ -22,9 +22,10 @@ from gpupickle.loading.contents import Contents
 from gpupickle.loading.folder import Folder, open_checkpoint
 from gpupickle.loading.hdf5 import Named
 from gpupickle.objects.unwrap import unwrap as without_wrappers
-from gpupickle.saving import write_graph
 from gpupickle.saving.builder import Hooks
+from gpupickle.saving.options import SaveOptions
 from gpupickle.saving.pickler import pickle_graph
+from gpupickle.saving.writing import write_graph
 from gpupickle.tools import torch_file
 from gpupickle.tools.targets import Target, shard_size, split
 from gpupickle.tools.writers import EXPORTS, TORCH, Job, fitted
@@ -191,7 +192,7 @@ def _as_ours(
 
     def fill(sink: Any) -> None:
         for graph in graphs:
-            write_graph(graph, sink, compress, progress=shown)
+            write_graph(graph, sink, SaveOptions(compress=compress, progress=shown))
 
     return fill
 

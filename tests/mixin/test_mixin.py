@@ -155,7 +155,7 @@ def test_nesting_cycles_slots_lambdas_and_hooks(one_gpu, saver):
         net.scale = lambda x: x * weight
         net.owner = inner.owner = {"net": net}
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("gpupickle.saving.warn", str)  # of the lambda
+            patch.setattr("gpupickle.saving.api.warn", str)  # of the lambda
             save([net, slotted])
 
     one_gpu(make)

@@ -19,7 +19,7 @@ from gpupickle.format.example import StoredExample
 from gpupickle.imports import is_third_party
 from gpupickle.loading.contents import Contents
 from gpupickle.loading.folder import open_checkpoint
-from gpupickle.saving import dumps
+from gpupickle.saving.api import dumps
 from gpupickle.saving.example import unrecorded
 from gpupickle.tools.checking.compare import (
     ALL_NAN,
