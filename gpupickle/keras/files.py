@@ -9,6 +9,7 @@ from gpupickle.files.open import File, StorageOptions, open_source, write_file
 from gpupickle.files.source import Source
 from gpupickle.keras import archive, keras3, masks, recovery, unattached, usercode, writer
 from gpupickle.keras.archive import Archive
+from gpupickle.keras.graph import refusal
 from gpupickle.keras.recovery import Architecture, Recovered
 from gpupickle.keras.transfer import FileWeights
 
@@ -44,12 +45,13 @@ def _prepare_for_keras(found: Recovered) -> None:
     if found.needs:
         warn(f"The model uses code that a file cannot carry:\n{usercode.describe(found.needs)}")
     if found.keras == 3:
-        keras3.thaw_conv_lstms(found.model)
+        keras3.refuse_frozen_conv_lstms(found.model)
         return
     for layer in masks.repeating(found.model):
-        warn(
-            f"At padded steps {layer.name!r} repeated its last output, and tf_keras will give "
-            "zeros. Keras 3 and gpupickle.keras.load_model keep the old outputs."
+        raise refusal(
+            layer,
+            "repeats its last output at padded steps, where tf_keras's own loader would give "
+            f"zeros. Convert it for Keras 3, or {keras3.IN_PLACE}",
         )
 
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from gpupickle.errors import warn
 from gpupickle.keras import operations, stock
 from gpupickle.keras.graph import Call, Graph, Layer, refusal
 
@@ -28,6 +27,7 @@ _GONE: dict[str, dict[str, Any]] = {
 _RENAMED = {"LeakyReLU": {"alpha": "negative_slope"}, "ThresholdedReLU": {"theta": "threshold"}}
 REMOVED = re.compile(r"LocallyConnected[12]D|TensorFlowOpLayer|AddLoss|AddMetric")
 _ADVICE = "Recover the model for tf_keras instead, with keras=2"
+IN_PLACE = "open it with gpupickle.keras.load_model"
 
 
 def upgrade(model: Layer) -> None:
@@ -96,13 +96,12 @@ def _add_backward_layer(layer: Layer) -> None:
         backward.name, backward.config["go_backwards"] = f"backward_{forward.name}", False
 
 
-def thaw_conv_lstms(model: Layer) -> None:
-    """Keras 3 loads a frozen ConvLSTM2D half frozen, which unsettles the order of the weights."""
+def refuse_frozen_conv_lstms(model: Layer) -> None:
+    """Keras 3's own loader leaves a frozen ConvLSTM2D's cell to train."""
     for layer in model.children if model.trainable else []:
-        thaw_conv_lstms(layer)
+        refuse_frozen_conv_lstms(layer)
         if layer.kind == "ConvLSTM2D" and not layer.trainable:
-            layer.config["trainable"] = True
-            warn(f"Keras 3 cannot load {layer.name!r} frozen. Set its trainable flag afterwards.")
+            raise refusal(layer, f"is frozen, which Keras 3 cannot load. {_ADVICE}, or {IN_PLACE}")
 
 
 def _respell(layer: Layer) -> None:
@@ -113,11 +112,6 @@ def _respell(layer: Layer) -> None:
         config["batch_shape"] = config.pop("batch_input_shape")
     if layer.custom:
         config.pop("batch_input_shape", None)
-        if "hard_sigmoid" in [value for value in config.values() if isinstance(value, str)]:
-            warn(
-                f"The custom layer {layer.name!r} names hard_sigmoid, whose slope was 0.2 and is "
-                "1/6 in Keras 3. Make its code compute clip(0.2 * x + 0.5, 0, 1)."
-            )
         return
     if REMOVED.fullmatch(layer.kind):
         raise refusal(layer, f"is of a kind that Keras 3 lacks. {_ADVICE}")

@@ -54,7 +54,7 @@ def recover(
     for layer in model.walk():  # the user may bring back a class that Keras 3 dropped
         layer.custom |= layer.kind in supplied and bool(keras3.REMOVED.fullmatch(layer.kind))
     idioms.replace_known(model, supplied)
-    needs = find_needs(model, supplied)
+    needs = find_needs(model, keras, supplied)
     masks.preserve(model, archive.version, keras)
     if keras == 3:
         keras3.upgrade(model)

@@ -7,7 +7,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from gpupickle.errors import LoadError, warn
+from gpupickle.errors import LoadError, WeightsError
 from gpupickle.keras import keras3, live, recovery, stock
 from gpupickle.keras.archive import Archive
 from gpupickle.keras.graph import Layer
@@ -67,9 +67,9 @@ def _compare_gates(leaf: Layer, stored: Layer | None) -> None:
         stock.holders(x)[0].config.get("recurrent_activation") for x in (leaf, stored or leaf)
     )
     if isinstance(now, str) and isinstance(then, str) and now != then:
-        warn(
-            f"The layer {leaf.name!r} has recurrent_activation={now!r}, but its weights were "
-            f"trained with {then!r}, so its outputs will be wrong."
+        raise WeightsError(
+            f"the layer {leaf.name!r} has recurrent_activation={now!r}, but its weights were "
+            f"trained with {then!r}: build it with that. The model is unchanged"
         )
 
 

@@ -1,6 +1,6 @@
 """Weights-only files for which no architecture is given."""
 
-from gpupickle.errors import LoadError, warn
+from gpupickle.errors import LoadError
 from gpupickle.keras import keras2, matching, recovery
 from gpupickle.keras.archive import Archive, Arrays
 from gpupickle.keras.graph import Graph, Layer
@@ -30,10 +30,13 @@ def groups(archive: Archive, keras: int) -> dict[str, Arrays]:
     # Some names are told apart only by their group.
     if len(old) != sum(map(len, archive.groups.values())):
         return {name: keras2.from_cudnn(arrays) for name, arrays in archive.groups.items()}
-    has_gates = any("recurrent_kernel" in name and new[name] is old[name] for name in old)
+    has_gates = any(
+        "recurrent_kernel" in name and new[name] is array and array.shape[-1] > array.shape[-2]
+        for name, array in old.items()
+    )
     if has_gates and keras == 3 and archive.release < (3,):
-        warn(
-            "If the recurrent layers have hard_sigmoid gates, the default before Keras 2.3, these "
+        raise LoadError(
+            "only the model can tell whether its recurrent layers have hard_sigmoid gates, whose "
             f"weights need scaling for Keras 3. {recovery.PASS_IT}"
         )
     return {layer: [(x, new[x]) for x, _ in arrays] for layer, arrays in archive.groups.items()}

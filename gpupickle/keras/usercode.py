@@ -30,7 +30,7 @@ class Need:
     layers: list[str] = field(default_factory=list)
 
 
-def find_needs(model: Layer, supplied: Container[str] = ()) -> dict[str, Need]:
+def find_needs(model: Layer, keras: int, supplied: Container[str] = ()) -> dict[str, Need]:
     """List the user's code, and leave each Lambda with the name to find its function under."""
     needs: dict[str, Need] = {}
 
@@ -44,6 +44,11 @@ def find_needs(model: Layer, supplied: Container[str] = ()) -> dict[str, Need]:
     for layer in model.walk():
         if layer.custom:
             need(layer.kind, "the class", layer)
+        # A stock layer's weights are scaled for the new slope. The user's own code may do anything.
+        for key, value in layer.config.items() if layer.custom and keras == 3 else []:
+            if isinstance(value, str) and value == "hard_sigmoid":
+                layer.config[key] = "old_hard_sigmoid"
+                need("old_hard_sigmoid", "the activation clip(0.2 * x + 0.5, 0, 1)", layer)
         for key, value in list(layer.config.items()) if not layer.custom else []:
             if key.endswith("activation") and isinstance(value, dict):
                 need(value["class_name"], "the activation", layer)

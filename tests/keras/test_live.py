@@ -3,8 +3,10 @@
 import importlib
 import pickle
 import shutil
+import warnings
 
 import numpy as np
+import pytest
 import tensorflow as tf
 
 import gpupickle
@@ -103,3 +105,36 @@ def test_the_manuals_examples(tmp_path):
     start += "x_train = numpy.random.rand(24, 10)\n"
     end = "print(vae.distribute_strategy.num_replicas_in_sync, vae.optimizer.iterations.numpy())"
     assert script(start + examples("keras") + end, cwd=tmp_path).stdout == "2 4\n"
+
+
+@pytest.mark.parametrize("legacy", [False, True])
+def test_a_models_other_optimizers_resume(keras, legacy):
+    if legacy and keras.__name__ == "keras":
+        pytest.skip("only tf_keras has legacy optimizers")
+    adam = (keras.optimizers.legacy if legacy else keras.optimizers).Adam
+
+    class Rivals(keras.Model):
+        def __init__(self, **options):
+            super().__init__(**options)
+            self.first, self.second = keras.layers.Dense(3), keras.layers.Dense(1)
+            self.own = adam(0.1)
+
+        def call(self, x):
+            return self.second(self.first(x))
+
+        def step(self):
+            for layer, optimizer in (self.first, self.own), (self.second, self.given["second"]):
+                with tf.GradientTape() as tape:
+                    loss = tf.reduce_sum(self(X) ** 2)
+                gradients = tape.gradient(loss, layer.weights)
+                optimizer.apply_gradients(zip(gradients, layer.weights, strict=True))
+            return np.asarray(self(X))
+
+    model = Rivals()
+    model.given = {"second": adam(0.3)}
+    model(X)
+    model.step()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "the code of")
+        loaded = gpupickle.loads(gpupickle.dumps(model))
+    np.testing.assert_allclose(loaded.step(), model.step(), atol=1e-6)

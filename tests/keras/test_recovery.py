@@ -11,6 +11,7 @@ import warnings
 import numpy as np
 import pytest
 import tensorflow as tf
+import tf_keras
 
 import gpupickle
 from gpupickle.cli import main
@@ -141,6 +142,63 @@ def test_all_user_code_is_listed_at_once(keras):
 def test_a_weights_only_file_asks_for_the_architecture():
     with pytest.raises(gpupickle.LoadError, match="architecture="):
         gpupickle.keras.load_model(DATA / "k224_weights_bn.h5")
+
+
+def old_file(path, *layers, shape=(3, 2)):
+    """Save some layers as tf_keras does. Returns an input, and their output for it."""
+    model = tf_keras.Sequential([tf_keras.Input(shape), *layers])
+    model.save(path)
+    x = np.linspace(-2, 2, 2 * np.prod(shape), dtype="float32").reshape(2, *shape)
+    return x, model(x)
+
+
+def test_a_custom_layer_that_names_hard_sigmoid_asks_for_the_old_one(tmp_path):
+    def gate(keras):
+        class Gate(keras.layers.Layer):
+            def __init__(self, squash, **options):
+                super().__init__(**options)
+                self.squash, self.function = squash, keras.activations.get(squash)
+
+            def call(self, x):
+                return self.function(x)
+
+            def get_config(self):
+                return super().get_config() | {"squash": self.squash}
+
+        return Gate
+
+    x, y = old_file(path := tmp_path / "old.h5", gate(tf_keras)("hard_sigmoid"))
+    objects = {"Gate": gate(importlib.import_module("keras"))}
+    with pytest.raises(gpupickle.MissingCodeError, match=r"'old_hard_sigmoid'.*clip\(0.2"):
+        gpupickle.keras.load_model(path, objects, keras=3)
+    objects["old_hard_sigmoid"] = lambda x: tf.clip_by_value(0.2 * x + 0.5, 0, 1)
+    np.testing.assert_allclose(gpupickle.keras.load_model(path, objects, keras=3)(x), y, atol=1e-6)
+
+
+def test_weights_for_other_gates_are_refused(keras, tmp_path):
+    old_file(tmp_path / "old.h5", tf_keras.layers.LSTM(2, recurrent_activation="hard_sigmoid"))
+    model = keras.Sequential([keras.Input((3, 2)), keras.layers.LSTM(2)])
+    before = model.get_weights()
+    with pytest.raises(ValueError, match="trained with 'hard_sigmoid'"):
+        gpupickle.set_weights(model, tmp_path / "old.h5")
+    assert all(map(np.array_equal, model.get_weights(), before))
+
+
+def test_a_file_that_keras_would_load_wrongly_is_not_written(layers, tmp_path):
+    frozen = tf_keras.layers.ConvLSTM2D(1, 1, trainable=False)
+    old_file(tmp_path / "frozen.h5", frozen, shape=(2, 2, 2, 1))
+    for name in "GRU", "SimpleRNN":
+        stack = [tf_keras.Input((3, 2)), getattr(tf_keras.layers, name)(2)]
+        tf_keras.Sequential(stack).save_weights(tmp_path / f"{name}.h5")
+    for source, keras, why in (
+        (tmp_path / "frozen.h5", 3, "is frozen"),
+        (tmp_path / "GRU.h5", 3, "hard_sigmoid gates"),
+        (layers / "k224_masked_sequential.h5", 2, "repeats its last output"),
+    ):
+        with pytest.raises(gpupickle.LoadError, match=why):
+            gpupickle.convert(source, tmp_path / "new.h5", keras=keras)
+        assert not (tmp_path / "new.h5").exists()
+    gpupickle.convert(tmp_path / "SimpleRNN.h5", tmp_path / "new.h5")
 
 
 def train_vae(library):

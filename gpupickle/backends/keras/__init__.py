@@ -26,6 +26,7 @@ _NOT_WEIGHTS = (
     "states",
     "compile",
     "optimizer",
+    "others",
 )  # a stored model's other arrays
 
 TYPE_RULES.add("accessor", *_VARIABLES)(Accessor(live.values_of, live.assign))

@@ -10,11 +10,13 @@ weights    by the names that `weights` gives
 states     of stateful RNNs and of random generators, in the order of the layers
 compile    the settings, or None
 optimizer  None, or "for", the weights that it was built for, and "variables", its state
+others     by attribute: the "config" of more optimizers, and the "states" of each. May be absent
 =========  ======================================================================================
 """
 
 import contextlib
 import copy
+import itertools
 import warnings
 from collections.abc import Mapping
 from types import ModuleType
@@ -23,7 +25,7 @@ from typing import Any
 import numpy as np
 
 from gpupickle.backends.keras import references
-from gpupickle.errors import LoadError, require, warn
+from gpupickle.errors import LoadError, require
 from gpupickle.keras import live
 from gpupickle.keras.names import named_arrays
 
@@ -34,7 +36,9 @@ def take(model: Any) -> dict[str, Any]:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*includes a `lambda`")  # which is stored by other means
         config = library.utils.serialize_keras_object(model)
-    config, objects = references.extract(config, model)
+        others = _other_optimizers(model)
+        configs = {name: library.utils.serialize_keras_object(x) for name, x in others.items()}
+    (config, configs), objects = references.extract((config, configs), model)
     variables = named_arrays(live.describe(model))
     return {
         "library": package,
@@ -43,7 +47,14 @@ def take(model: Any) -> dict[str, Any]:
         "objects": objects,
         "weights": {name: live.values_of(variable) for name, variable in variables.items()},
         "states": [live.values_of(variable) for variable in _states(model)],
-        "optimizer": _take_optimizer(model, variables),
+        "optimizer": _take_optimizer(getattr(model, "optimizer", None), model, variables),
+        "others": {
+            name: {
+                "config": configs[name],
+                "states": [_take_optimizer(x, model, variables) for x in _flat(held)],
+            }
+            for name, held in others.items()
+        },
     }
 
 
@@ -63,6 +74,13 @@ def rebuild(parts: Mapping[str, Any], on_cpu: bool = False) -> Any:
             _compile(model, library, copy.deepcopy(parts["compile"]))
         if parts["optimizer"] and getattr(model, "optimizer", None) is not None:
             _restore_optimizer(model.optimizer, parts["optimizer"], variables)
+        for name, other in parts.get("others", {}).items():
+            if name not in _other_optimizers(model):  # it came by way of the model's own `compile`
+                config = copy.deepcopy(other["config"])
+                setattr(model, name, library.utils.deserialize_keras_object(config, objects))
+            for optimizer, state in zip(_flat(getattr(model, name)), other["states"], strict=True):
+                if state:
+                    _restore_optimizer(optimizer, state, variables)
     return model
 
 
@@ -85,6 +103,7 @@ def _states(model: Any) -> list[Any]:
 
 
 def _flat(value: Any) -> list[Any]:
+    value = list(value.values()) if isinstance(value, Mapping) else value
     is_nested = isinstance(value, list | tuple)
     return [leaf for item in value for leaf in _flat(item)] if is_nested else [value]
 
@@ -100,13 +119,19 @@ def _compile(model: Any, library: ModuleType, settings: dict[str, Any]) -> None:
         model.compile_from_config(settings)
 
 
-def _take_optimizer(model: Any, variables: dict[str, Any]) -> dict[str, Any] | None:
-    optimizer = getattr(model, "optimizer", None)
-    others = [
-        k for k, x in vars(model).items() if hasattr(x, "apply_gradients") and x is not optimizer
-    ]
-    if others:
-        warn(f"Of the optimizers of {model.name!r}, the state of {', '.join(others)} is not saved.")
+def _other_optimizers(model: Any) -> dict[str, Any]:
+    """The attributes that hold optimizers beside the compiled one, as a GAN's do."""
+    compiled = getattr(model, "optimizer", None)
+    return {
+        name: value
+        for name, value in vars(model).items()
+        if value is not compiled
+        and (held := _flat(value))
+        and all(hasattr(type(x), "apply_gradients") for x in held)
+    }
+
+
+def _take_optimizer(optimizer: Any, model: Any, variables: dict[str, Any]) -> dict[str, Any] | None:
     trained = _trained_by(optimizer, model)
     if not trained:
         return None
@@ -126,7 +151,14 @@ def _trained_by(optimizer: Any, model: Any) -> list[Any]:
         known = (x for x in model.weights if optimizer._var_key(x) in places)
         return sorted(known, key=lambda variable: places[optimizer._var_key(variable)])
     is_started = hasattr(optimizer, "_create_all_weights") and optimizer.weights
-    return list(model.trainable_weights) if is_started else []
+    if not is_started:
+        return []
+    # A legacy optimizer knows its weights only by their slots.
+    order, places = [id(x) for x in optimizer.weights], {}
+    for variable, slot in itertools.product(model.weights, optimizer.get_slot_names()[:1]):
+        with contextlib.suppress(KeyError):
+            places[order.index(id(optimizer.get_slot(variable, slot)))] = variable
+    return [places[n] for n in sorted(places)] or list(model.trainable_weights)
 
 
 def _variables_of(optimizer: Any) -> list[Any]:
