@@ -16,6 +16,7 @@ from gpupickle.loading.array_files import Metadata
 from gpupickle.loading.hdf5 import Named
 from gpupickle.loading.lazy import LeftInFile, damage_error
 from gpupickle.loading.pickles import may_be_pickle
+from gpupickle.loading.ranks import OneRankError, joined_among
 from gpupickle.objects.find_arrays import ArrayFinder
 from gpupickle.objects.keys import part_at
 from gpupickle.unpickling.options import Imports, LoadOptions
@@ -61,6 +62,12 @@ class Contents:
 
     def arrays_and_texts(self) -> tuple[dict[str, Any], list[str]]:
         """The arrays, and the names of the object arrays of strings, which are not among them."""
+        arrays, texts = self._find()
+        if not all(joined.is_whole for joined in joined_among(arrays).values()):
+            raise OneRankError()
+        return arrays, texts
+
+    def _find(self) -> tuple[dict[str, Any], list[str]]:
         if len(self.objects) == 1 and isinstance(self.objects[0], Named):
             return self.objects[0].arrays, []
         with as_damage(_MISSHAPEN):
@@ -118,4 +125,4 @@ class Contents:
                 (m, check.start, check.stop) for m in memories for check in m.failed_checks(bar)
             ]
         if spans:
-            raise damage_error(self.arrays(), spans)
+            raise damage_error(self._find()[0], spans)

@@ -22,6 +22,7 @@ from gpupickle.files.open import (
 )
 from gpupickle.files.pulled import Pulled
 from gpupickle.files.source import Source
+from gpupickle.loading.ranks import OneRankError
 
 DISTRIBUTED_INDEX, MLFLOW_INDEX, SHARD_INDEX = ".metadata", "MLmodel", ".index.json"
 
@@ -42,7 +43,12 @@ def open_checkpoint(file: File, storage_options: StorageOptions = None) -> Itera
         folder = Folder(place)
     else:
         with open_source(place or file) as source:
-            yield source
+            try:
+                yield source
+            except OneRankError as error:
+                if place:
+                    error.name_others(place.name, Folder(place.parent()).names())
+                raise
         return
     folder.name = place.shown
     with contextlib.closing(folder), naming_errors(place.shown):

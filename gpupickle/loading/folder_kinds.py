@@ -46,6 +46,8 @@ class UnknownFolderError(LoadError, IsADirectoryError):
 
 def read_folder(folder: Folder, session: Session, read: Read) -> Any:
     name = folder.index or _main_file(folder)
+    if name is None:
+        return _read_ranks(folder, session)
     if name == DISTRIBUTED_INDEX:
         session.found("containers", "torch distributed checkpoint")
         return BACKENDS.named("torch").readers["torch distributed"](folder, session)
@@ -66,16 +68,24 @@ def read_folder(folder: Folder, session: Session, read: Read) -> Any:
     return _read_shards(folder, name, read_file) if is_index else read_file(name)
 
 
-def _main_file(folder: Folder) -> str:
+def _main_file(folder: Folder) -> str | None:
     """The file that holds a folder's model, or that says where it is."""
     if known := next(filter(folder.has, [MLFLOW_INDEX, *_HUGGING_FACE, DISTRIBUTED_INDEX]), None):
         return known
+    indexes = [name for name in folder.names() if name.lower().endswith(SHARD_INDEX)]
+    return indexes[0] if len(indexes) == 1 else None
+
+
+def _read_ranks(folder: Folder, session: Session) -> Any:
+    """Read a folder that has no index. Only the files of a sharded model can do without."""
+    session.found("containers", "folder of ranks' files")
+    whole = BACKENDS.named("torch").readers["torch ranks"](folder, session)
+    if whole is not NotImplemented:
+        return whole
     names = folder.names()
-    if len(indexes := [name for name in names if name.lower().endswith(SHARD_INDEX)]) == 1:
-        return indexes[0]
     raise UnknownFolderError(
-        "it is a folder, but not one that Hugging Face, torch.distributed.checkpoint or MLflow "
-        "wrote. " + (f"Name one of the things in it: {listing(names)}" if names else "It is empty")
+        "it is a folder, but not one that Hugging Face, torch.distributed or MLflow wrote. "
+        + (f"Name one of the things in it: {listing(names)}" if names else "It is empty")
     )
 
 

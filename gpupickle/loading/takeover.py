@@ -22,7 +22,7 @@ def load_instead(file: Any, **options: Any) -> Any:
     """
     try:
         with open_source(file) as source:
-            return load_source(source, LoadOptions.of(**options))
+            return load_source(source, LoadOptions.of(keeps_shards=True, **options))
     except LoadError as error:
         is_passed_on = type(error) in (LoadError, MissingCodeError)
         if not (is_passed_on and error.__cause__):

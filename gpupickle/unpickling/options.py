@@ -56,6 +56,7 @@ class LoadOptions:
     find_class: Callable[[str, str], Any] | None = None  # these two are an `Unpickler`'s
     persistent_load: Callable[[Any], Any] | None = None
     saved_on: Callable[[str], str] = str  # see `Placement`; this is torch's ``map_location``
+    keeps_shards: bool = False  # True gives one rank's part of a tensor, as ``torch.load`` does
     uses_backends: bool = True  # False takes the backends' replacements for names away
 
     @classmethod

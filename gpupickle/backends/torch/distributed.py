@@ -5,24 +5,21 @@ chunk, or any value that is no tensor, is a small file of `torch.save`.
 """
 
 import functools
-import math
 from typing import Any
 
 import numpy as np
 
-from gpupickle.arrays.computed import Box, shape_of
 from gpupickle.arrays.lazy import LazyArray
+from gpupickle.backends.torch.rank_files import numbers_of, plain_tensor
 from gpupickle.errors import DamagedFileError, as_damage
 from gpupickle.files.source import Source
-from gpupickle.format.strides import Array, Layout, extent
 from gpupickle.loading import detect
 from gpupickle.loading.folder import DISTRIBUTED_INDEX, Folder, naming_file
 from gpupickle.loading.lazy import placed
-from gpupickle.objects.stand_ins import ARGS
+from gpupickle.loading.ranks import Joined
 from gpupickle.unpickling.options import Imports, LoadOptions
 from gpupickle.unpickling.session import Session
 
-_Chunk = tuple[Box, LazyArray]
 _DAMAGED = f"its {DISTRIBUTED_INDEX} is damaged"
 
 
@@ -35,7 +32,7 @@ def read_checkpoint(folder: Folder, session: Session) -> Any:
     metadata = _read_metadata(folder, session)
     with as_damage(_DAMAGED):
         places = {
-            (index.fqn, _numbers(vars(index).get("offset"))): place
+            (index.fqn, _corner(vars(index).get("offset"))): place
             for index, place in metadata.storage_data.items()
         }
         names = sorted({place.relative_path for place in places.values()})
@@ -50,9 +47,15 @@ def read_checkpoint(folder: Folder, session: Session) -> Any:
             return detect.read(part, reader)[0]
 
     def tensor(name: str, entry: Any) -> LazyArray:
-        starts = {_numbers(chunk.offsets): None for chunk in entry.chunks}
-        chunks = [_chunk(start or (), read(inert, name, start)) for start in starts]
-        return _joined(name, _numbers(entry.size) or (), chunks)
+        corners = dict.fromkeys(numbers_of(chunk.offsets) for chunk in entry.chunks)
+        chunks = {corner: plain_tensor(read(inert, name, corner)) for corner in corners}
+        first = chunks[min(chunks)]
+        joined = Joined(numbers_of(entry.size), first.record.layout.dtype)
+        joined.add(chunks)
+        if not joined.is_whole:
+            shape = joined.layout.shape
+            raise DamagedFileError(f"the chunks of {name!r} do not make up its shape {shape}")
+        return first if first.shape == joined.layout.shape else joined.as_array()
 
     root: dict[Any, Any] = {}
     room = folder.size or 0  # many tensors may be made of the same chunks
@@ -82,51 +85,8 @@ def _read_metadata(folder: Folder, session: Session) -> Any:
             return detect.read(folder.open(DISTRIBUTED_INDEX), own)[0]
 
 
-def _numbers(size: Any) -> tuple[int, ...] | None:
-    """The numbers in a stand-in for a `torch.Size`."""
-    return None if size is None else tuple(vars(size)[ARGS][0])
-
-
-def _chunk(start: tuple[int, ...], value: Any) -> _Chunk:
-    array = value if isinstance(value, LazyArray) else vars(value)[ARGS][0]  # as in a Parameter
-    if not isinstance(array, LazyArray) or any(type(n) is not int for n in start):
-        raise TypeError("a chunk is not a plain tensor")
-    return tuple(slice(at, at + n) for at, n in zip(start, array.shape, strict=True)), array
-
-
-def _joined(name: str, shape: tuple[int, ...], chunks: list[_Chunk]) -> LazyArray:
-    """One array of the chunks that the ranks wrote."""
-    first = chunks[0][1]
-    extent(Layout.dense(first.record.layout.dtype, shape))
-    whole = tuple(slice(0, length) for length in shape)
-    chunks = [(box, array) for box, array in chunks if array.nbytes]
-    if sum(math.prod(array.shape) for _, array in chunks) != math.prod(shape) or any(
-        _overlap(box, whole) != box or array.dtype != first.dtype for box, array in chunks
-    ):
-        raise DamagedFileError(f"the chunks of {name!r} do not make up its shape {shape}")
-    if len(chunks) == 1:
-        return chunks[0][1]
-
-    def values_in(wanted: Box) -> Array:
-        values = np.zeros(shape_of(wanted), first.dtype)
-        for box, array in chunks:
-            if common := _overlap(box, wanted):
-                values[_within(common, wanted)] = array.part(_within(common, box))
-        return values
-
-    return LazyArray.computed(shape, first.dtype, values_in, [x for _, x in chunks] or [first])
-
-
-def _overlap(one: Box, other: Box) -> Box | None:
-    pairs = zip(one, other, strict=True)
-    box = tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in pairs)
-    return box if all(axis.start < axis.stop for axis in box) else None
-
-
-def _within(inner: Box, outer: Box) -> Box:
-    """A box as it is counted from the corner of one that holds it."""
-    pairs = zip(inner, outer, strict=True)
-    return tuple(slice(a.start - b.start, a.stop - b.start) for a, b in pairs)
+def _corner(size: Any) -> tuple[int, ...] | None:
+    return None if size is None else numbers_of(size)
 
 
 def _with_lists(value: Any) -> Any:

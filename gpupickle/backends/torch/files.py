@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gpupickle.backends.torch import distributed, programs, rebuilding
+from gpupickle.backends.torch import distributed, programs, rank_files, rebuilding
 from gpupickle.backends.torch.script import load_script
 from gpupickle.errors import DamagedFileError
 from gpupickle.files.source import Source
@@ -157,5 +157,6 @@ BACKENDS.add("readers", "torch")(
         "torch tar": read_tar,
         "torch export": programs.read_export,
         "torch distributed": distributed.read_checkpoint,
+        "torch ranks": rank_files.read_ranks,
     }
 )

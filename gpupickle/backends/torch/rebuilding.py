@@ -4,6 +4,7 @@ A storage is a `TypedStorage`, or where torch is not to be had, a flat NumPy arr
 """
 
 import functools
+import re
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from gpupickle.arrays.devices import is_host
 from gpupickle.arrays.lazy import LazyArray, LazyStorage
 from gpupickle.backends.python import set_attribute
 from gpupickle.backends.torch.locations import as_saved
+from gpupickle.backends.torch.rank_files import whole_tensor
 from gpupickle.backends.torch.storage import SPARSE, TORCH, import_torch
 from gpupickle.errors import LoadError, SaveError
 from gpupickle.files.source import Source
@@ -27,6 +29,7 @@ from gpupickle.unpickling.placer import Block
 from gpupickle.unpickling.session import current_session
 
 _INTEGERS = {"qint8": "int8", "qint32": "int32"}  # the other quantized types are made of uint8
+_SHARDED = re.compile(r"torch\.distributed\..*\.(D|Sharded)Tensor")
 _OLD_TENSORS = [f"{module}.{k}Tensor" for module in ("torch", "torch.cuda") for k in TENSOR_TYPES]
 _TENSORS = ("torch.Tensor", "torch.autograd.variable.Variable", *_OLD_TENSORS)
 _STORAGES = [f"{module}.{k}Storage" for module in ("torch", "torch.cuda") for k in STORAGE_TYPES]
@@ -226,6 +229,12 @@ def rebuild_parameter(data: Any, requires_grad: bool, hooks: Any, state: Any) ->
 @NAME_RULES.add("use", "torch._tensor._rebuild_from_type", "torch._tensor._rebuild_from_type_v2")
 def rebuild_subclass(function: Any, cls: Any, args: tuple[Any, ...], state: Any) -> Any:
     session = current_session()
+    is_sharded = _SHARDED.fullmatch(dotted_name(cls))
+    if is_sharded and (whole := whole_tensor(args, state, session)) is not None:
+        requires_grad = args[7]
+        if type(state[0]) is dict and state[0].get("_is_param"):
+            return _call("torch.nn", "Parameter", whole, requires_grad)
+        return _flagged(whole, requires_grad, None)
     tensor = session.call(function, tuple(args))
     if session.is_inert:
         rebuild = stand_in("torch._tensor", "_rebuild_from_type_v2")
