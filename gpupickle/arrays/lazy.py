@@ -10,6 +10,7 @@ from gpupickle.arrays.computed import Box, Computed, shape_of, tiles
 from gpupickle.arrays.library import Library
 from gpupickle.arrays.memory import Memory, address_of
 from gpupickle.arrays.payloads import Packing
+from gpupickle.arrays.reach import Reached, reaches_of
 from gpupickle.arrays.record import Record
 from gpupickle.errors import warn
 from gpupickle.format.framing import PIECE
@@ -66,6 +67,14 @@ class LazyArray:
     @property
     def nbytes(self) -> int:
         return self.record.layout.nbytes
+
+    def with_fields(self) -> Record:
+        """Its record, which for a structured array also tells which of its bytes are fields."""
+        if not self.dtype.names:
+            return self.record
+        like = np.empty(0, self.dtype)
+        like.flags.writeable = not self.record.is_read_only
+        return self.record._replace(array=like)
 
     def viewed(self, layout: Layout, offset: int = 0, dtype: Any = None) -> "LazyArray":
         """Another array over the same bytes, which begins `offset` bytes after this one."""
@@ -142,7 +151,15 @@ def listing(names: Sequence[str], most: int = 8) -> str:
 
 
 def slabs(array: Array | LazyArray) -> Iterator[tuple[Box, Array]]:
-    """Read an array a few megabytes at a time, in C order. Each part is C-contiguous."""
+    """Read an array a few megabytes at a time, in C order. Each part is C-contiguous.
+
+    The bytes between a structured array's fields, which may be another view's, come as zeros.
+    """
+    if array.dtype.names and not array.dtype.hasobject and array.nbytes:
+        record = as_lazy(array).with_fields()
+        raw = LazyArray(record._replace(memory=Reached(record.memory, reaches_of(record))))
+        yield from ((box, slab.view(array.dtype)) for box, slab in slabs(raw))
+        return
     boxes = tiles(array.shape, max(PIECE // (array.dtype.itemsize or 1), 1))
     if not isinstance(array, LazyArray) or not _is_dense(array.record.layout):
         whole = np.asarray(array)

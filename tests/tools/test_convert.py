@@ -8,6 +8,7 @@ import pathlib
 import pickle
 
 import fsspec
+import joblib
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -333,3 +334,32 @@ def test_a_device_in_a_named_tuple_still_follows(converted, two_gpus):
     path = converted(data, "model.pkl")
     assert gpupickle.load(path)[0] == ("cuda:0", "cpu")
     assert two_gpus(swapped, path) == (("cuda:0", "cuda:1"), "cuda:1")
+
+
+PRIVATE = np.float32(1234.5678)
+TARGETS = ["a.pkl", "a.pt", "a.safetensors", "a.npz", "a.h5"]
+
+
+@pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.parametrize("dtype", [None, "float64"])
+@pytest.mark.parametrize("dumps", [torch_saved, legacy_saved, pickle.dumps])
+def test_no_byte_is_written_that_the_object_cannot_reach(converted, dumps, dtype, name):
+    table = torch.full((20, 8), PRIVATE.item())
+    table[:, 1:5] = torch.arange(80).reshape(20, 4)
+    views = {"left": table[:, 1:3], "meets": table[5:, 2:4], "apart": table[:, 4]}
+    path = converted(dumps({"views": views, "table": table}), name, dtype=dtype, key="views")
+    assert PRIVATE.astype(dtype or "f4").tobytes() not in path.read_bytes()
+    loaded = gpupickle.load(path)
+    assert listed(loaded) == listed(views)
+    loaded["left"][5, 1] = -1
+    assert (loaded["meets"][0, 0] == -1) == (name in ("a.pkl", "a.pt"))
+
+
+@pytest.mark.parametrize("name", ["a.pkl", "a.pt", "a.npz", "a.h5"])
+@pytest.mark.parametrize("save", [joblib.dump, pickle.dump, torch.save])
+def test_the_fields_that_a_view_leaves_out_are_not_written(converted, name, save):
+    table = np.array([(1, PRIVATE, 2)] * 5, [("a", "f4"), ("private", "f4"), ("c", "f4")])
+    save({"rows": table[["a", "c"]]}, file := io.BytesIO())
+    path = converted(file.getvalue(), name)
+    assert PRIVATE.tobytes() not in path.read_bytes()
+    assert gpupickle.load(path)["rows"].tolist() == [(1, 2)] * 5

@@ -39,7 +39,7 @@ def reduce_array(array: Array) -> Any:
 
 @TYPE_RULES.add("reduce", dotted_name(LazyArray))
 def reduce_lazy(array: LazyArray) -> Any:
-    return _typed(array.record, array.dtype)
+    return _typed(array.with_fields(), array.dtype)
 
 
 def _typed(record: Record, dtype: np.dtype[Any]) -> Any:
