@@ -4,7 +4,7 @@ from collections import defaultdict
 from typing import Any
 
 from gpupickle.keras.graph import Call, Graph, Layer, Tensor, map_tensors
-from gpupickle.keras.usercode import is_stock_function
+from gpupickle.keras.usercode import function_entry, is_stock_function
 
 Config = dict[str, Any]
 
@@ -48,7 +48,7 @@ def _option(key: str, value: Any, layer: Layer, keras: int) -> Any:
         return value
     is_activation = key.endswith("activation") and isinstance(value, str)
     if key == "function" or (is_activation and not is_stock_function(value)):
-        return {"class_name": "function", "config": value, "module": None, "registered_name": value}
+        return function_entry(value)
     return value
 
 

@@ -47,7 +47,7 @@ def find_needs(model: Layer, keras: int, supplied: Container[str] = ()) -> dict[
         # A stock layer's weights are scaled for the new slope. The user's own code may do anything.
         for key, value in layer.config.items() if layer.custom and keras == 3 else []:
             if isinstance(value, str) and value == "hard_sigmoid":
-                layer.config[key] = "old_hard_sigmoid"
+                layer.config[key] = function_entry("old_hard_sigmoid")
                 need("old_hard_sigmoid", "the activation clip(0.2 * x + 0.5, 0, 1)", layer)
         for key, value in list(layer.config.items()) if not layer.custom else []:
             if key.endswith("activation") and isinstance(value, dict):
@@ -60,6 +60,11 @@ def find_needs(model: Layer, keras: int, supplied: Container[str] = ()) -> dict[
                 del layer.config[key]  # the stored arrays replace whatever it gave
         refuse_bytecode(layer, layer.config)
     return needs
+
+
+def function_entry(name: str) -> dict[str, Any]:
+    """How Keras 3 spells a function that it is to find among the custom objects."""
+    return {"class_name": "function", "config": name, "module": None, "registered_name": name}
 
 
 def refuse_bytecode(layer: Layer, config: Any) -> None:

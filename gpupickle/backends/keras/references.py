@@ -13,6 +13,7 @@ from typing import Any
 
 from gpupickle.errors import SaveError
 from gpupickle.keras import live
+from gpupickle.keras.usercode import function_entry
 
 # The attribute and the config key of each function that a Lambda may have.
 _LAMBDA_PARTS = {"function": "function", "_output_shape": "output_shape", "mask": "mask"}
@@ -69,9 +70,7 @@ class _Extractor:
         known = (name for name, other in self.objects.items() if other is function)
         name = next(known, f"{getattr(function, '__name__', 'function')}#{len(self.objects)}")
         self.objects[name] = function
-        if not self.is_third:
-            return name
-        return {"class_name": "function", "config": name, "module": None, "registered_name": name}
+        return function_entry(name) if self.is_third else name
 
     def anonymous(self, dumped: Any) -> Any:
         """The lambda that Keras dumped as its code, its defaults and its closure."""
