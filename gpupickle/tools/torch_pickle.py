@@ -136,6 +136,8 @@ class TorchPickler(DeepPickler):
             return NotImplemented
         if isinstance(obj, Call):
             return obj.reduced
+        if type(obj) is np.ndarray and obj.dtype.names and obj.nbytes and not obj.dtype.hasobject:
+            obj = np.ndarray(obj.shape, obj.dtype, b"".join(chunks(obj)))  # only its fields
         if isinstance(obj, np.ndarray | np.generic | np.dtype):
             return (np.asarray(obj) if type(obj) is KeyArray else obj).__reduce_ex__(2)
         if isinstance(obj, LazyArray) and obj.record.library != "torch":

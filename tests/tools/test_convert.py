@@ -361,5 +361,6 @@ def test_the_fields_that_a_view_leaves_out_are_not_written(converted, name, save
     table = np.array([(1, PRIVATE, 2)] * 5, [("a", "f4"), ("private", "f4"), ("c", "f4")])
     save({"rows": table[["a", "c"]]}, file := io.BytesIO())
     path = converted(file.getvalue(), name)
-    assert PRIVATE.tobytes() not in path.read_bytes()
-    assert gpupickle.load(path)["rows"].tolist() == [(1, 2)] * 5
+    rows = gpupickle.load(path)["rows"]
+    assert PRIVATE.tobytes() not in path.read_bytes() + rows.view("u1").tobytes()
+    assert rows.tolist() == [(1, 2)] * 5
