@@ -154,11 +154,11 @@ def _trained_by(optimizer: Any, model: Any) -> list[Any]:
     if not is_started:
         return []
     # A legacy optimizer knows its weights only by their slots.
-    order, places = [id(x) for x in optimizer.weights], {}
+    order, trained = [id(x) for x in optimizer.weights], {}
     for variable, slot in itertools.product(model.weights, optimizer.get_slot_names()[:1]):
         with contextlib.suppress(KeyError):
-            places[order.index(id(optimizer.get_slot(variable, slot)))] = variable
-    return [places[n] for n in sorted(places)] or list(model.trainable_weights)
+            trained[order.index(id(optimizer.get_slot(variable, slot)))] = variable
+    return [trained[n] for n in sorted(trained)] or list(model.trainable_weights)
 
 
 def _variables_of(optimizer: Any) -> list[Any]:

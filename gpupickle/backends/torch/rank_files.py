@@ -116,7 +116,7 @@ def _local(shape: tuple[int, ...], state: dict[str, Any]) -> tuple[Chunks, int]:
         corner[axis] += start
         lengths[axis] = min(step, lengths[axis] - start)
     stored = plain_tensor(local).shape if isinstance(local, Missing) else tuple(local.shape)
-    if stored != tuple(lengths) and (math.prod(stored) or math.prod(lengths)):
+    if stored != tuple(lengths) and not (0 in stored and 0 in lengths):
         raise _UnjoinableError(
             f"it has a DTensor of shape {shape} that is not cut as torch.chunk cuts"
         )
