@@ -11,7 +11,7 @@ import numpy as np
 
 from gpupickle.arrays.memory import Memory, address_of
 from gpupickle.format.strides import Array
-from gpupickle.format.workers import THREAD_NAME
+from gpupickle.format.workers import Workers
 
 PORTABLE = 1  # cudaHostRegisterPortable: pinned for every GPU, and for every library
 _WIPE_ON_FORK = 18  # Linux's advice to give a forked child empty pages
@@ -34,7 +34,7 @@ class HostBuffer:
                     pages.madvise(advice)
         self.bytes = np.frombuffer(pages, np.uint8)
         self.address = address_of(self.bytes)
-        self._may_pin = True
+        self._has_asked = False
 
     def pin_for(self, memories: Iterable[Memory]) -> None:
         """Pin the buffer for the rest of its life, if one of the memories is a GPU's.
@@ -43,16 +43,12 @@ class HostBuffer:
         kernel of the thread that asked, and torch has no call to clear it. So another thread asks.
         """
         memory = next((memory for memory in memories if memory.can_pin), None)
-        if memory is None or not self._may_pin:
-            return
-        self._may_pin = False
-        with contextlib.suppress(RuntimeError):  # or there is no thread to be had, as at exit
-            from concurrent.futures import ThreadPoolExecutor
-
-            with ThreadPoolExecutor(1, THREAD_NAME) as pool:
-                pool.submit(self._pin, memory).result()
+        if memory is not None and not self._has_asked:
+            with contextlib.suppress(RuntimeError), Workers() as workers:
+                workers.submit(self._pin, memory).result()
 
     def _pin(self, memory: Memory) -> None:
+        self._has_asked = True
         unpin = memory.pin(self.address, self.bytes.nbytes)
         _pinned[self.address] = self.bytes.nbytes
         weakref.finalize(self, _unpin, os.getpid(), self.bytes, unpin).atexit = False

@@ -2,18 +2,19 @@
 
 import contextlib
 import ctypes
-import functools
 import itertools
 import math
 import os
-import queue
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from gpupickle.files.progress import Progress
 from gpupickle.format.framing import PIECE, Run
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future, ThreadPoolExecutor
 
 T = TypeVar("T")
 
@@ -57,17 +58,28 @@ def _most_threads() -> int:
 
 
 class Workers(contextlib.AbstractContextManager["Workers"]):
-    """Helper threads that are started when first needed, and end with the block."""
+    """A pool of threads that are started when first needed, and end with the block."""
 
-    def __init__(self) -> None:
-        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._threads: list[threading.Thread] = []
+    _pool: "ThreadPoolExecutor | None" = None
 
     def __exit__(self, *_: object) -> None:
-        self._jobs.put(None)
-        for thread in self._threads:
-            if thread.is_alive():
-                thread.join()
+        self.close()
+
+    def close(self, *, wait: bool = True) -> None:
+        """Have the threads end once their jobs are done."""
+        if self._pool:
+            self._pool.shutdown(wait)
+
+    def submit(self, job: Callable[..., T], *args: object) -> "Future[T]":
+        """Start a job. Raises a `RuntimeError` if there is no thread to be had, as at exit."""
+        from concurrent.futures import thread  # which is slow to import, and small files need none
+
+        # Every pool submits under this lock, so a signal's handler may be on top of its holder.
+        is_main = threading.current_thread() is threading.main_thread()
+        if is_main and thread._global_shutdown_lock.locked():
+            raise RuntimeError("another job is being submitted")
+        self._pool = self._pool or thread.ThreadPoolExecutor(_most_threads(), THREAD_NAME)
+        return self._pool.submit(job, *args)
 
     def map_runs(
         self,
@@ -104,32 +116,17 @@ class Workers(contextlib.AbstractContextManager["Workers"]):
                     failures.append(error)
 
         try:
-            self._hand_out([functools.partial(take_turns, own) for own in range(1, count)])
+            with contextlib.suppress(RuntimeError):  # this thread then takes the others' shares
+                for own in range(1, count):
+                    self.submit(take_turns, own)
             take_turns(0)
             _wait_for(at_work)  # a helper that comes after this finds nothing left to do
         except BaseException as error:  # Ctrl-C: the helpers must let go of the file first
-            failures.insert(0, error)
+            failures.insert(0, error)  # and it may have come before `submit` gave their futures
             _wait_for(at_work)
         if failures:
             raise failures[0]
         return [result for group in results for result in group]
-
-    def _hand_out(self, jobs: list[Callable[[], None]]) -> None:
-        # There may be no thread to be had, as when the interpreter is shutting down.
-        with contextlib.suppress(RuntimeError):
-            for number, job in enumerate(jobs):
-                if number == len(self._threads):
-                    # A daemon, or a Ctrl-C that skipped `__exit__` would hang the program's end.
-                    thread = threading.Thread(target=self._serve, name=THREAD_NAME, daemon=True)
-                    self._threads.append(thread)
-                    thread.start()
-                self._jobs.put(job)
-
-    def _serve(self) -> None:
-        while job := self._jobs.get():
-            job()
-            del job  # which holds the arrays that it filled
-        self._jobs.put(None)  # for the next thread
 
 
 def map_runs(

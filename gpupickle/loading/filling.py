@@ -23,7 +23,6 @@ class Filler(Workers):
     """The memory and the threads of one load, which meets its arrays one at a time."""
 
     def __init__(self) -> None:
-        super().__init__()
         self._arena = Arena()
         self._taken = 0
 

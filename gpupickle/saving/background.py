@@ -18,7 +18,7 @@ from gpupickle.arrays.payloads import Packing
 from gpupickle.errors import warn
 from gpupickle.files.open import BACKGROUND_SAVES, File, saves_to
 from gpupickle.format.framing import Run, payload_starts, plan
-from gpupickle.format.workers import THREAD_NAME, Stage, map_runs
+from gpupickle.format.workers import THREAD_NAME, Stage, Workers, map_runs
 from gpupickle.format.writer import Fetch
 from gpupickle.imports import imported
 
@@ -78,14 +78,15 @@ def _start(save: Pending, packing: Packing, write: Write) -> None:
         snapshot = _Snapshot(packing)
         previous = BACKGROUND_SAVES.copy()
         earlier = [each for each in previous if not each.done()]  # from a signal's handler
-        run = functools.partial(_run, save, earlier, snapshot, write)
-        if threading.main_thread().is_alive():
+        try:
             _watch_process()
-            threading.Thread(target=run, name=THREAD_NAME, daemon=False).start()
-            BACKGROUND_SAVES[:] = *earlier, save
-        else:  # at exit, when nothing would wait for a thread
-            run()
+            (workers := Workers()).submit(_run, save, earlier, snapshot, write)
+        except RuntimeError:  # there is no thread to be had, as at exit
+            _run(save, earlier, snapshot, write)
             _finish()
+        else:
+            BACKGROUND_SAVES[:] = *earlier, save
+            workers.close(wait=False)
     for each in previous:
         each.wait_and_warn()
 
@@ -123,7 +124,10 @@ class _Snapshot:
         self._starts = payload_starts(runs)
 
     def close(self) -> None:
-        """Keep the buffer for the next save, and give it back if none comes in time."""
+        """Keep the buffer for the next save, and give it back if none comes in time.
+
+        A pool's thread cannot do the waiting, since the program would wait for it at exit.
+        """
         timer = threading.Timer(KEPT_SECONDS, _queue.spares.clear)
         timer.name, timer.daemon = THREAD_NAME, True
         _queue.spares.append((self._buffer, timer))
