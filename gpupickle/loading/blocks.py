@@ -2,7 +2,6 @@
 
 import bisect
 import ctypes
-import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -10,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from gpupickle.arrays.allocate import SMALL, allocate_each, part_to_fill
+from gpupickle.arrays.allocate import SMALL, allocate_each
 from gpupickle.arrays.library import Library
 from gpupickle.arrays.memory import address_of
 from gpupickle.errors import warn
@@ -113,7 +112,7 @@ def _read_blocks(
         else:
             places[payload][0].write(blocks[payload], start, address, nbytes)
 
-    in_place = {number: functools.partial(part_to_fill, host) for number, host in hosts.items()}
+    in_place = {number: host.data for number, host in hosts.items()}
     with progress_bar(shows_progress, "Loading", sum(sizes)) as progress:
         reader.read_payloads(store, in_place, progress)
     for batch in batches:

@@ -7,7 +7,7 @@ from typing import TypeVar
 import numpy as np
 from zlib_ng import zlib_ng  # whose CRC-32 is over ten times as fast as zlib's
 
-from gpupickle.arrays.allocate import SMALL, Arena, part_to_fill
+from gpupickle.arrays.allocate import SMALL, Arena
 from gpupickle.errors import LoadError
 from gpupickle.files.source import Source
 from gpupickle.format.framing import Run
@@ -67,7 +67,7 @@ class Filler(Workers):
         """Fill an array from `start` on, and `measure` each part while it is in the cache."""
 
         def read_run(run: Run, _: Stage | None = None) -> list[T]:
-            part = part_to_fill(host, run.start, run.nbytes)
+            part = host.data[run.start : run.start + run.nbytes]
             source.read_at(start + run.start, part)
             return [measure(part)]
 
