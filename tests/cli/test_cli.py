@@ -60,9 +60,8 @@ def test_inspect_needs_no_framework(files, no_frameworks, name):
 def test_inspect_prints_a_short_plain_report(run, files):
     status, out, err = run("inspect", files / "pickle 4", files / "ours")
     assert (status, err) == (0, "")
-    assert "needs cuda:0, cuda:1; pickle.load will fail here; run gpupickle convert" in " ".join(
-        out.split()
-    )
+    verdict = "needs cuda:0, cuda:1; pickle.load will fail without a GPU; run gpupickle convert"
+    assert verdict in " ".join(out.split())
     assert "its arrays load on any device" in out
     assert f"torch {torch.__version__}" in " ".join(out.split())
     assert max(map(len, out.splitlines())) <= 80 and out.isascii() and "\x1b" not in out

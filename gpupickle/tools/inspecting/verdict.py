@@ -1,14 +1,10 @@
 """Say what is known of a file and what to do about it, without having run any of it."""
 
-import ctypes
-import platform
-import sys
 from collections.abc import Iterator
 from typing import Any
 
 from gpupickle import stored
-from gpupickle.arrays.devices import is_host, kind_of
-from gpupickle.imports import is_present
+from gpupickle.arrays.devices import is_host
 from gpupickle.tools.inspecting.survey import CODE, CUPY, MODULE, NATIVE, NESTED, SETTING
 
 _OR_STUB = 'or for its arrays load it with missing="stub"'
@@ -28,10 +24,8 @@ def _of_arrays(report: dict[str, Any]) -> Iterator[str]:
     elif not gpus:
         yield "none of its arrays is on a GPU"
     else:
-        libraries = {row["library"] for row in report["arrays"]} - {"numpy"}
-        works = all(map(_is_here, gpus)) and all(is_present(name, "__name__") for name in libraries)
         yield f"needs {', '.join(gpus)}"
-        yield f"{_loader(report['containers'])} will fail {'without a GPU' if works else 'here'}"
+        yield f"{_loader(report['containers'])} will fail without a GPU"
         yield "run gpupickle convert"
 
 
@@ -72,20 +66,3 @@ def _loader(found: list[str]) -> str:
     loaders = {"torch": "torch", "joblib": "joblib", "npy": "numpy", "npz": "numpy"}
     kinds = (name.partition(" ")[0] for name in found)
     return next((loaders[kind] for kind in kinds if kind in loaders), "pickle") + ".load"
-
-
-def _is_here(device: str) -> bool:
-    """Whether a device is present. This asks the driver, since no framework may be imported."""
-    if kind_of(device) != "cuda":
-        return kind_of(device) == "mps" and (sys.platform, platform.machine()) == (
-            "darwin",
-            "arm64",
-        )
-    count = ctypes.c_int()
-    try:
-        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-        failed = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
-    except (OSError, AttributeError):
-        return False
-    index = device.partition(":")[2]
-    return not failed and index.isdigit() and int(index) < count.value
