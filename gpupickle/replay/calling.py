@@ -1,20 +1,56 @@
-"""Inference mode and seeded generators, for each library that has been imported."""
+"""Make an example's call, with the model not training and every generator seeded."""
 
 import contextlib
 import os
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
+from .outputs import Outputs, flatten
 from .reach import reachable
 
+CALL = "__call__"
 _SEED = 0
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]  # by position, and by keyword
+
+
+def method_for(obj: Any, method: str | None) -> str:
+    """The method of an example that may have named none."""
+    return method or ("predict" if hasattr(obj, "predict") else CALL)
+
+
+def ways_to_pass(argument: Any) -> list[Arguments]:
+    """How to call a model with a lone input, in the order in which to try.
+
+    A mapping is itself the input of some models. For others, as a tokenizer's output is, it is
+    their keywords. Their signatures do not tell, since a wrapper's takes anything.
+    """
+    is_keywords = isinstance(argument, Mapping) and {*map(type, argument)} == {str}
+    return [((argument,), {}), *([((), dict(argument))] if is_keywords else [])]
+
+
+def call(obj: Any, method: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Outputs:
+    function = obj
+    for step in method.split("."):
+        function = _part(function, step)
+    with _inference(obj):
+        return flatten(function(*args, **kwargs))
+
+
+def _part(obj: Any, step: str) -> Any:
+    if step == CALL:
+        return obj
+    if isinstance(obj, Mapping) and step in obj:
+        return obj[step]
+    if step.isdecimal() and not hasattr(obj, step):
+        return obj[int(step)]
+    return getattr(obj, step)
 
 
 @contextlib.contextmanager
-def inference(model: Any) -> Iterator[None]:
+def _inference(model: Any) -> Iterator[None]:
     """In this block `model` is not training, and random numbers are those of a fixed seed."""
     with ExitStack() as undo:
         undo.callback(random.setstate, random.getstate())
