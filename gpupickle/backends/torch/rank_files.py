@@ -14,7 +14,7 @@ from gpupickle.arrays.allocate import allocate
 from gpupickle.arrays.lazy import LazyArray, listing
 from gpupickle.arrays.memory import address_of
 from gpupickle.errors import DamagedFileError, LoadError, as_damage
-from gpupickle.imports import imported
+from gpupickle.imports import IMPORTING, imported
 from gpupickle.loading import detect
 from gpupickle.loading.folder import Folder, naming_file
 from gpupickle.loading.native import run_graph
@@ -146,9 +146,10 @@ def read_ranks(folder: Folder, session: Session) -> Any:
     """
     if session.is_inert:
         return _read_joined(folder, session)
-    from gpupickle.saving import index_of
-    from gpupickle.saving.builder import Hooks
-    from gpupickle.saving.pickler import pickle_graph
+    with IMPORTING:
+        from gpupickle.saving.builder import Hooks
+        from gpupickle.saving.pickler import pickle_graph
+        from gpupickle.saving.writing import index_of
 
     with Session(LoadOptions(imports=Imports.NONE, limits=session.options.limits)) as inert:
         inert.limit_by(folder)
