@@ -1,7 +1,9 @@
 """Look things up by name: by importing them, or without running anything."""
 
+import functools
 import importlib
 import operator
+import os
 import sys
 import threading
 from contextvars import ContextVar
@@ -14,14 +16,31 @@ from typing import Any
 REAL_IMPORT = ContextVar("real_import", default="")
 
 # Held while a module of ours is imported late. Python locks a module before its package, so two
-# threads that enter one package by different doors would each wait for the other.
-IMPORTING = threading.RLock()
+# threads that enter one package by different doors would each wait for the other. It is also
+# held while patches come and go: that imports, and an import may set it off, so two locks
+# could deadlock.
+LOCK = threading.RLock()
+
+if hasattr(os, "register_at_fork"):  # or a child could find it held by a thread that it lacks
+    os.register_at_fork(
+        before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release
+    )
 
 
 def import_ours(name: str) -> ModuleType:
     """Import a module of this package, such as "backends.torch", when it is first needed."""
-    with IMPORTING:
+    with LOCK:
         return importlib.import_module(f"gpupickle.{name}")
+
+
+@functools.cache
+def ours(name: str) -> Any:
+    """A function or class of this package, such as "loading.hdf5.read_hdf5", imported late.
+
+    A first load so pays only for what its file and its options need.
+    """
+    module, _, attribute = name.rpartition(".")
+    return getattr(import_ours(module), attribute)
 
 
 def imported(module: str, qualname: str) -> Any:

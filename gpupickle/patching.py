@@ -2,26 +2,21 @@
 
 import contextlib
 import functools
-import os
 import sys
-import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from types import FrameType, FunctionType
 from typing import Any
 
+from gpupickle.imports import LOCK
+
 Wrapper = Callable[..., Any]
 
-LOCK = threading.RLock()  # held while patches come and go
+
 _INHERITED = object()
 # The packages whose frames stand between a patched function and the code that called it.
 PLUMBING: set[str] = set()
-
-if hasattr(os, "register_at_fork"):  # or a child could find it held by a thread that it lacks
-    os.register_at_fork(
-        before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release
-    )
 
 
 def caller() -> str:

@@ -141,11 +141,7 @@ class Backend(NamedTuple):
 
     library: Library | None = None  # makes its arrays
     resolve: Callable[[str, str], Any] | None = None  # (module, qualname) -> it, or NotImplemented
-    readers: Mapping[str, Callable[..., Any]] = {}  # of its own kinds of file, by their names
-    # (a persistent id of the library's own loader) -> the same, with its array placed.
-    place_persistent_id: Callable[[Any], Any] | None = None
     patch: Callable[[Any], None] | None = None  # (patcher) -> None, for `portable()`
-    patch_load: Callable[[Any], None] = lambda _: None  # the same, for calls within a load
     redirect: Callable[[Any], None] | None = None  # the same, for `redirect()`
     stand_in: Callable[[str], Any] | None = None  # (a module's name) -> what a redirect imports
 

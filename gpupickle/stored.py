@@ -13,7 +13,7 @@ from typing import Any
 
 from gpupickle.errors import LoadError, MissingCodeError, UnsafeError
 from gpupickle.files.source import Source
-from gpupickle.imports import IMPORTING
+from gpupickle.imports import LOCK
 from gpupickle.objects.recipes import Call
 from gpupickle.objects.stand_ins import stand_in
 from gpupickle.unpickling.options import LoadOptions
@@ -126,7 +126,7 @@ def use(definition: Definition) -> Any:
 
 def keras_model(parts: dict[str, Any]) -> Any:
     """A Keras model, from the parts that `backends.keras.snapshot` lists."""
-    with IMPORTING:
+    with LOCK:
         from gpupickle.backends.keras import revive
 
     return revive(parts)
@@ -134,15 +134,15 @@ def keras_model(parts: dict[str, Any]) -> Any:
 
 def open_parcel(data: Any, outside: list[Any]) -> Any:
     """An object that was sent through Dask's or Ray's pickler as one file of ours."""
-    with IMPORTING:
-        from gpupickle.loading import load_source
+    with LOCK:
+        from gpupickle.loading.api import load_source
 
     return load_source(Source.of(data), LoadOptions(persistent_load=outside.__getitem__))
 
 
 def restore_net(net: Any, packed: dict[str, Any]) -> None:
     """Give a `PortableNet` the state that it was saved with by another pickler."""
-    with IMPORTING:
+    with LOCK:
         from gpupickle.mixin import restore
 
     restore(net, packed)
@@ -150,7 +150,7 @@ def restore_net(net: Any, packed: dict[str, Any]) -> None:
 
 def unpack_values(packed: dict[str, Any]) -> Any:
     """The arguments with which such a net is made."""
-    with IMPORTING:
+    with LOCK:
         from gpupickle.mixin.state import unpack_sharing
 
     return unpack_sharing(None, packed)

@@ -110,7 +110,7 @@ class LazyStorage(LazyArray):
 
 
 class LazyLibrary(Library):
-    """Stands in for a library in an inert load. Its blocks are lazy arrays of bytes."""
+    """Stands in for a library in a lazy load. Its blocks are lazy arrays of bytes."""
 
     def __init__(self, name: str) -> None:
         self._name = name

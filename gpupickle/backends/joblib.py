@@ -11,7 +11,7 @@ from gpupickle.backends.numpy.loading import array_from, as_subclass
 from gpupickle.errors import LoadError
 from gpupickle.files.source import Source
 from gpupickle.loading.array_files import read_array, read_npy
-from gpupickle.loading.zfile import open_zfile
+from gpupickle.loading.detect import open_zfile
 from gpupickle.registry import NAME_RULES, Placeholder
 from gpupickle.unpickling.session import current_session
 

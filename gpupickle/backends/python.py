@@ -15,7 +15,7 @@ from typing import Any
 from gpupickle import stored
 from gpupickle.backends import numpy as numpy  # which has the rules for our own `LazyArray`
 from gpupickle.errors import UnsafeError
-from gpupickle.imports import IMPORTING, imported
+from gpupickle.imports import LOCK, imported
 from gpupickle.objects.attributes import vars_of
 from gpupickle.objects.markers import is_packed
 from gpupickle.objects.recipes import Name
@@ -61,7 +61,7 @@ def reconstruct(cls: Any, base: Any, value: Any) -> Any:
 
 @TYPE_RULES.add("parts", "gpupickle.stored.keras_model")
 def name_keras_model(stub: Any) -> Any:
-    with IMPORTING:
+    with LOCK:
         from gpupickle.backends.keras import name_stored_model
 
     return name_stored_model(stub)
@@ -70,7 +70,7 @@ def name_keras_model(stub: Any) -> Any:
 @TYPE_RULES.add("repair", "gpupickle.mixin.PortableNet")
 def repair_portable_net(net: Any, packed: Any) -> Any:
     """Unpack a state of version 1 for a stand-in, or where a `__setstate__` would not."""
-    with IMPORTING:
+    with LOCK:
         from gpupickle.mixin import PortableNet, state
 
     if not is_packed(packed):
@@ -106,7 +106,7 @@ def _get_attribute(owner: Any, name: str, *default: Any) -> Any:
         ):
             return session.names.allow_call(getattr(owner, name))  # one of our replacements
         return session.names.find(owner.__module__, f"{owner.__qualname__}.{name}")
-    if session.is_inert or is_stand_in(owner):
+    if session.is_lazy or is_stand_in(owner):
         return stand_in("builtins", "getattr")(owner, name, *default)
     method = session.names.find(type(owner).__module__, f"{type(owner).__qualname__}.{name}")
     return method if is_stand_in(method) else MethodType(method, owner)
@@ -134,7 +134,7 @@ def resolve_builtin(module: str, qualname: str) -> Any:
 def resolve_path(module: str, qualname: str) -> Any:
     """Load another system's path as a pure one. Python 3.13 has paths in `pathlib._local`."""
     foreign = "PosixPath" if os.name == "nt" else "WindowsPath"
-    pure = qualname == foreign and not current_session().is_inert
+    pure = qualname == foreign and not current_session().is_lazy
     return current_session().names.original("pathlib", f"Pure{qualname}" if pure else qualname)
 
 
@@ -175,7 +175,7 @@ NAME_RULES.add("guard", "_operator.getitem")(
     lambda *args: bool(args) and type(args[0]) in (list, tuple)
 )
 
-# What an inert load needs to be real, to reach the arrays in a file.
+# What a lazy load needs to be real, to reach the arrays in a file.
 _NEW: Any = copyreg.__newobj__, copyreg.__newobj_ex__  # type: ignore[attr-defined]
 _CONTAINERS = bytes, bytearray, dict, list, tuple, collections.OrderedDict
 _STORED = stored.Definition, stored.use, stored.restore_net, stored.unpack_values

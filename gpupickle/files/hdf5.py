@@ -1,7 +1,11 @@
-"""Open an HDF5 file that is not trusted, and tell whether Keras wrote it."""
+"""Open an HDF5 file that is not trusted, and tell Keras's files from others."""
 
+import contextlib
 import functools
 import math
+import pickletools
+import re
+import warnings
 import weakref
 from typing import Any
 
@@ -9,11 +13,33 @@ from gpupickle.errors import LoadError, require
 from gpupickle.files.limits import Budget
 from gpupickle.files.source import Source
 
-HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
-KERAS_KEYS = ("_is_group", "keras_version", "model_weights", "optimizer_weights")  # of its pickles
-
 _KERAS_ATTRIBUTES = {"model_config", "layer_names", "layer_names0"}
+_KERAS_KEYS = ("_is_group", "keras_version", "model_weights", "optimizer_weights")
+_BOOKKEEPING = re.compile("PROTO|FRAME|MEMOIZE|.*PUT|.*UNICODE|MARK|.*TUPLE|NONE")
+_OPENING = re.compile("((STACK_)?GLOBAL NEWOBJ|(GLOBAL ){3}REDUCE) (EMPTY_)?DICT ")
 _CHUNK_CACHE = 16 << 20
+
+
+def is_hdf5(head: bytes) -> bool:
+    return head.startswith(b"\x89HDF\r\n\x1a\n")
+
+
+def is_keras_pickle(head: bytes) -> bool:
+    """Whether a pickle is one object whose state opens as that of a Keras 2.2 model does.
+
+    That state is the tree of its HDF5 file.
+    """
+    if not any(key.encode() in head for key in _KERAS_KEYS):
+        return False
+    steps = ""
+    with contextlib.suppress(ValueError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about escapes in what may be any kind of file
+        for opcode, argument, _ in pickletools.genops(head):
+            if steps.endswith("DICT ") and isinstance(argument, str):
+                return argument in _KERAS_KEYS and bool(_OPENING.fullmatch(steps))
+            if not _BOOKKEEPING.fullmatch(opcode.name):
+                steps += opcode.name + " "
+    return False
 
 
 class HDF5File:

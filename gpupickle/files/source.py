@@ -9,9 +9,10 @@ import shutil
 import stat
 import tempfile
 import weakref
+from collections.abc import Callable
 from typing import Any
 
-from gpupickle.errors import TruncatedError
+from gpupickle.errors import TruncatedError, warn
 from gpupickle.files.codecs import codec_of, first_expanded
 
 HEAD = 512  # enough to tell any container, tar being the last to show itself
@@ -184,6 +185,12 @@ class Source:
         except OSError:
             return None
 
+    def map_or_warn(self, is_aligned: bool = True) -> mmap.mmap | None:
+        """Map the file for a caller who asked for that, or say that it cannot be done."""
+        if not (mapped := self.map() if is_aligned else None):
+            warn(f"{self.name} was read into memory: mmap needs a local, uncompressed file")
+        return mapped
+
     def buffered(self, nbytes: int) -> "Source":
         """A source for the next `nbytes` that takes them from this one in a few large reads."""
         if self.descriptor is not None or type(self.file) is io.BytesIO:
@@ -197,7 +204,12 @@ class Source:
         """A source for some of this one, which must be able to seek."""
         if start < 0 or nbytes < 0 or start + nbytes > (self.size or 0):
             raise _truncated(self.size or 0, start + nbytes)
-        return Source(io.BufferedReader(_Slice(self, start, nbytes)), self.name)
+
+        def pull(position: int, view: memoryview) -> int:
+            self.read_at(start + position, view)
+            return len(view)
+
+        return Source(io.BufferedReader(Pulled(nbytes, pull)), self.name)
 
     def spooled(self) -> "Source":
         """The rest of this source as one that can seek, by way of a temporary file if need be."""
@@ -230,11 +242,14 @@ class Window(io.RawIOBase):
         return len(data)
 
 
-class RandomAccess(io.RawIOBase):
-    """The base of a file of known size that reads from wherever its position is."""
+class Pulled(io.RawIOBase):
+    """A file of known size whose bytes come from a function.
 
-    def __init__(self, nbytes: int) -> None:
-        self._nbytes = nbytes
+    `pull(position, view)` fills some or all of the view, and returns how much.
+    """
+
+    def __init__(self, nbytes: int, pull: Callable[[int, memoryview], int]) -> None:
+        self._nbytes, self._pull = nbytes, pull
         self._position = 0
 
     def readable(self) -> bool:
@@ -250,18 +265,34 @@ class RandomAccess(io.RawIOBase):
         self._position = position
         return position
 
-
-class _Slice(RandomAccess):
-    def __init__(self, source: Source, start: int, nbytes: int) -> None:
-        super().__init__(nbytes)
-        self._source, self._start = source, start
-
     def readinto(self, buffer: Any) -> int:
         view = memoryview(buffer).cast("B")[: max(self._nbytes - self._position, 0)]
-        if view:
-            self._source.read_at(self._start + self._position, view)
-        self._position += len(view)
-        return len(view)
+        count = self._pull(self._position, view) if view else 0
+        self._position += count
+        return count
+
+
+class Tape:
+    """A stream that keeps what is read from a source through it, to give that again."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self.kept = io.BytesIO()
+
+    def replay(self) -> Source:
+        """A source that has what was kept, and then goes on where that ends."""
+        self.kept.seek(0)
+        return Source(self, self._source.name, self._source.folder)
+
+    def read(self, nbytes: int) -> bytes:
+        if not (data := self.kept.read(nbytes)):
+            self.kept.write(data := self._source.read_some(nbytes))
+        return data
+
+    def readline(self, _: int) -> bytes:
+        if not (line := self.kept.readline()):
+            self.kept.write(line := self._source.readline())
+        return line
 
 
 def _seeks(file: Any) -> bool:

@@ -22,8 +22,8 @@ from gpupickle.files.codecs import CODECS
 from gpupickle.files.open import is_path
 from gpupickle.format.framing import begins_ours
 from gpupickle.imports import is_importable
+from gpupickle.loading.api import first_bytes, load_and_follow, load_instead
 from gpupickle.loading.detect import is_torch_legacy
-from gpupickle.loading.takeover import first_bytes, load_and_follow, load_instead
 from gpupickle.patching import Patcher, Scope, Scoped, caller
 from gpupickle.registry import BACKENDS, DEVICE_LIBRARIES, rule_for, user_classes
 from gpupickle.saving.builder import Graph, Hooks

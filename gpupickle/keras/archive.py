@@ -2,9 +2,7 @@
 
 import contextlib
 import json
-import pickletools
 import re
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, BinaryIO
@@ -13,17 +11,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpupickle.errors import DamagedFileError, LoadError
-from gpupickle.files.hdf5 import HDF5_MAGIC, KERAS_KEYS, HDF5File
+from gpupickle.files.hdf5 import HDF5File, is_hdf5, is_keras_pickle
 from gpupickle.files.limits import Budget, Limits
 from gpupickle.files.source import Source
-from gpupickle.unpickling.loop import OpcodeLoop
-from gpupickle.unpickling.scanner import Scanner
+from gpupickle.unpickling.safe_loop import loop_for
+from gpupickle.unpickling.session import Session
 
 Arrays = list[tuple[str, NDArray[Any]]]
 
 _PICKLE_HEAD = 4096
-_BOOKKEEPING = re.compile("PROTO|FRAME|MEMOIZE|.*PUT|.*UNICODE|MARK|.*TUPLE|NONE")
-_OPENING = re.compile("((STACK_)?GLOBAL NEWOBJ|(GLOBAL ){3}REDUCE) (EMPTY_)?DICT ")
 
 
 @dataclass
@@ -52,8 +48,8 @@ def is_keras(file: BinaryIO) -> bool:
     start = file.tell()
     try:
         head = file.read(_PICKLE_HEAD)
-        if not head.startswith(HDF5_MAGIC):
-            return is_model_pickle(head)
+        if not is_hdf5(head):
+            return is_keras_pickle(head)
         file.seek(start)
         return HDF5File(Source(file), Budget(Limits())).is_keras
     except OSError:
@@ -65,11 +61,11 @@ def is_keras(file: BinaryIO) -> bool:
 def read(source: Source, budget: Budget) -> Archive:
     """Read the rest of a source that can seek."""
     head = source.head(_PICKLE_HEAD)
-    if head.startswith(HDF5_MAGIC):
+    if is_hdf5(head):
         with contextlib.closing(HDF5File(source, budget)) as file:
             return _archive(_Group(file.root, file))
-    if is_model_pickle(head):
-        return _archive(_Dict(_Recorder(source, budget).load().state, budget))
+    if is_keras_pickle(head):
+        return _archive(_Dict(vars(_unpickle(source, budget)), budget))
     raise LoadError(
         "this is neither a Keras HDF5 file nor a Keras 2.2 pickle. "
         "Open a .keras file or a SavedModel with Keras itself."
@@ -176,54 +172,15 @@ class _Dict:
         stored = self.node[key]
         if isinstance(stored, str):
             stored = stored.encode("latin1")
-        if isinstance(stored, bytes):
-            stored = _Recorder(Source.of(stored), self.budget).load()
-        if stored.state is None:  # a NumPy scalar
-            shape, (dtype, data), fortran = (), stored.args, False
-        else:
-            shape, dtype, fortran, data = stored.state[-4:]
-        dtype = np.dtype(str(dtype.args[0])).newbyteorder(dtype.state[1])
-        _numeric(dtype, key)
-        flat = np.frombuffer(data.encode("latin1") if isinstance(data, str) else data, dtype)
-        return flat.reshape(shape, order="F" if fortran else "C").copy()
+        array = np.asarray(
+            _unpickle(Source.of(stored), self.budget) if isinstance(stored, bytes) else stored
+        )
+        _numeric(array.dtype, key)
+        return array
 
 
-@dataclass
-class _Made:
-    """What a pickle would have made an object from."""
-
-    args: tuple[Any, ...]
-    state: Any = None
-
-
-class _Recorder(Scanner):
-    """Keeps a pickle's plain data, and only notes its calls."""
-
-    extend, update = OpcodeLoop.extend, OpcodeLoop.update
-
-    def call(self, function: Any, args: tuple[Any, ...]) -> Any:
-        is_bytes = function == "encode"  # as protocols 0 to 2 spell them
-        return args[0].encode("latin1") if is_bytes else _Made(args)
-
-    def new(self, cls: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
-        return _Made(args)
-
-    def build(self, obj: Any, state: Any) -> Any:
-        obj.state = state
-        return obj
-
-    def _decode_string(self, data: bytes) -> str:
-        return data.decode("latin1")
-
-
-def is_model_pickle(head: bytes) -> bool:
-    """Whether a pickle is one object whose state opens as that of a Keras 2.2 model does."""
-    steps = ""
-    with contextlib.suppress(ValueError), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # about escapes in what may be any kind of file
-        for opcode, argument, _ in pickletools.genops(head):
-            if steps.endswith("DICT ") and isinstance(argument, str):
-                return argument in KERAS_KEYS and bool(_OPENING.fullmatch(steps))
-            if not _BOOKKEEPING.fullmatch(opcode.name):
-                steps += opcode.name + " "
-    return False
+def _unpickle(source: Source, budget: Budget) -> Any:
+    """Load a pickle with stand-ins for its classes. Latin-1 keeps Python 2's bytes as they are."""
+    with Session.lazy(encoding="latin1") as session:
+        session.budget = budget
+        return loop_for(source, session).load()

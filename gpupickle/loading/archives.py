@@ -4,7 +4,6 @@ import base64
 import codecs
 import contextlib
 import json
-import pickle
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,13 +11,11 @@ from typing import Any
 from gpupickle.errors import LoadError, as_damage
 from gpupickle.files.codecs import codec_of, first_expanded
 from gpupickle.files.source import HEAD, Source
-from gpupickle.loading.array_files import NPY_MAGIC, read_npy
+from gpupickle.imports import ours
+from gpupickle.loading.array_files import read_npy
+from gpupickle.loading.detect import NPY_MAGIC, is_known, read
 from gpupickle.loading.members import Members, Tar, Zip
-from gpupickle.registry import BACKENDS
 from gpupickle.unpickling.session import Session
-
-Read = Callable[[Source, Session], tuple[Any, Source]]
-IsKnown = Callable[[Source], bool]
 
 _APPLE_DOUBLE = b"\0\5\x16\7"  # begins the "._name" in which macOS keeps a file's attributes
 _SERIALIZED = ":serialized:"  # where stable-baselines3 puts a pickle in its JSON
@@ -46,32 +43,39 @@ def _has(*members: str) -> Callable[[Sequence[str]], bool]:
     return lambda names: {*members} <= {*names}
 
 
-# For each kind of archive: a tool's name for it, how to tell it, and the backend that reads it.
+# For each kind of archive: a tool's name for it, how to tell it, and its reader in `backends`.
 _TOOLS: dict[str, list[tuple[str, Callable[[Sequence[str]], Any], str]]] = {
-    "zip": [("torch zip", torch_folder, "torch"), ("Theano zip", _has("pkl"), "theano")],
+    "zip": [
+        ("torch zip", torch_folder, "torch.files.read_zip"),
+        ("Theano zip", _has("pkl"), "theano.archives.read_theano"),
+    ],
     "tar": [
-        ("torch tar", _has("storages", "tensors", "pickle"), "torch"),
-        ("Blocks tar", _has("_pkl"), "theano"),
+        ("torch tar", _has("storages", "tensors", "pickle"), "torch.files.read_tar"),
+        ("Blocks tar", _has("_pkl"), "theano.archives.read_blocks"),
     ],
 }
 
 
-def is_tar(head: bytes) -> bool:
-    return head[257:263] in (b"ustar\0", b"ustar ") and not head.startswith(pickle.PROTO)
+def read_zip(source: Source, session: Session) -> Any:
+    return _read_archive("zip", source, session)
 
 
-def read_archive(kind: str, source: Source, session: Session, read: Read, is_known: IsKnown) -> Any:
+def read_tar(source: Source, session: Session) -> Any:
+    return _read_archive("tar", source, session)
+
+
+def _read_archive(kind: str, source: Source, session: Session) -> Any:
     """Read a "zip" or a "tar" as the tool that wrote it would, or else as a dict by member."""
     source = source.spooled()
     archive = Zip(source, session) if kind == "zip" else Tar(source, session)
     tool = next((tool for tool in _TOOLS[kind] if tool[1](archive.names)), None)
     is_export = kind == "zip" and export_folder(archive.names) is not None
-    if is_export and session.is_inert:
-        tool = "torch export", export_folder, "torch"
+    if is_export and session.is_lazy:
+        tool = "torch export", export_folder, "torch.programs.read_export"
     if tool:
-        name, _, package = tool
+        name, _, reader = tool
         session.found("containers", name, instead_of=kind)
-        result = BACKENDS.named(package).readers[name](archive, session)
+        result = ours(f"backends.{reader}")(archive, session)
     elif is_export:
         raise LoadError(
             "it is an archive of torch.export: open the program with torch.export.load, "
@@ -81,7 +85,7 @@ def read_archive(kind: str, source: Source, session: Session, read: Read, is_kno
         raise LoadError("it is a Keras 3 archive: open it with keras.saving.load_model")
     else:
         names = [name for name in archive.names if not _is_macos_note(archive, name)]
-        result = {name: _read_member(archive, name, session, read, is_known) for name in names}
+        result = {name: _read_member(archive, name, session) for name in names}
         if kind == "zip" and result and all(name.endswith(".npy") for name in result):
             session.found("containers", "npz", instead_of=kind)
             result = {name.removesuffix(".npy"): value for name, value in result.items()}
@@ -90,9 +94,7 @@ def read_archive(kind: str, source: Source, session: Session, read: Read, is_kno
     return result
 
 
-def _read_member(
-    archive: Members, name: str, session: Session, read: Read, is_known: IsKnown
-) -> Any:
+def _read_member(archive: Members, name: str, session: Session) -> Any:
     """Read a member. One that is no checkpoint comes as text or bytes."""
 
     def unpack(fields: dict[str, Any]) -> Any:
@@ -107,7 +109,7 @@ def _read_member(
             head = source.head()
             if head.startswith(NPY_MAGIC):  # spared the look at its end that any other file gets
                 return read_npy(source, session)
-            if _is_checkpoint(source, is_known):
+            if _is_checkpoint(source):
                 return read(source, session)[0]
             data = source.read(source.size or 0)
             if _SERIALIZED.encode() in data:
@@ -127,7 +129,7 @@ def _is_macos_note(archive: Members, name: str) -> bool:
     return is_hidden and archive.open(name).head().startswith(_APPLE_DOUBLE)
 
 
-def _is_checkpoint(member: Source, is_known: IsKnown) -> bool:
+def _is_checkpoint(member: Source) -> bool:
     """Whether a member is of a kind that we read. A compressed vocabulary, for one, is not."""
     head = member.head()
     if _is_note(head) or not is_known(member):

@@ -9,15 +9,14 @@ import numpy as np
 from numpy.lib import format as npy
 
 from gpupickle.arrays.lazy import LazyArray, is_raw, warn_of_raw
-from gpupickle.errors import DamagedFileError, LoadError, as_damage, warn
+from gpupickle.errors import DamagedFileError, LoadError, as_damage
 from gpupickle.files.source import Source
 from gpupickle.format.strides import Array, Layout, dtype_name, extent, view
 from gpupickle.loading.filling import Filler
-from gpupickle.loading.lazy import LeftInFile
+from gpupickle.loading.lazy import LazyBytes
 from gpupickle.unpickling.safe_loop import loop_for
 from gpupickle.unpickling.session import Session
 
-NPY_MAGIC = b"\x93NUMPY"
 METADATA = "__metadata__"  # the entry of a safetensors header that is no array
 FLOAT4 = "float4_e2m1fn_x2"  # two values a byte. safetensors counts the values, and torch the bytes
 SAFETENSORS_DTYPES = {
@@ -34,7 +33,6 @@ SAFETENSORS_DTYPES = {
     "F8_E5M2FNUZ": "float8_e5m2fnuz",
     "F4": FLOAT4,
 }
-_LONGEST_HEADER = 100_000_000  # the safetensors library's own limit
 
 
 class Metadata(dict[str, str]):
@@ -42,11 +40,11 @@ class Metadata(dict[str, str]):
 
 
 def read_bytes(source: Source, session: Session, nbytes: Any) -> Array | LazyArray:
-    """The next bytes, as a writable array. An inert load leaves them in the file."""
+    """The next bytes, as a writable array. A lazy load leaves them in the file."""
     if type(nbytes) is not int or nbytes < 0:
         raise DamagedFileError(f"it declares an array of {nbytes!r} bytes")
-    if session.is_inert:
-        return session.local(LeftInFile).skip(source, nbytes)
+    if session.is_lazy:
+        return session.local(LazyBytes).skip(source, nbytes)
     return session.local(Filler).read(source, nbytes)
 
 
@@ -77,11 +75,6 @@ def read_npy(source: Source, session: Session) -> Any:
         return read_array(source, session, shape, dtype, "F" if fortran else "C")
 
 
-def is_safetensors(head: bytes) -> bool:
-    sized = 2 <= int.from_bytes(head[:8], "little") <= _LONGEST_HEADER
-    return sized and head[8:10] in (b'{"', b"{}", b"{ ", b"{\n")
-
-
 def read_safetensors(source: Source, session: Session) -> dict[str, Any]:
     """Read a safetensors file. Its own library would need a path, and torch for bfloat16."""
     header = source.read(int.from_bytes(source.read(8), "little"))
@@ -94,7 +87,7 @@ def read_safetensors(source: Source, session: Session) -> dict[str, Any]:
         spans = {name: tuple(field["data_offsets"]) for name, field in fields.items()}
         layouts = {name: _layout(name, **field) for name, field in fields.items()}
         names = sorted(spans, key=spans.__getitem__)
-    mapped = _map(source) if session.options.mmap else None
+    mapped = source.map_or_warn() if session.options.mmap else None
     found, position = {}, 0
     for name in names:
         nbytes = layouts[name].nbytes
@@ -104,7 +97,7 @@ def read_safetensors(source: Source, session: Session) -> dict[str, Any]:
             data = read_bytes(source, session, nbytes)
         else:
             source.need(nbytes)
-            data = mapped[source.position : source.position + nbytes]
+            data = np.frombuffer(mapped, np.uint8, nbytes, source.position)
             source.seek(source.position + nbytes)
         found[name] = (
             data.viewed(layouts[name])
@@ -112,16 +105,9 @@ def read_safetensors(source: Source, session: Session) -> dict[str, Any]:
             else view(data, layouts[name], 0)
         )
         position += nbytes
-    if not session.is_inert:
+    if not session.is_lazy:
         warn_of_raw([name for name in fields if is_raw(layouts[name].dtype)])
     return {name: found[name] for name in fields}
-
-
-def _map(source: Source) -> Array | None:
-    if (mapped := source.map()) is None:
-        warn(f"{source.name} was read into memory: mmap needs a local, uncompressed file")
-        return None
-    return np.frombuffer(mapped, np.uint8)
 
 
 def _layout(name: str, dtype: str, shape: list[int], **_: Any) -> Layout:

@@ -12,7 +12,6 @@ import numpy as np
 from gpupickle.arrays.allocate import SMALL, allocate_each
 from gpupickle.arrays.library import Library
 from gpupickle.arrays.memory import address_of
-from gpupickle.errors import warn
 from gpupickle.files.progress import progress_bar
 from gpupickle.format.framing import ALIGNMENT
 from gpupickle.format.index import View
@@ -30,8 +29,10 @@ def read_arrays(reader: Reader, places: list[Place], options: LoadOptions) -> Ca
     """Read the payloads, and return the function that gives the array for a view of one."""
     streams = {place: place[0].streams_to(place[1]) for place in set(places)}
     whole, addresses = _small_arrays(reader, places, streams)
-    if options.mmap and not any(streams.values()) and (mapped := _map(reader)) is not None:
-        blocks = _mapped_blocks(reader, places, addresses, mapped)
+    wants_map = options.mmap and not any(streams.values())
+    if wants_map and (mapped := reader.source.map_or_warn(not reader.start % ALIGNMENT)):
+        reader.check_lead_ins(mapped)
+        blocks = _mapped_blocks(reader, places, addresses, np.frombuffer(mapped, np.uint8))
     else:
         blocks = _read_blocks(reader, places, streams, addresses, options.progress)
 
@@ -144,12 +145,3 @@ class _Batch:
         blocks = library.split(whole, self._sizes, device)
         library.synchronize(device)
         return zip(self.addresses, blocks, strict=True)
-
-
-def _map(reader: Reader) -> Array | None:
-    mapped = None if reader.start % ALIGNMENT else reader.source.map()
-    if mapped is None:
-        warn(f"{reader.source.name} was read into memory: mmap needs a local, uncompressed file")
-        return None
-    reader.check_lead_ins(mapped)
-    return np.frombuffer(mapped, np.uint8)

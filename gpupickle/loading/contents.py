@@ -14,12 +14,11 @@ from gpupickle.format.strides import Array
 from gpupickle.loading import detect
 from gpupickle.loading.array_files import Metadata
 from gpupickle.loading.hdf5 import Named
-from gpupickle.loading.lazy import LeftInFile, damage_error
+from gpupickle.loading.lazy import LazyBytes, damage_error
 from gpupickle.loading.pickles import may_be_pickle
 from gpupickle.loading.ranks import OneRankError, joined_among
 from gpupickle.objects.find_arrays import ArrayFinder
 from gpupickle.objects.keys import part_at
-from gpupickle.unpickling.options import Imports, LoadOptions
 from gpupickle.unpickling.session import Session
 
 _MISSHAPEN = "a model in the file is not put together as one is"
@@ -31,11 +30,11 @@ class Contents:
     def __init__(self, source: Source, **options: Any) -> None:
         """`options` are those of `load`."""
         self.source = source
-        self.session = session = Session(LoadOptions.of(imports=Imports.NONE, **options))
+        self.session = session = Session.lazy(**options)
         self.objects: list[Any] = []
         self.metadata = session.local(Metadata)  # of a safetensors file
         self._is_whole = True
-        self._left = session.local(LeftInFile)
+        self._left = session.local(LazyBytes)
         session.limit_by(source)
         with session:
             while not self.objects or detect.has_more(source):

@@ -1,25 +1,31 @@
-"""Tell what a file is by its content, and read one object from it."""
+"""Tell what a file is by its content, and read one object from it.
 
+The readers are given by name, so that a load imports only those that its file needs.
+"""
+
+import pickle
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from gpupickle.errors import EmptyFileError, LoadError, TruncatedError
-from gpupickle.files import compression
-from gpupickle.files.hdf5 import HDF5_MAGIC
+from gpupickle.files.codecs import CODECS, codec_of
+from gpupickle.files.compression import Decompressed
 from gpupickle.files.source import Source
 from gpupickle.format.reader import is_ours
-from gpupickle.loading import archives, array_files, hdf5, pickles, zfile
+from gpupickle.imports import ours
 from gpupickle.loading.folder import Folder
-from gpupickle.loading.folder_kinds import read_folder
-from gpupickle.loading.native import load_native
-from gpupickle.registry import BACKENDS
 from gpupickle.unpickling.session import Session
+
+NPY_MAGIC = b"\x93NUMPY"
+
+_LONGEST_SAFETENSORS_HEADER = 100_000_000  # the safetensors library's own limit
+_ZFILE_HEADER = 21  # some versions pad it with one more space
 
 
 class FileKind(NamedTuple):
     name: str
     matches: Callable[[bytes], bool]  # by the first bytes
-    read: Callable[[Source, Session], Any]
+    reader: str  # of a function of ours: (source, session) -> the object
 
 
 class SeenBlobs(dict[bytes, Any]):
@@ -30,18 +36,34 @@ def _begins(*magics: bytes) -> Callable[[bytes], bool]:
     return lambda head: head.startswith(magics)
 
 
-def _decompress(source: Source, session: Session) -> Source:
-    name = compression.codec_of(source.head()) or ""
+def _asks(name: str) -> Callable[[bytes], bool]:
+    return lambda head: ours(name)(head)
+
+
+def _is_tar(head: bytes) -> bool:
+    return head[257:263] in (b"ustar\0", b"ustar ") and not head.startswith(pickle.PROTO)
+
+
+def _is_safetensors(head: bytes) -> bool:
+    sized = 2 <= int.from_bytes(head[:8], "little") <= _LONGEST_SAFETENSORS_HEADER
+    return sized and head[8:10] in (b'{"', b"{}", b"{ ", b"{\n")
+
+
+def decompress(source: Source, session: Session) -> Source:
+    name = codec_of(source.head()) or ""
     if name != "lzma":
         session.found("checksums", name)
-    inner = compression.Decompressed(name, source, session.budget)
+    inner = Decompressed(name, source, session.budget)
     if not inner.head():
         raise TruncatedError(f"it is truncated: nothing comes out of its {name} stream")
     return inner
 
 
-def _archive(kind: str) -> Callable[[Source, Session], Any]:
-    return lambda source, session: archives.read_archive(kind, source, session, read, is_known)
+def open_zfile(source: Source, session: Session) -> Source:
+    """Open a compressed file of joblib 0.9 or older: "ZF", a length in hexadecimal, and zlib."""
+    source.read(_ZFILE_HEADER + source.head()[_ZFILE_HEADER:].startswith(b" "))
+    session.found("checksums", "zlib")
+    return Decompressed("zlib", source, session.budget)
 
 
 def is_torch_legacy(head: bytes) -> bool:
@@ -50,25 +72,21 @@ def is_torch_legacy(head: bytes) -> bool:
     return any(each in head[:28] for each in pickled)
 
 
-def _read_torch_legacy(source: Source, session: Session) -> Any:
-    return BACKENDS.named("torch").readers["torch legacy"](source, session)
-
-
 # A reader that returns a source has only unwrapped another container. The order matters: a tar
 # or safetensors file can begin with any bytes.
 _KINDS = (
-    FileKind("tar", archives.is_tar, _archive("tar")),
-    FileKind("safetensors", array_files.is_safetensors, array_files.read_safetensors),
-    *(FileKind(name, _begins(*c.magics), _decompress) for name, c in compression.CODECS.items()),
-    FileKind("joblib 0.9", _begins(b"ZF0x"), zfile.open_zfile),
-    FileKind("zip", _begins(b"PK\x03\x04", b"PK\x05\x06"), _archive("zip")),
-    FileKind("npy", _begins(array_files.NPY_MAGIC), array_files.read_npy),
-    FileKind("HDF5", _begins(HDF5_MAGIC), hdf5.read_hdf5),
-    FileKind("Keras pickle", hdf5.is_keras_pickle, hdf5.read_keras),
-    FileKind("torch legacy", is_torch_legacy, _read_torch_legacy),
-    FileKind("pickle", pickles.is_pickle, pickles.read_pickle),
+    FileKind("tar", _is_tar, "loading.archives.read_tar"),
+    FileKind("safetensors", _is_safetensors, "loading.array_files.read_safetensors"),
+    *(FileKind(n, _begins(*c.magics), "loading.detect.decompress") for n, c in CODECS.items()),
+    FileKind("joblib 0.9", _begins(b"ZF0x"), "loading.detect.open_zfile"),
+    FileKind("zip", _begins(b"PK\x03\x04", b"PK\x05\x06"), "loading.archives.read_zip"),
+    FileKind("npy", _begins(NPY_MAGIC), "loading.array_files.read_npy"),
+    FileKind("HDF5", _asks("files.hdf5.is_hdf5"), "loading.hdf5.read_hdf5"),
+    FileKind("Keras pickle", _asks("files.hdf5.is_keras_pickle"), "loading.hdf5.read_keras"),
+    FileKind("torch legacy", is_torch_legacy, "backends.torch.files.read_legacy"),
+    FileKind("pickle", _asks("loading.pickles.is_pickle"), "loading.pickles.read_pickle"),
 )
-_OURS = FileKind("gpupickle", _begins(), load_native)
+_OURS = FileKind("gpupickle", _begins(), "loading.native.load_native")
 _MISTAKES = {
     b"version https://git-lfs": "it is a Git LFS pointer, not the file itself: run `git lfs pull`",
     b"/annex/objects/": "it is a git-annex pointer, not the file itself: run `git annex get`",
@@ -88,6 +106,7 @@ def is_known(source: Source) -> bool:
 def read(source: Source, session: Session) -> tuple[Any, Source]:
     """Read the next object. Also returns the source in which any further one would be."""
     if isinstance(source, Folder):
+        read_folder = ours("loading.folder_kinds.read_folder")
         return read_folder(source, session, lambda file: read(file, session)[0]), source
     if not session.is_nested:
         session.local(SeenBlobs).clear()
@@ -99,7 +118,7 @@ def read(source: Source, session: Session) -> tuple[Any, Source]:
         return _read_doubtful(source, session), source
     session.found("containers", container.name)
     with session.nested():
-        result = container.read(source, session)
+        result = ours(container.reader)(source, session)
         return read(result, session) if isinstance(result, Source) else (result, source)
 
 
@@ -113,7 +132,7 @@ def _read_doubtful(source: Source, session: Session) -> Any:
     for starts, message in _MISTAKES.items():
         if head.removeprefix(b"\xef\xbb\xbf").lstrip().lower().startswith(starts):  # type: ignore[arg-type]
             raise LoadError(message)
-    if not pickles.may_be_pickle(head):
+    if not ours("loading.pickles.may_be_pickle")(head):
         raise LoadError(f"it is not a pickle or another known format: it begins with {head[:16]!r}")
     session.found("containers", "pickle")
-    return pickles.read_pickle(source, session)
+    return ours("loading.pickles.read_pickle")(source, session)

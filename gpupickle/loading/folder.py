@@ -20,8 +20,7 @@ from gpupickle.files.open import (
     open_source,
     wait_for_saves,
 )
-from gpupickle.files.pulled import Pulled
-from gpupickle.files.source import Source
+from gpupickle.files.source import Pulled, Source
 from gpupickle.loading.ranks import OneRankError
 
 DISTRIBUTED_INDEX, MLFLOW_INDEX, SHARD_INDEX = ".metadata", "MLmodel", ".index.json"

@@ -8,6 +8,7 @@ from typing import Any
 from gpupickle.arrays.lazy import listing
 from gpupickle.errors import DamagedFileError, LoadError, as_damage, require
 from gpupickle.files.source import Source
+from gpupickle.imports import ours
 from gpupickle.loading.folder import (
     DISTRIBUTED_INDEX,
     MLFLOW_INDEX,
@@ -15,7 +16,6 @@ from gpupickle.loading.folder import (
     Folder,
     naming_file,
 )
-from gpupickle.registry import BACKENDS
 from gpupickle.unpickling.session import Session
 
 Read = Callable[[Source], Any]  # reads a file of any kind
@@ -50,11 +50,11 @@ def read_folder(folder: Folder, session: Session, read: Read) -> Any:
         return _read_ranks(folder, session)
     if name == DISTRIBUTED_INDEX:
         session.found("containers", "torch distributed checkpoint")
-        return BACKENDS.named("torch").readers["torch distributed"](folder, session)
+        return ours("backends.torch.distributed.read_checkpoint")(folder, session)
     session.found("containers", "MLflow folder" if name == MLFLOW_INDEX else "Hugging Face folder")
     if name == MLFLOW_INDEX:
         name = _mlflow_model(folder)
-    if name.endswith(".pt2") and not session.is_inert:
+    if name.endswith(".pt2") and not session.is_lazy:
         raise LoadError(
             f"its model is a program, {name}: open that with torch.export.load, "
             "or get its arrays with gpupickle.weights"
@@ -62,7 +62,7 @@ def read_folder(folder: Folder, session: Session, read: Read) -> Any:
 
     def read_file(name: str) -> Any:
         with naming_file(name):
-            return read(folder.keep(name) if session.is_inert else folder.open(name))
+            return read(folder.keep(name) if session.is_lazy else folder.open(name))
 
     is_index = name.lower().endswith(".json")
     return _read_shards(folder, name, read_file) if is_index else read_file(name)
@@ -79,7 +79,7 @@ def _main_file(folder: Folder) -> str | None:
 def _read_ranks(folder: Folder, session: Session) -> Any:
     """Read a folder that has no index. Only the files of a sharded model can do without."""
     session.found("containers", "folder of ranks' files")
-    whole = BACKENDS.named("torch").readers["torch ranks"](folder, session)
+    whole = ours("backends.torch.rank_files.read_ranks")(folder, session)
     if whole is not NotImplemented:
         return whole
     names = folder.names()

@@ -8,11 +8,11 @@ import numpy as np
 from gpupickle.arrays.computed import Box
 from gpupickle.arrays.lazy import LazyArray
 from gpupickle.errors import LoadError, as_damage
-from gpupickle.files.hdf5 import KERAS_KEYS, HDF5File
+from gpupickle.files.hdf5 import HDF5File
 from gpupickle.files.source import Source
 from gpupickle.format.strides import Array
-from gpupickle.imports import IMPORTING
-from gpupickle.loading.lazy import LeftInFile
+from gpupickle.imports import ours
+from gpupickle.loading.lazy import LazyBytes
 from gpupickle.unpickling.session import Session
 
 NAME_ATTRIBUTE = "name"  # of a dataset whose array's name HDF5 would not take
@@ -20,31 +20,19 @@ _DAMAGED = "its HDF5 structure is truncated or damaged"
 
 
 class Named(NamedTuple):
-    """All that an inert load gives of a Keras file: its weights, which have their names."""
+    """All that a lazy load gives of a Keras file: its weights, which have their names."""
 
     arrays: dict[str, Array]
 
 
-def is_keras_pickle(head: bytes) -> bool:
-    if not any(key.encode() in head for key in KERAS_KEYS):
-        return False
-    with IMPORTING:
-        from gpupickle.keras.archive import is_model_pickle
-
-    return is_model_pickle(head)
-
-
 def read_keras(source: Source, session: Session) -> Named:
-    if not session.is_inert:
+    if not session.is_lazy:
         raise LoadError(
             "it is a Keras model file: open it with gpupickle.keras.load_model, "
             "or get its arrays with gpupickle.weights"
         )
-    with IMPORTING:
-        from gpupickle.keras.files import read_weights
-
     source = source.spooled()
-    arrays = read_weights(source, limits=session.budget)
+    arrays = ours("keras.files.read_weights")(source, limits=session.budget)
     source.seek(source.size or 0)
     return Named(arrays)
 
@@ -86,11 +74,11 @@ def _arrays(file: HDF5File, session: Session) -> dict[str, Array | LazyArray]:
 
 
 def _array(file: HDF5File, dataset: Any, session: Session) -> Array | LazyArray:
-    """A dataset's values. An inert load leaves them in the file, if each has a fixed size."""
+    """A dataset's values. A lazy load leaves them in the file, if each has a fixed size."""
     dtype = dataset.dtype
-    if not session.is_inert or not dataset.nbytes or dtype.hasobject or dtype.shape:
+    if not session.is_lazy or not dataset.nbytes or dtype.hasobject or dtype.shape:
         return np.asarray(dataset[()])
     values_in = functools.partial(_values_in, file, dataset.name)
     array = LazyArray.computed(dataset.shape, dtype, values_in)
-    session.local(LeftInFile).decoded.append(array)
+    session.local(LazyBytes).decoded.append(array)
     return array

@@ -1,4 +1,4 @@
-"""Keep track of the bytes that an inert load leaves in its file, and of their checksums."""
+"""Keep track of the bytes that a lazy load leaves in its file, and of their checksums."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -17,8 +17,8 @@ from gpupickle.format.strides import Array, Layout, dtype_name, extent
 from gpupickle.unpickling.placer import ArrayPlacer
 
 
-class LeftInFile:
-    """The memories of one inert load."""
+class LazyBytes:
+    """The memories of one lazy load."""
 
     def __init__(self) -> None:
         self.memories: list[FileMemory] = []

@@ -15,13 +15,12 @@ from gpupickle.arrays.lazy import LazyArray
 from gpupickle.errors import DamagedFileError, LoadError, as_damage
 from gpupickle.files.compression import Decompressed
 from gpupickle.files.limits import Budget, Limits
-from gpupickle.files.pulled import Pulled
-from gpupickle.files.source import Source, Spool, Window
+from gpupickle.files.source import Pulled, Source, Spool, Window
 from gpupickle.format.framing import PIECE
 from gpupickle.format.strides import Array
 from gpupickle.loading.array_files import read_bytes
 from gpupickle.loading.filling import Filler
-from gpupickle.loading.lazy import LeftInFile
+from gpupickle.loading.lazy import LazyBytes
 from gpupickle.unpickling.session import Session
 
 _LOCAL_HEADER = struct.Struct("<4s2xH18x2H")  # signature, flags, and sizes of name and extras
@@ -120,10 +119,10 @@ class Zip(Members):
             self._offset(member)
 
     def open(self, name: str) -> Source:
-        """Open a member, and test its checksum. An inert load puts that off, but for a pickle."""
-        member, is_inert = self._member(name), self._session.is_inert
-        left = self._session.local(LeftInFile)
-        if member.compress_type == zipfile.ZIP_DEFLATED and is_inert and name.endswith(".npy"):
+        """Open a member, and test its checksum. A lazy load puts that off, but for a pickle."""
+        member, is_lazy = self._member(name), self._session.is_lazy
+        left = self._session.local(LazyBytes)
+        if member.compress_type == zipfile.ZIP_DEFLATED and is_lazy and name.endswith(".npy"):
             part = Source(
                 Pulled(member.file_size, functools.partial(self._inflate, name)), self._source.name
             )
@@ -132,11 +131,11 @@ class Zip(Members):
         if member.compress_type == zipfile.ZIP_STORED:
             part = self.whole.part(self._offset(member), member.file_size)
         else:
-            spool = left.spool if is_inert else Spool()
+            spool = left.spool if is_lazy else Spool()
             with as_damage(f"its member {name!r} is damaged"):
                 start = spool.add(self._expand(member), member.file_size)
-            part = spool.source.part(start, member.file_size) if is_inert else spool.source
-        if is_inert and not name.endswith(".pkl"):
+            part = spool.source.part(start, member.file_size) if is_lazy else spool.source
+        if is_lazy and not name.endswith(".pkl"):
             left.cover(part, _checks(member))
         elif any(FileMemory(part, _checks(member)).failed_checks()):
             raise _failure(name)
@@ -148,9 +147,9 @@ class Zip(Members):
         nbytes = member.file_size if nbytes is None else nbytes
         if member.compress_type != zipfile.ZIP_STORED or nbytes != member.file_size:
             return read_bytes(self.open(name), self._session, nbytes)
-        if self._session.is_inert:
+        if self._session.is_lazy:
             self.whole.need(nbytes - self.whole.position)
-            memory = self._session.local(LeftInFile).add(
+            memory = self._session.local(LazyBytes).add(
                 self._source, _checks(member), lambda: self._start + self._offset(member)
             )
             return LazyArray.of_bytes(memory, 0, nbytes)

@@ -5,12 +5,11 @@ From protocol 4 on they are only counted, so the same bytes can refer back to an
 to their own. Both readings are then followed, with nothing called, to see which makes sense.
 """
 
-import io
 import itertools
 from typing import Any, NamedTuple
 
 from gpupickle.errors import LoadError, TooLargeError, warn
-from gpupickle.files.source import Source
+from gpupickle.files.source import Source, Tape
 from gpupickle.imports import name_of_code
 from gpupickle.unpickling.safe_loop import loop_for
 from gpupickle.unpickling.scanner import Scanner
@@ -57,10 +56,13 @@ class SharedMemo:
             elif callable(value):
                 self.names.add(name_of_code(value))
         self._noted = len(self.slots)
-        tape = _Tape(source)
-        alone = _Reading(tape, session, SharedMemo())
-        shared = _Reading(tape, session, self)
-        return tape.rewound(), self._choose(alone, shared)
+        start, tape = source.position, Tape(source)
+        alone = _Reading(tape.replay(), session, SharedMemo())
+        shared = _Reading(tape.replay(), session, self)
+        if source.size is None:
+            return tape.replay(), self._choose(alone, shared)
+        source.seek(start)
+        return source, self._choose(alone, shared)
 
     def _choose(self, alone: "_Reading", shared: "_Reading") -> bool:
         if alone.is_possible != shared.is_possible:
@@ -81,33 +83,6 @@ class SharedMemo:
                 "if not, open the file and call gpupickle.load for each"
             )
         return self._is_shared
-
-
-class FileMemo:
-    """Where a load keeps its `SharedMemo`."""
-
-    def __init__(self) -> None:
-        self.memo = SharedMemo()
-
-
-class _Tape:
-    """A source that can be read again from where it was, even if it is a stream."""
-
-    def __init__(self, source: Source) -> None:
-        self._source, self._start = source, source.position
-        self._copy = io.BytesIO()
-
-    def rewound(self) -> Source:
-        if self._source.size is not None:
-            self._source.seek(self._start)
-            return self._source
-        self._copy.seek(0)
-        return Source(self, self._source.name, self._source.folder)
-
-    def read(self, nbytes: int) -> bytes:
-        if not (data := self._copy.read(nbytes)):
-            self._copy.write(data := self._source.read_some(nbytes))
-        return data
 
 
 class _Code(NamedTuple):
@@ -145,8 +120,8 @@ def _kind_of(value: Any) -> Any:
 class _Reading(Scanner):
     """Follows a pickle with some earlier memo, and notes what no pickler would have written."""
 
-    def __init__(self, tape: _Tape, session: Session, earlier: SharedMemo) -> None:
-        super().__init__(tape.rewound(), session.budget)
+    def __init__(self, source: Source, session: Session, earlier: SharedMemo) -> None:
+        super().__init__(source, session.budget)
         self._buffers = itertools.repeat(b"")
         self._earlier = earlier
         self._keys: dict[int, tuple[Any, set[str]]] = {}  # of each dict, by its id

@@ -19,12 +19,11 @@ from gpupickle.format.framing import Checksum
 from gpupickle.format.index import Entry, Global, Index, View
 from gpupickle.format.reader import Reader
 from gpupickle.loading.blocks import read_arrays
-from gpupickle.loading.lazy import LeftInFile, damage_error
+from gpupickle.loading.lazy import LazyBytes, damage_error
 from gpupickle.objects.find_arrays import named_arrays
 from gpupickle.objects.gc_pause import gc_paused
 from gpupickle.objects.recipes import DeviceText, DeviceValue
-from gpupickle.unpickling.fast import run_fast
-from gpupickle.unpickling.options import Imports, LoadOptions
+from gpupickle.unpickling.c_route import run_in_c
 from gpupickle.unpickling.safe_loop import loop_for
 from gpupickle.unpickling.session import Session
 
@@ -35,7 +34,7 @@ def load_native(source: Source, session: Session) -> Any:
     index = reader.index
     session.findings.versions.update(index.versions)
     session.found("checksums", "xxh3")
-    if session.is_inert:
+    if session.is_lazy:
         return _leave_arrays(reader, session)
     places = session.placer.locate_all(index)
     array = read_arrays(reader, places, session.options)
@@ -47,7 +46,7 @@ def load_native(source: Source, session: Session) -> Any:
 
 def _leave_arrays(reader: Reader, session: Session) -> Any:
     """Run the graph over lazy arrays, which are checked when they are read."""
-    left, first = session.local(LeftInFile), reader.source.position
+    left, first = session.local(LazyBytes), reader.source.position
     holder, start = left.pass_over(reader.source, reader.start + reader.end - first)
     graph = reader.finish(compare_table=True)
     checks = [Check(*each, Checksum) for each in reader.checksums()]
@@ -78,7 +77,7 @@ class _Unread(Memory):
 def _damage(reader: Reader, graph: bytes, spans: list[tuple[int, int]]) -> DamagedFileError:
     """Name the arrays that lie in the pieces that failed, by a load that runs nothing."""
     memory, arrays = _Unread(), {}
-    with contextlib.suppress(GPUPickleError), Session(LoadOptions(imports=Imports.NONE)) as session:
+    with contextlib.suppress(GPUPickleError), Session.lazy() as session:
         arrays = named_arrays(_run_lazily(reader, graph, session, memory))
     return damage_error(arrays, [(memory, *span) for span in spans])
 
@@ -105,7 +104,7 @@ def run_graph(
             return array(entry)
         if isinstance(entry, Global):
             return names.find_class(*entry)
-        if session.is_inert:
+        if session.is_lazy:
             return DeviceText(entry)
         if (target := placer.placement.of_text(entry)) is None:
             session.follower.unsettled.append(entry)
@@ -125,5 +124,5 @@ def run_graph(
         raise LoadError(f"an array cannot be made here: {error}") from error
     has_stand_ins = index.has_stand_ins or names.missing or session.options.missing == "stub"
     if session.runs_code and not has_stand_ins:
-        return run_fast(loop, graph, persistent_load)
+        return run_in_c(loop, graph, persistent_load)
     return loop.load()

@@ -7,7 +7,7 @@ from typing import Any
 
 from gpupickle.errors import LoadError, TruncatedError
 from gpupickle.files.source import HEAD, Source
-from gpupickle.loading.memo import FileMemo
+from gpupickle.loading.memo import SharedMemo
 from gpupickle.unpickling.safe_loop import loop_for
 from gpupickle.unpickling.scanner import Scanner
 from gpupickle.unpickling.session import Session
@@ -54,7 +54,8 @@ def read_pickle(source: Source, session: Session) -> Any:
         source = Source(_UnixLines(source), source.name, source.folder)
     if session.is_nested:
         return loop_for(source, session).load()
-    return session.local(FileMemo).memo.read(source, session)
+    session.memo = session.memo or SharedMemo()
+    return session.memo.read(source, session)
 
 
 def _has_only_crlf(data: bytes) -> bool:

@@ -26,7 +26,7 @@ def is_optimizer_state(state: State) -> bool:
 
 
 def _is_link(state: State) -> bool:
-    kinds = (list, set, Missing)  # an inert load has only a stand-in for a set
+    kinds = (list, set, Missing)  # a lazy load has only a stand-in for a set
     return all(isinstance(state.get(key), kinds) for key in ("_params", "_persistent"))
 
 

@@ -1,4 +1,4 @@
-"""Inert stand-ins for classes and functions that are absent, refused or not wanted."""
+"""Stand-ins for classes and functions that are absent, refused or not wanted."""
 
 import copyreg
 import reprlib

@@ -47,11 +47,8 @@ _reconstruct: Callable[..., Any] = copy._reconstruct  # type: ignore[attr-define
 
 
 @contextlib.contextmanager
-def redirected_if(wanted: bool, device: Any) -> Iterator[Callable[[Any], Any]]:
+def loading_redirected(device: Any) -> Iterator[Callable[[Any], Any]]:
     """The scope in which to load, and the function through which to pass what was loaded."""
-    if not wanted:
-        yield lambda obj: obj
-        return
     redirection = Redirection(device)
     with redirection.resume():
         yield functools.partial(attach, redirection)

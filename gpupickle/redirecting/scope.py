@@ -13,7 +13,8 @@ from typing import Any
 
 from gpupickle.arrays.library import Library
 from gpupickle.errors import DeviceError
-from gpupickle.patching import LOCK, PLUMBING, Patcher, Scope, Scoped, caller, unwind
+from gpupickle.imports import LOCK
+from gpupickle.patching import PLUMBING, Patcher, Scope, Scoped, caller, unwind
 from gpupickle.registry import BACKENDS, REDIRECTED_PACKAGES
 from gpupickle.unpickling.placement import AUTO, REDIRECTION, SCOPE_DEVICE, Placement
 

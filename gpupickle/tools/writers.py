@@ -18,7 +18,8 @@ from gpupickle.arrays.lazy import LazyArray, as_lazy, chunks, listing, slabs
 from gpupickle.errors import SaveError, require, warn
 from gpupickle.files.open import write_all
 from gpupickle.files.progress import Progress
-from gpupickle.loading.array_files import FLOAT4, METADATA, NPY_MAGIC, SAFETENSORS_DTYPES
+from gpupickle.loading.array_files import FLOAT4, METADATA, SAFETENSORS_DTYPES
+from gpupickle.loading.detect import NPY_MAGIC
 from gpupickle.loading.hdf5 import NAME_ATTRIBUTE
 from gpupickle.tools import torch_file
 

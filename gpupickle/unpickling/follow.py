@@ -27,9 +27,9 @@ from gpupickle.unpickling.placer import ArrayPlacer
 class DeviceFollower:
     """Sees the values that another tool's pickle gives to its objects, in one load."""
 
-    def __init__(self, placer: ArrayPlacer, is_inert: bool) -> None:
+    def __init__(self, placer: ArrayPlacer, is_lazy: bool) -> None:
         self._placer = placer
-        self._is_inert = is_inert
+        self._is_lazy = is_lazy
         # The marked strings of a file of ours whose kind of device held no array in it. Arrays
         # may yet turn up there, in a blob that a `__setstate__` loads.
         self.unsettled: list[str] = []
@@ -40,7 +40,7 @@ class DeviceFollower:
         for path, field in device_fields(state, rules).items():
             if isinstance(field, DeviceValue):
                 set_field(state, path, self._placer.bind(field))
-            elif not self._is_inert and (target := self._placer.placement.of_text(str(field))):
+            elif not self._is_lazy and (target := self._placer.placement.of_text(str(field))):
                 set_field(state, path, target)
             else:  # no array has been on that kind of device so far
                 self.note(obj, [functools.reduce(operator.getitem, path, state)])
@@ -50,7 +50,7 @@ class DeviceFollower:
     def note(self, obj: Any, values: Iterable[Any]) -> None:
         """Remember the strings among `values`, which may end up in a device attribute of `obj`."""
         texts = [value for value in values if type(value) is str and is_device_text(value)]
-        if texts and not (self._is_inert or isinstance(obj, OPAQUE)):
+        if texts and not (self._is_lazy or isinstance(obj, OPAQUE)):
             self._given.setdefault(id(obj), (obj, []))[1].extend(texts)
 
     def note_whole(self, objects: Iterable[Any]) -> None:

@@ -196,7 +196,7 @@ class OpcodeLoop(_PythonUnpickler):  # type: ignore[misc]
         except LoadError as error:
             obj = stand_ins.construct(self._instead_of(type(obj), error), (), None, "new")
             stand_ins.set_state(obj, state)
-        is_whole = self.session.is_inert or not isinstance(obj, Missing)
+        is_whole = self.session.is_lazy or not isinstance(obj, Missing)
         if rule.as_device_value and is_whole and not self._is_ours:
             return self.session.placer.bind(self._attempt(what, rule.as_device_value, obj))
         return obj

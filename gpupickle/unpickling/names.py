@@ -10,7 +10,7 @@ from gpupickle.imports import import_name, imported, is_importable, is_present, 
 from gpupickle.objects.recipes import Name
 from gpupickle.objects.stand_ins import stand_in
 from gpupickle.registry import BACKENDS, NAME_RULES
-from gpupickle.unpickling.options import Imports, LoadOptions
+from gpupickle.unpickling.options import LoadOptions
 from gpupickle.unpickling.trust import Trust
 
 # The name that each of the backends' classes and functions has taken the place of.
@@ -24,8 +24,8 @@ class Names:
 
     def __init__(self, options: LoadOptions) -> None:
         self._options = options
-        self._is_inert = options.imports is Imports.NONE
-        self.trust = Trust(options.trusted) if options.imports is Imports.ALLOWED else None
+        self._is_lazy = options.is_lazy
+        self.trust = Trust(options.trusted) if options.safe else None
         self.resolved: dict[tuple[str, str], Any] = {}
         self.on_import: Callable[[Any], object] = id  # told of each class or function
         self.needed: set[tuple[str, str]] = set()  # those for which we have no replacement
@@ -39,7 +39,7 @@ class Names:
         """Whether the load goes on only to list everything that is missing or refused."""
         if self.trust and self.trust.refused:
             return True
-        return bool(self.missing) and self._options.missing == "error" and not self._is_inert
+        return bool(self.missing) and self._options.missing == "error" and not self._is_lazy
 
     def find_class(self, module: str, qualname: str) -> Any:
         """Look up a name from the file, by way of an `Unpickler`'s own method if there is one."""
@@ -71,7 +71,7 @@ class Names:
         if self.trust and not self.trust.allows(module, qualname):
             if self._options.missing == "error" or is_present(module, qualname):
                 self.trust.refused.setdefault(name, "")
-        elif not self._is_inert:
+        elif not self._is_lazy:
             try:
                 self.on_import(found := import_name(module, qualname))
                 return found
@@ -91,7 +91,7 @@ class Names:
             or (self.trust and self.trust.given(module, qualname) is not None)
             or (alive and callable(imported(module, qualname)))
         )
-        return self.find(module, qualname) if is_chosen and not self._is_inert else None
+        return self.find(module, qualname) if is_chosen and not self._is_lazy else None
 
     def note_missing(self, name: str, reason: str = "") -> None:
         self.missing.setdefault(name, reason)
@@ -115,7 +115,7 @@ class Names:
 
     def can_import(self, package: str) -> bool:
         """Whether this load may use a library, and it is installed."""
-        return not self._is_inert and is_importable(package)
+        return not self._is_lazy and is_importable(package)
 
     def error(self) -> Exception:
         """The error of a load that `will_fail`."""
@@ -127,7 +127,7 @@ class Names:
             + (_WITHOUT_CUPY if self._lacked & {"cupy", "cupyx"} else "")
             + f"Make that code importable, or say where it is now with "
             f'rename={{"{min(self.missing)}": ...}}, or pass missing="stub" to get '
-            "inert stand-ins that still hold the arrays."
+            "stand-ins that still hold the arrays."
         )  # fmt: skip
 
     def _renamed(self, module: str, qualname: str) -> Any:
@@ -151,7 +151,7 @@ class Names:
 
     def _resolve(self, module: str, qualname: str) -> Any:
         name = f"{module}.{qualname}"
-        if name in NAME_RULES.user and not self._is_inert:
+        if name in NAME_RULES.user and not self._is_lazy:
             return self._admitted(NAME_RULES.user[name].use, module, qualname)
         if not self._options.uses_backends:
             return self.original(module, qualname)

@@ -2,8 +2,7 @@
 
 import codecs
 import dataclasses
-import enum
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,37 +21,34 @@ class _UnknownOptionError(OptionError, TypeError):
     """A keyword is not one of ours."""
 
 
-def refuse_unknown(options: Mapping[str, Any]) -> None:
+def refuse_unknown(options: Iterable[str]) -> None:
     """Raise for any of these keywords. For another loader's, say which of ours does its job."""
     for name in options:
         advice = f": use {_INSTEAD[name]}" if name in _INSTEAD else ""
         raise _UnknownOptionError(f"gpupickle has no option {name!r}{advice}")
 
 
-class Imports(enum.Enum):
-    """Which of the names in a file a load may import and call."""
-
-    ANY = enum.auto()
-    ALLOWED = enum.auto()  # safe mode: those on the allow-list, and those that are trusted
-    NONE = enum.auto()  # an inert load: objects are stand-ins, and arrays are left in the file
-
-
 @dataclass(frozen=True, kw_only=True)
 class LoadOptions:
-    """What steers a load. Most fields are `load`'s arguments."""
+    """What steers a load. `load` describes those that are its arguments."""
 
     device: Any = AUTO
     mmap: bool = False
+    unwrap: bool = False
     missing: str = "error"
     rename: Mapping[str, Any] = field(default_factory=dict)
-    imports: Imports = Imports.ANY
+    safe: bool = False
     trusted: Collection[Any] = ()
     encoding: str | None = None
     errors: str = "strict"
     fix_imports: bool = True
     buffers: Iterator[Any] | None = None
     progress: bool = False
+    storage_options: Mapping[str, Any] | None = None
     limits: Limits = field(default_factory=Limits)
+    redirect: bool = False
+
+    is_lazy: bool = False  # see `Session.lazy`
     find_class: Callable[[str, str], Any] | None = None  # these two are an `Unpickler`'s
     persistent_load: Callable[[Any], Any] | None = None
     saved_on: Callable[[str], str] = str  # see `Placement`; this is torch's ``map_location``
@@ -61,18 +57,16 @@ class LoadOptions:
 
     @classmethod
     def of(
-        cls,
-        *,
-        safe: bool = False,
-        rename: Any = None,
-        limits: Any = None,
-        buffers: Any = None,
-        **rest: Any,
+        cls, *, rename: Any = None, limits: Any = None, buffers: Any = None, **rest: Any
     ) -> "LoadOptions":
         """The options for the arguments of a public function."""
-        rest.setdefault("imports", Imports.ALLOWED if safe else Imports.ANY)
         buffers = None if buffers is None else iter(buffers)
         return cls(rename=rename or {}, limits=Limits.of(limits), buffers=buffers, **rest)
+
+    @property
+    def runs_code(self) -> bool:
+        """Whether the file is trusted, so that whatever it names or stores may run."""
+        return not (self.safe or self.is_lazy)
 
     def __post_init__(self) -> None:
         if self.missing not in ("error", "stub"):
@@ -82,7 +76,7 @@ class LoadOptions:
                 "rename must map dotted names to names or objects, "
                 f"as {{'__main__.Net': Net, 'old.pkg': 'new.pkg'}} does, not {self.rename!r}"
             )
-        if self.trusted and self.imports is not Imports.ALLOWED:
+        if self.trusted and not self.safe:
             raise OptionError("trusted has no effect without safe=True")
         try:
             codecs.lookup_error(self.errors)
@@ -103,6 +97,6 @@ class LoadOptions:
         inherited = {n: getattr(self, n) for n in names if getattr(own, n) == getattr(defaults, n)}
         if own.device is AUTO:
             inherited["device"] = self.device
-        if self.imports is Imports.ALLOWED:
-            inherited |= {"imports": self.imports, "trusted": self.trusted}
+        if self.safe:
+            inherited |= {"safe": True, "trusted": self.trusted}
         return dataclasses.replace(own, rename={**self.rename, **own.rename}, **inherited)

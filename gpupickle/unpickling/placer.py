@@ -16,7 +16,7 @@ from gpupickle.objects.recipes import DeviceValue, pick
 from gpupickle.objects.stand_ins import construct, is_stand_in, stand_in
 from gpupickle.registry import BACKENDS, NAME_RULES, library_named
 from gpupickle.unpickling.names import Names
-from gpupickle.unpickling.options import Imports, LoadOptions
+from gpupickle.unpickling.options import LoadOptions
 from gpupickle.unpickling.placement import Placement
 
 _DEVICE_VALUE = stand_in("gpupickle", "DeviceValue")
@@ -39,12 +39,10 @@ class ArrayPlacer:
     """Turns bytes into a library's arrays, on the devices that the `Placement` chooses."""
 
     def __init__(self, options: LoadOptions, names: Names) -> None:
-        self._imports = options.imports
+        self._options = options
         self._names = names
         self._locations: dict[tuple[str, str], tuple[Library, str]] = {}
-        self.placement = Placement(
-            "auto" if options.imports is Imports.NONE else options.device, options.saved_on
-        )
+        self.placement = Placement("auto" if options.is_lazy else options.device, options.saved_on)
 
     def locate(self, name: str, device: str) -> tuple[Library, str]:
         """The library and the device for an array that library `name` had on `device`."""
@@ -82,7 +80,7 @@ class ArrayPlacer:
         return places
 
     def _holds(self, library: Library, device: str, need: str) -> bool:
-        is_placed = library is not NUMPY and self._imports is not Imports.NONE
+        is_placed = library is not NUMPY and not self._options.is_lazy
         return not is_placed or self.placement.holds(normalize(device), library, need)
 
     def block(
@@ -117,8 +115,8 @@ class ArrayPlacer:
         return self.block(data, library, device, dtype_name(host.dtype)).view(Layout.of(host))
 
     def bind(self, value: DeviceValue) -> Any:
-        """What a `DeviceValue` is in this load. An inert load keeps a stand-in for it."""
-        if self._imports is Imports.NONE:
+        """What a `DeviceValue` is in this load. A lazy load keeps a stand-in for it."""
+        if self._options.is_lazy:
             return construct(pick, (tuple(value), 0), None, "call", like=_DEVICE_VALUE)
         on_host, kind, device, extra = value
         bind, library = NAME_RULES.named(kind).bind, library_named(kind.partition(".")[0])
@@ -137,7 +135,7 @@ class ArrayPlacer:
             library.release()
 
     def _locate(self, name: str, device: str) -> tuple[Library, str]:
-        if self._imports is Imports.NONE:
+        if self._options.is_lazy:
             return LazyLibrary(name), device
         if name == "numpy":
             self.placement.saw_numpy = True
@@ -147,7 +145,7 @@ class ArrayPlacer:
         return library.for_device(target), target
 
     def _library(self, name: str) -> Library:
-        if "." in name and name not in BACKENDS.user and self._imports is Imports.ANY:
+        if "." in name and name not in BACKENDS.user and self._options.runs_code:
             is_importable(name.rpartition(".")[0])  # which may be what registers the type
         library = library_named(name) or NUMPY
         if library.numpy_on_cpu or is_importable(library.package):

@@ -16,9 +16,9 @@ from gpupickle.files.source import Source
 from gpupickle.format.index import Index
 from gpupickle.objects.stand_ins import is_stand_in
 from gpupickle.registry import NAME_RULES, TypeRule
+from gpupickle.unpickling.c_route import CRouteLoop
 from gpupickle.unpickling.loop import OpcodeLoop, describe
 from gpupickle.unpickling.session import Session
-from gpupickle.unpickling.shortcut import ShortcutLoop
 
 _SHARED = (type, FunctionType, BuiltinFunctionType, MethodType, ModuleType, enum.Enum)
 _NEW: Any = copyreg.__newobj__, copyreg.__newobj_ex__  # type: ignore[attr-defined]
@@ -82,7 +82,7 @@ class SafeLoop(OpcodeLoop):
         guard = NAME_RULES.named(name).guard
         if guard is None or guard(*args):
             return function
-        if self.session.is_inert or any(map(is_stand_in, args)):
+        if self.session.is_lazy or any(map(is_stand_in, args)):
             return self.session.names.stand_in_for(name)
         raise self._refusal(f"calls {name} as no pickler does")
 
@@ -137,5 +137,5 @@ def loop_for(
     index: Index | None = None,
 ) -> OpcodeLoop:
     """Make the opcode loop that a load's options call for. Every nested pickle gets one too."""
-    trusting = ShortcutLoop if index is None else OpcodeLoop
+    trusting = CRouteLoop if index is None else OpcodeLoop
     return (trusting if session.runs_code else SafeLoop)(source, session, persistent_load, index)

@@ -6,7 +6,6 @@ from typing import Any
 from gpupickle.files.limits import Budget
 from gpupickle.files.source import Source
 from gpupickle.unpickling.loop import OpcodeLoop
-from gpupickle.unpickling.options import Imports, LoadOptions
 from gpupickle.unpickling.session import Session
 
 
@@ -20,7 +19,7 @@ class Scanner(OpcodeLoop):
         on_persistent_id: Callable[[Any], Any] = id,
     ) -> None:
         """`budget` is that of the load which this is a part of."""
-        super().__init__(source, Session(LoadOptions(imports=Imports.NONE)), on_persistent_id)
+        super().__init__(source, Session.lazy(), on_persistent_id)
         self.session.budget = budget or self.session.budget
         self.names: dict[tuple[str, str], None] = {}  # those met so far
 

@@ -13,12 +13,11 @@ from gpupickle.environment.versions import Versions
 from gpupickle.errors import GPUPickleError, LoadError
 from gpupickle.files.limits import Budget
 from gpupickle.files.source import Source
-from gpupickle.imports import is_importable
+from gpupickle.imports import is_importable, ours
 from gpupickle.patching import Patcher, Scope
-from gpupickle.registry import BACKENDS
 from gpupickle.unpickling.follow import DeviceFollower
 from gpupickle.unpickling.names import Names
-from gpupickle.unpickling.options import Imports, LoadOptions
+from gpupickle.unpickling.options import LoadOptions
 from gpupickle.unpickling.placer import ArrayPlacer
 
 T = TypeVar("T")
@@ -26,7 +25,7 @@ T = TypeVar("T")
 _ACTIVE: contextvars.ContextVar["Session | None"] = contextvars.ContextVar("load", default=None)
 
 # Makes ``torch.load`` give what `load` gives. torch must be importable.
-TORCH_LOAD = Patcher(lambda patcher: BACKENDS.named("torch").patch_load(patcher))
+TORCH_LOAD = Patcher(lambda patcher: ours("backends.torch.patches.patch_load")(patcher))
 
 
 def active_session() -> "Session | None":
@@ -93,8 +92,9 @@ class Session:
         self.options = options = options or LoadOptions()
         self.names = Names(options)
         self.placer = ArrayPlacer(options, self.names)
-        self.follower = DeviceFollower(self.placer, self.is_inert)
+        self.follower = DeviceFollower(self.placer, self.is_lazy)
         self.findings = Findings()
+        self.memo: Any = None  # the `SharedMemo` of the file's plain pickles, once there are any
         self.budget = Budget(options.limits, is_trusted=self.runs_code)
         self._loops: list[_Loop] = []  # those that are running, outermost first
         self._locals: dict[type, Any] = {}
@@ -102,6 +102,11 @@ class Session:
         self._depth = 0
         self._exits = contextlib.ExitStack()
         self._torch_patch: Scope | None = None
+
+    @classmethod
+    def lazy(cls, **options: Any) -> "Session":
+        """A load that imports nothing: objects are stand-ins, and arrays are left in the file."""
+        return cls(LoadOptions.of(is_lazy=True, **options))
 
     def __enter__(self) -> "Session":
         self._outer = _ACTIVE.get()
@@ -125,7 +130,7 @@ class Session:
         """Let go of all that the load holds. This may be done twice."""
         if _ACTIVE.get() is self:
             _ACTIVE.set(self._outer)
-        self.names.on_import = id
+        self.names.on_import, self.memo = id, None
         for held in self._later, self._locals, self.names.callable:
             held.clear()
         if self._torch_patch:
@@ -153,12 +158,11 @@ class Session:
 
     @property
     def runs_code(self) -> bool:
-        """Whether the file is trusted, so that whatever it names or stores may run."""
-        return self.options.imports is Imports.ANY
+        return self.options.runs_code
 
     @property
-    def is_inert(self) -> bool:
-        return self.options.imports is Imports.NONE
+    def is_lazy(self) -> bool:
+        return self.options.is_lazy
 
     @property
     def is_nested(self) -> bool:

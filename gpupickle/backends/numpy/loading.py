@@ -174,7 +174,7 @@ def _view(array: Any, kind: Any) -> Any:
 
 @BACKENDS.add("resolve", "ml_dtypes")
 def resolve_extra_dtype(module: str, qualname: str) -> Any:
-    """Find a dtype of ml_dtypes, which even an inert load needs to read an array of one."""
+    """Find a dtype of ml_dtypes, which even a lazy load needs to read an array of one."""
     try:
         return numpy_dtype(qualname).type if module == "ml_dtypes" else NotImplemented
     except ValueError:

@@ -7,7 +7,6 @@ from gpupickle.files.source import Source
 from gpupickle.loading import detect
 from gpupickle.loading.array_files import read_npy
 from gpupickle.loading.members import Members
-from gpupickle.registry import BACKENDS
 from gpupickle.unpickling.safe_loop import loop_for
 from gpupickle.unpickling.session import Session
 
@@ -31,7 +30,7 @@ def _placed(kind: str, host: Any, session: Session) -> Any:
     return session.placer.array(host, "theano") if kind in _THEANO_KINDS else host
 
 
-def _read_theano(archive: Members, session: Session) -> Any:
+def read_theano(archive: Members, session: Session) -> Any:
     def fetch(pid: str) -> Any:
         kind, _, name = pid.partition(".")
         member = archive.open(name)
@@ -42,7 +41,7 @@ def _read_theano(archive: Members, session: Session) -> Any:
     return _with_arrays(archive.open("pkl"), session, fetch)
 
 
-def _read_blocks(archive: Members, session: Session) -> Any:
+def read_blocks(archive: Members, session: Session) -> Any:
     has_parameters = "_parameters" in archive.names
     parameters = detect.read(archive.open("_parameters"), session)[0] if has_parameters else {}
 
@@ -51,6 +50,3 @@ def _read_blocks(archive: Members, session: Session) -> Any:
         return _placed(kind, parameters[name], session)
 
     return _with_arrays(archive.open("_pkl"), session, fetch)
-
-
-BACKENDS.add("readers", "theano")({"Theano zip": _read_theano, "Blocks tar": _read_blocks})

@@ -2,7 +2,6 @@
 
 from gpupickle.backends import accelerate  # which has rules for every module
 from gpupickle.backends.torch import (
-    files,
     modules,
     patches,
     plain,
@@ -18,7 +17,6 @@ from gpupickle.backends.torch import (
 
 __all__ = [
     "accelerate",
-    "files",
     "modules",
     "patches",
     "plain",

@@ -17,7 +17,6 @@ from gpupickle.loading import detect
 from gpupickle.loading.folder import DISTRIBUTED_INDEX, Folder, naming_file
 from gpupickle.loading.lazy import placed
 from gpupickle.loading.ranks import Joined
-from gpupickle.unpickling.options import Imports, LoadOptions
 from gpupickle.unpickling.session import Session
 
 _DAMAGED = f"its {DISTRIBUTED_INDEX} is damaged"
@@ -25,10 +24,10 @@ _DAMAGED = f"its {DISTRIBUTED_INDEX} is damaged"
 
 def read_checkpoint(folder: Folder, session: Session) -> Any:
     """Return the dict that was saved, with each tensor whole."""
-    inert = session
-    if not session.is_inert:
-        inert = Session(LoadOptions(imports=Imports.NONE, limits=session.options.limits))
-        inert.limit_by(folder)
+    lazy = session
+    if not session.is_lazy:
+        lazy = Session.lazy(limits=session.options.limits)
+        lazy.limit_by(folder)
     metadata = _read_metadata(folder, session)
     with as_damage(_DAMAGED):
         places = {
@@ -48,7 +47,7 @@ def read_checkpoint(folder: Folder, session: Session) -> Any:
 
     def tensor(name: str, entry: Any) -> LazyArray:
         corners = dict.fromkeys(numbers_of(chunk.offsets) for chunk in entry.chunks)
-        chunks = {corner: plain_tensor(read(inert, name, corner)) for corner in corners}
+        chunks = {corner: plain_tensor(read(lazy, name, corner)) for corner in corners}
         first = chunks[min(chunks)]
         joined = Joined(numbers_of(entry.size), first.record.layout.dtype)
         joined.add(chunks)
@@ -63,14 +62,14 @@ def read_checkpoint(folder: Folder, session: Session) -> Any:
         for name, entry in entries:
             if "chunks" not in vars(entry):
                 value = read(session, name, None)
-            elif session.is_inert:
+            elif session.is_lazy:
                 value = tensor(name, entry)
             else:
-                with inert:
+                with lazy:
                     value = tensor(name, entry)
             room -= value.nbytes if isinstance(value, LazyArray) else 0
             session.budget.check(-room)
-            if isinstance(value, LazyArray) and not session.is_inert:
+            if isinstance(value, LazyArray) and not session.is_lazy:
                 value = placed(value, np.asarray(value), session.placer, "torch")
             *steps, last = paths.get(name, (name,))
             functools.reduce(lambda at, step: at.setdefault(step, {}), steps, root)[last] = value
@@ -79,7 +78,7 @@ def read_checkpoint(folder: Folder, session: Session) -> Any:
 
 def _read_metadata(folder: Folder, session: Session) -> Any:
     """Read the index as stand-ins, in any load. The classes that it names are not the model's."""
-    with Session(LoadOptions(imports=Imports.NONE, limits=session.options.limits)) as own:
+    with Session.lazy(limits=session.options.limits) as own:
         own.limit_by(folder)
         with naming_file(DISTRIBUTED_INDEX):
             return detect.read(folder.open(DISTRIBUTED_INDEX), own)[0]

@@ -1,20 +1,19 @@
 """The three layouts of ``torch.save``: a zip, the legacy stream, and before that a tar."""
 
-import io
 import struct
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from gpupickle.backends.torch import distributed, programs, rank_files, rebuilding
-from gpupickle.backends.torch.script import load_script
-from gpupickle.errors import DamagedFileError
-from gpupickle.files.source import Source
+from gpupickle.backends.torch import programs, rebuilding
+from gpupickle.backends.torch.script import gpus_in_archive, one_target
+from gpupickle.backends.torch.storage import import_torch
+from gpupickle.errors import DamagedFileError, LoadError, MissingCodeError, UnsafeError
+from gpupickle.files.source import Source, Tape
 from gpupickle.loading.archives import torch_folder
 from gpupickle.loading.array_files import read_bytes
 from gpupickle.loading.members import Members, Zip
-from gpupickle.registry import BACKENDS
 from gpupickle.unpickling.safe_loop import loop_for
 from gpupickle.unpickling.scanner import Scanner
 from gpupickle.unpickling.session import Session
@@ -39,10 +38,32 @@ def read_zip(archive: Zip, session: Session) -> Any:
     folder = torch_folder(archive.names)
     if f"{folder}constants.pkl" not in archive.names:
         return _read_member(archive, session, "data")
-    if session.is_inert:
+    if session.is_lazy:
         module, constants = (_read_member(archive, session, n) for n in ("data", "constants"))
         return programs.script_weights(module, constants)
-    return load_script(archive, session)
+    return _load_script(archive, session)
+
+
+def _load_script(archive: Zip, session: Session) -> Any:
+    """Have torch load an archive, by the placement rules."""
+    if not session.runs_code:
+        raise UnsafeError(
+            "it is not safe: it is TorchScript, which is code. gpupickle.weights reads its arrays"
+        )
+    if not session.names.can_import("torch"):
+        raise MissingCodeError(
+            "it is TorchScript, which needs torch: pip install torch. "
+            "gpupickle.weights reads its arrays without"
+        )
+    for name in archive.names:  # torch would not test their checksums
+        archive.open(name)
+    file = archive.whole.file
+    file.seek(0)
+    target = one_target(gpus_in_archive(file) or ["cpu"], session)
+    try:
+        return import_torch().jit._serialization.load(file, map_location=target)
+    except RuntimeError as error:
+        raise LoadError(f"torch cannot load this TorchScript archive: {error}") from error
 
 
 def _read_member(archive: Zip, session: Session, name: str) -> Any:
@@ -64,22 +85,6 @@ def _read_member(archive: Zip, session: Session, name: str) -> Any:
     return _unpickle(archive.open(f"{folder}{name}.pkl"), session, storage)
 
 
-class _Recorder:
-    """A file that keeps what is read from a source through it."""
-
-    def __init__(self, source: Source) -> None:
-        self._source = source
-        self.kept = io.BytesIO()
-
-    def read(self, nbytes: int) -> bytes:
-        self.kept.write(data := self._source.read(nbytes))
-        return data
-
-    def readline(self, _: int) -> bytes:
-        self.kept.write(line := self._source.readline())
-        return line
-
-
 def read_legacy(source: Source, session: Session) -> Any:
     """Read the legacy stream. Its data follows the object, but a `__setstate__` may need it."""
     for _ in ("magic number", "version", "system"):
@@ -90,8 +95,8 @@ def read_legacy(source: Source, session: Session) -> Any:
         if _text(pid[0]) == "storage":
             kinds.setdefault(_text(pid[2]), rebuilding.dtype_of(pid[1]))
 
-    recorder = _Recorder(source)
-    Scanner(Source(recorder), session.budget, note).load()
+    tape = Tape(source)
+    Scanner(tape.replay(), session.budget, note).load()
     data: dict[str, Any] = {}
     for key in map(_text, _plain(source, session, list)):
         if key not in kinds:
@@ -104,7 +109,7 @@ def read_legacy(source: Source, session: Session) -> Any:
             made[key] = rebuilding.place(data.pop(key), kinds[key], _text(location))
         return rebuilding.slice_of(made[key], *part[1:]) if part else made[key]
 
-    return _unpickle(Source.of(recorder.kept.getvalue()), session, storage)
+    return _unpickle(Source.of(tape.kept.getvalue()), session, storage)
 
 
 def read_tar(archive: Members, session: Session) -> Any:
@@ -148,15 +153,3 @@ def _plain(source: Source, session: Session, kind: type) -> Any:
 
 def _count(source: Source) -> int:
     return int.from_bytes(source.read(8), "little")
-
-
-BACKENDS.add("readers", "torch")(
-    {
-        "torch zip": read_zip,
-        "torch legacy": read_legacy,
-        "torch tar": read_tar,
-        "torch export": programs.read_export,
-        "torch distributed": distributed.read_checkpoint,
-        "torch ranks": rank_files.read_ranks,
-    }
-)

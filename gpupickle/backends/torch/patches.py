@@ -13,7 +13,7 @@ from gpupickle.backends.torch.tensors import reduce_device
 from gpupickle.errors import UnsafeError
 from gpupickle.format.framing import begins_ours
 from gpupickle.imports import package_of
-from gpupickle.loading.takeover import first_bytes, load_and_follow, load_instead
+from gpupickle.loading.api import first_bytes, load_and_follow, load_instead
 from gpupickle.objects.recipes import remembered
 from gpupickle.registry import BACKENDS
 from gpupickle.unpickling.session import Session, active_session, current_session
@@ -68,7 +68,6 @@ def _jit_load(original: Any, f: Any, map_location: Any = None, *args: Any, **opt
     return load_and_follow(load, saved_on=_saved_on(map_location))
 
 
-@BACKENDS.add("patch_load", "torch")
 def patch_load(patcher: Any) -> None:
     patcher.wrap_everywhere(import_torch().serialization, "load", _load)
 

@@ -5,7 +5,7 @@ from typing import Any
 from gpupickle.arrays.devices import ACCELERATORS, kind_of
 from gpupickle.arrays.reach import Reached, is_gapless, reaches_of
 from gpupickle.backends.torch.storage import bytes_of, import_torch, record_of
-from gpupickle.registry import BACKENDS, TYPE_RULES, PlainSave
+from gpupickle.registry import TYPE_RULES, PlainSave
 from gpupickle.unpickling.session import current_session
 
 _STORAGES = ("torch.storage.UntypedStorage", "torch.storage.TypedStorage")
@@ -57,7 +57,6 @@ def _zeros(nbytes: int) -> Any:
     return import_torch().UntypedStorage(nbytes).fill_(0)
 
 
-@BACKENDS.add("place_persistent_id", "torch")
 def place_storage(pid: Any) -> Any:
     """Have ``torch.load`` put a storage where the placement rules say, not where it was."""
     match pid:

@@ -14,7 +14,7 @@ from gpupickle.arrays.allocate import allocate
 from gpupickle.arrays.lazy import LazyArray, listing
 from gpupickle.arrays.memory import address_of
 from gpupickle.errors import DamagedFileError, LoadError, as_damage
-from gpupickle.imports import IMPORTING, imported
+from gpupickle.imports import LOCK, imported
 from gpupickle.loading import detect
 from gpupickle.loading.folder import Folder, naming_file
 from gpupickle.loading.native import run_graph
@@ -22,7 +22,6 @@ from gpupickle.loading.ranks import Joined, OneRankError, joined_among, series_o
 from gpupickle.objects.attributes import has_slots
 from gpupickle.objects.find_arrays import named_arrays
 from gpupickle.objects.stand_ins import ARGS, Missing
-from gpupickle.unpickling.options import Imports, LoadOptions
 from gpupickle.unpickling.session import Session
 
 Chunks = dict[tuple[int, ...], Any]  # a rank's tensors, by where they begin in the whole one
@@ -47,16 +46,16 @@ class _Tied(dict[Any, Joined]):
 def whole_tensor(args: tuple[Any, ...], state: Any, session: Session) -> Any:
     """The plain tensor for a sharded one, or None if the caller can use a rank's part.
 
-    `args` are those of torch's ``_rebuild_wrapper_subclass``. An inert load gets an array that
+    `args` are those of torch's ``_rebuild_wrapper_subclass``. A lazy load gets an array that
     cannot be read until it has the other ranks' chunks.
     """
     is_in_group = imported("torch.distributed", "is_initialized") or bool
-    if not session.is_inert and (session.options.keeps_shards or is_in_group()):
+    if not session.is_lazy and (session.options.keeps_shards or is_in_group()):
         return None
     with as_damage(_DAMAGED):
         dtype, shape = args[1], numbers_of(args[2])
         chunks, ranks = _local(shape, state[1]) if has_slots(state) else _shards(state)
-        if session.is_inert:
+        if session.is_lazy:
             chunks = {corner: plain_tensor(chunk) for corner, chunk in chunks.items()}
             key = shape, *((corner, x.record[:5]) for corner, x in chunks.items() if x.nbytes)
             joined = Joined(shape, dtype.__qualname__, ranks)
@@ -144,16 +143,16 @@ def read_ranks(folder: Folder, session: Session) -> Any:
 
     Each sharded tensor is whole. Any other value is that of the first rank to have it.
     """
-    if session.is_inert:
+    if session.is_lazy:
         return _read_joined(folder, session)
-    with IMPORTING:
+    with LOCK:
         from gpupickle.saving.builder import Hooks
         from gpupickle.saving.pickler import pickle_graph
         from gpupickle.saving.writing import index_of
 
-    with Session(LoadOptions(imports=Imports.NONE, limits=session.options.limits)) as inert:
-        inert.limit_by(folder)
-        if (whole := _read_joined(folder, inert)) is NotImplemented:
+    with Session.lazy(limits=session.options.limits) as lazy:
+        lazy.limit_by(folder)
+        if (whole := _read_joined(folder, lazy)) is NotImplemented:
             return whole
         # The load goes on as that of the file which `convert` would write.
         graph = pickle_graph(whole, Hooks(by_value=False))

@@ -236,7 +236,7 @@ def rebuild_subclass(function: Any, cls: Any, args: tuple[Any, ...], state: Any)
             return _call("torch.nn", "Parameter", whole, requires_grad)
         return _flagged(whole, requires_grad, None)
     tensor = session.call(function, tuple(args))
-    if session.is_inert:
+    if session.is_lazy:
         rebuild = stand_in("torch._tensor", "_rebuild_from_type_v2")
         return rebuild(stand_in("_operator", "getitem"), cls, ((tensor,), 0), state)
     if is_stand_in(cls) or is_stand_in(tensor) or not session.names.can_import("torch"):
@@ -312,7 +312,7 @@ def resolve(module: str, qualname: str) -> Any:
     session, name = current_session(), f"{module}.{qualname}"
     if moved := _MOVED.get(name) or (module == "torch.tensor" and ("torch._tensor", qualname)):
         return session.names.find(*moved)
-    if session.is_inert:
+    if session.is_lazy:
         return NotImplemented
     if module == "torch.nn.parallel.distributed" and qualname.startswith("_"):
         return stand_in(module, qualname)  # a part of a DDP wrapper, which is left behind

@@ -11,9 +11,7 @@ from typing import Any
 
 from gpupickle.arrays.devices import normalize
 from gpupickle.backends.torch.storage import import_torch
-from gpupickle.errors import LoadError, MissingCodeError, UnsafeError
 from gpupickle.files.open import is_path
-from gpupickle.loading.members import Zip
 from gpupickle.objects.recipes import IGNORE, Call, Name
 from gpupickle.objects.stand_ins import ARGS, EFFECTS
 from gpupickle.registry import NAME_RULES, TYPE_RULES, Part
@@ -44,28 +42,6 @@ def one_target(saved: list[str], session: Session) -> str | None:
     """Where all tensors are to go, or None if they stay. torch can do no more than that."""
     targets = {normalize(old): session.placer.locate("torch", old)[1] for old in saved}
     return next((new for old, new in targets.items() if new != old), None)
-
-
-def load_script(archive: Zip, session: Session) -> Any:
-    """Have torch load an archive, by the placement rules."""
-    if not session.runs_code:
-        raise UnsafeError(
-            "it is not safe: it is TorchScript, which is code. gpupickle.weights reads its arrays"
-        )
-    if not session.names.can_import("torch"):
-        raise MissingCodeError(
-            "it is TorchScript, which needs torch: pip install torch. "
-            "gpupickle.weights reads its arrays without"
-        )
-    for name in archive.names:  # torch would not test their checksums
-        archive.open(name)
-    file = archive.whole.file
-    file.seek(0)
-    target = one_target(gpus_in_archive(file) or ["cpu"], session)
-    try:
-        return import_torch().jit._serialization.load(file, map_location=target)
-    except RuntimeError as error:
-        raise LoadError(f"torch cannot load this TorchScript archive: {error}") from error
 
 
 @TYPE_RULES.add("reduce", "torch.jit._script.ScriptModule")

@@ -21,7 +21,6 @@ from gpupickle.objects.settings import Held, gpu_settings, path_of
 from gpupickle.objects.stand_ins import ARGS, EFFECTS, STATE, Missing, StandIn
 from gpupickle.objects.walk import Step, walk
 from gpupickle.unpickling.bytecode_version import foreign_writer, function_name
-from gpupickle.unpickling.options import Imports, LoadOptions
 from gpupickle.unpickling.safe_loop import loop_for
 from gpupickle.unpickling.session import Session
 
@@ -108,7 +107,7 @@ class Survey:
         _, (module, qualname, python, _, skeleton, outside), body = definition.__reduce__()
         self.bytecode[f"{module}.{qualname}"] = str(python)
         for pickled, referred in (skeleton, outside), *([body] if body else []):
-            session = Session(LoadOptions(imports=Imports.NONE))
+            session = Session.lazy()
             session.budget = self._session.budget
             with contextlib.suppress(GPUPickleError, TypeError), session:
                 self._walk(loop_for(Source.of(pickled), session, lambda _: None).load(), step)

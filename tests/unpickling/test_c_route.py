@@ -76,7 +76,7 @@ def looped(monkeypatch):
     runs, load = [], OpcodeLoop.load
 
     def counting(loop):
-        if type(loop).__name__ == "ShortcutLoop" and not loop.session.is_nested:
+        if type(loop).__name__ == "CRouteLoop" and not loop.session.is_nested:
             runs.append(loop.source.name)
         return load(loop)
 
