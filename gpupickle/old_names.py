@@ -14,6 +14,8 @@ _MODULES = """
     native packing parameters parcels pickler placement policy presence progress records
     reduction remote safety safety.allowed safety.guard safety.trust session state walking
     wrappers redirecting.block redirecting.calls threads
+    backends.keras.references backends.keras.snapshot keras.bytecode keras.configs keras.idioms
+    keras.names keras.operations keras.training keras.transfer keras.unattached
 """
 
 

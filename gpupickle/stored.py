@@ -125,9 +125,9 @@ def use(definition: Definition) -> Any:
 
 
 def keras_model(parts: dict[str, Any]) -> Any:
-    """A Keras model, from the parts that `backends.keras.snapshot` lists."""
+    """A Keras model, from the parts that `keras.snapshot` lists."""
     with LOCK:
-        from gpupickle.backends.keras import revive
+        from gpupickle.keras.snapshot import revive
 
     return revive(parts)
 

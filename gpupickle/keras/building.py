@@ -1,4 +1,4 @@
-"""Build a recovered model in the installed Keras."""
+"""`load_model`: build a recovered model in the installed Keras."""
 
 import importlib.util
 import os
@@ -8,14 +8,49 @@ from types import ModuleType
 from typing import Any
 
 from gpupickle.errors import GPUPickleError, LoadError, MissingCodeError, OptionError, require, warn
-from gpupickle.keras import live, masks, usercode
+from gpupickle.files.open import File, StorageOptions
+from gpupickle.keras import files, live, masks, recovery, usercode
 from gpupickle.keras.graph import Layer
 from gpupickle.keras.recovery import Recovered
 
 _SHORTHANDS = {"accuracy", "acc", "crossentropy", "ce"}
 
 
-def choose_library(keras: int | None) -> ModuleType:
+def load_model(
+    path: File,
+    custom_objects: Mapping[str, Any] | None = None,
+    architecture: recovery.Architecture = None,
+    *,
+    keras: int | None = None,
+    storage_options: StorageOptions = None,
+    limits: Mapping[str, int] | None = None,
+) -> Any:
+    """Return the single-device model in an old Keras file, built in the installed Keras.
+
+    Bytecode that the file holds is never run.
+
+    :param path: An HDF5 file of a model or of its weights, or a Keras 2.2 pickle.
+    :param custom_objects: The model's own layers and functions, by name. An error lists them.
+    :param architecture: For a weights-only file, the result of ``to_json()`` or a path to it.
+    :param keras: 3, or 2 for tf_keras. By default tf_keras is used if the program has imported it
+        or ``TF_USE_LEGACY_KERAS`` is set.
+    :param storage_options: For fsspec, when `path` is a URL.
+    :param limits: As for :func:`gpupickle.load`.
+    """
+    if keras is not None:
+        files.check_target(keras)
+    stored = recovery.read_architecture(architecture)
+    library = _choose_library(keras)
+    objects = _known_objects(library, custom_objects)
+    with files.reading(path, storage_options, limits) as content:
+        recovered = recovery.recover(content, stored, _version_of(library), objects)
+        return _build(recovered, library, objects)
+
+
+load_model.__module__ = "gpupickle.keras"  # its public name, by which files refer to it
+
+
+def _choose_library(keras: int | None) -> ModuleType:
     """Import the Keras that was asked for, or else the one that the program evidently uses."""
     if keras is None:
         is_legacy = os.environ.get("TF_USE_LEGACY_KERAS", "").lower() in ("1", "true")
@@ -26,21 +61,21 @@ def choose_library(keras: int | None) -> ModuleType:
     if keras == 2 and importlib.util.find_spec("tf_keras") is not None:
         return require("tf_keras", "keras=2")
     library = require("keras", f"keras={keras}", "keras" if keras == 3 else "tf-keras")
-    if version_of(library) != keras:
+    if _version_of(library) != keras:
         remedy = "pip install 'keras>=3'" if keras == 3 else "pip install tf-keras"
         raise OptionError(f"keras={keras} needs another Keras than the installed one: {remedy}")
     return library
 
 
-def version_of(library: ModuleType) -> int:
+def _version_of(library: ModuleType) -> int:
     return 3 if hasattr(library, "ops") else 2
 
 
-def known_objects(library: ModuleType, custom_objects: Mapping[str, Any] | None) -> dict[str, Any]:
+def _known_objects(library: ModuleType, custom_objects: Mapping[str, Any] | None) -> dict[str, Any]:
     return {**library.utils.get_custom_objects(), **(custom_objects or {})}
 
 
-def build(recovered: Recovered, library: ModuleType, objects: dict[str, Any]) -> Any:
+def _build(recovered: Recovered, library: ModuleType, objects: dict[str, Any]) -> Any:
     missing = {name: need for name, need in recovered.needs.items() if name not in objects}
     if missing:
         opening = "the model uses code that a file cannot carry:"
@@ -62,7 +97,7 @@ def build(recovered: Recovered, library: ModuleType, objects: dict[str, Any]) ->
 
 
 def _deserialize(config: dict[str, Any], library: ModuleType, objects: dict[str, Any]) -> Any:
-    if version_of(library) == 2:
+    if _version_of(library) == 2:
         return library.layers.deserialize(config, objects, use_legacy_format=True)
     return library.layers.deserialize(config, objects)
 

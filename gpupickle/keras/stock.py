@@ -1,8 +1,8 @@
-"""The layers that came with the old Keras, and the arrays that each of them holds."""
+"""The layers that came with the old Keras, the arrays that each holds, and their names."""
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from numpy.typing import NDArray
@@ -112,3 +112,33 @@ def labels(names: Iterable[str]) -> list[str]:
         found.append(f"{name}_{seen[name]}" if seen[name] else name)
         seen[name] += 1
     return found
+
+
+# Names, alike for a file and for a live model of either Keras. One is the path of layer names down
+# to a layer, then the array's role: `encoder.dense_1.kernel`.
+
+
+def named_arrays(model: Layer) -> dict[str, Any]:
+    pairs = list(_pairs(model, "")) if model.graph else list(_own_pairs(model, ""))
+    return dict(zip(labels(name for name, _ in pairs), (x for _, x in pairs), strict=True))
+
+
+def roles_of(leaf: Layer) -> list[str]:
+    stored = (role_of(name) for name, _ in leaf.arrays)
+    return roles(leaf) or list(stored)
+
+
+def _pairs(model: Layer, prefix: str) -> Iterator[tuple[str, Any]]:
+    for layer in model.core.children:
+        path = prefix + layer.name.replace("/", "_") + "." * bool(layer.name)
+        yield from _pairs(layer, path) if layer.core.graph else _own_pairs(layer, path)
+
+
+def _own_pairs(leaf: Layer, prefix: str) -> Iterator[tuple[str, Any]]:
+    names = roles_of(leaf)
+    if leaf.core.kind == "Bidirectional":
+        names = [
+            f"{'backward' if 2 * i >= len(names) else 'forward'}.{x}" for i, x in enumerate(names)
+        ]
+    for name, (_, array) in zip(names, leaf.arrays, strict=False):
+        yield prefix + name, array

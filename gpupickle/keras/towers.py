@@ -4,8 +4,8 @@ Towers are N calls of one model. Call k reads the k-th share of the batch from L
 results are joined along the batch axis, in order, and used for nothing else.
 """
 
-from gpupickle.keras.bytecode import outline
 from gpupickle.keras.graph import Call, Graph, Layer, Tensor
+from gpupickle.keras.usercode import outline
 
 # All that a function needs in order to cut rows out of a batch.
 _SLICING_NAMES = {

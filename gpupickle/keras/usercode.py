@@ -1,5 +1,8 @@
-"""Find what only the user can supply, and replace all stored bytecode with names."""
+"""The code in a file: find what only the user can supply, and put names in place of bytecode."""
 
+import base64
+import binascii
+import io
 import json
 import keyword
 import re
@@ -9,8 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gpupickle.keras import stock
-from gpupickle.keras.bytecode import outline
-from gpupickle.keras.graph import Layer, refusal
+from gpupickle.keras.graph import Call, Graph, Layer, refusal
 
 _STOCK_FUNCTIONS = re.compile(
     "linear|relu|elu|selu|softmax|softplus|softsign|tanh|sigmoid|hard_sigmoid|exponential|swish"
@@ -142,3 +144,139 @@ def describe(needs: dict[str, Need]) -> str:
 def _identifier(name: str) -> str:
     name = re.sub(r"\W|^(?=\d)", "_", name)
     return name + "_" * keyword.iskeyword(name)
+
+
+# The code that the networks of `keras.applications` carry, for which there are stock layers
+
+# The instructions of `lambda inputs, scale: inputs[0] + inputs[1] * scale`, which joins each block
+# of InceptionResNetV2: up to Python 3.5, and from 3.6 to 3.10.
+_SCALED_SUM = {
+    bytes.fromhex("7c0000 640100 19 7c0000 640200 19 7c0100 14 17 53"),
+    bytes.fromhex("7c00 6401 1900 7c00 6402 1900 7c01 1400 1700 5300"),
+}
+
+
+def replace_known(model: Layer, supplied: Container[str]) -> None:
+    """What the user supplies is left to the user."""
+    for layer in model.walk() if "relu6" not in supplied else []:
+        if layer.kind == "Activation" and layer.config["activation"] == "relu6":  # of MobileNet
+            del layer.config["activation"]
+            layer.kind, layer.config["max_value"] = "ReLU", 6.0
+    for graph in model.graphs():
+        sums = [x for x in graph.calls() if x.layer.name not in supplied and _is_scaled_sum(x)]
+        for call in sums:
+            _scale_second_input(graph, call)
+        for call in sums:
+            kept = call.layer.config.keys() & {"trainable", "dtype"}
+            call.layer.kind, call.layer.config = (
+                "Add",
+                {key: call.layer.config[key] for key in kept},
+            )
+
+
+def _is_scaled_sum(call: Call) -> bool:
+    config = call.layer.config
+    code = outline(config["function"]) if call.layer.kind == "Lambda" else None
+    if code is None or code.instructions not in _SCALED_SUM or code.integers != [0, 1]:
+        return False
+    arguments = list((config.get("arguments") or {}).values())
+    return len(call.inputs) == 2 and [type(argument) for argument in arguments] == [float]
+
+
+def _scale_second_input(graph: Graph, call: Call) -> None:
+    layer = call.layer
+    (scale,) = layer.config["arguments"].values()
+    options = {"scale": scale, "offset": 0.0, "dtype": layer.config.get("dtype")}
+    call.inputs[1] = graph.add("Rescaling", f"{layer.name}_scale", call.inputs[1:], **options)
+
+
+# The names and constants of a marshalled function, read as data. No code object is ever made.
+
+_FIXED = {"N": 0, "T": 0, "F": 0, ".": 0, "S": 0, "I": 8, "g": 8, "y": 16}  # type code: bytes
+_KEPT = 0x80  # marks a value that a later "r" may refer to
+
+
+@dataclass
+class Outline:
+    name: str
+    names: set[str]  # globals and attributes
+    integers: list[int]
+    instructions: bytes
+
+
+def outline(function: Any) -> Outline | None:
+    """Describe a function as Keras stored it, or return None if it cannot be read."""
+    text = function[0] if isinstance(function, list) and function else function
+    if not isinstance(text, str):
+        return None
+    try:
+        found = _Reader(_decode(text)).value()
+    except (ValueError, IndexError, TypeError, RecursionError):
+        return None
+    return found if isinstance(found, Outline) else None
+
+
+def _decode(text: str) -> bytes:
+    try:
+        return base64.b64decode(text.replace("\n", "").encode(), validate=True)
+    except binascii.Error:  # before Keras 2.1
+        return text.encode("raw_unicode_escape")
+
+
+class _Reader:
+    def __init__(self, data: bytes) -> None:
+        self.stream = io.BytesIO(data)
+        self.kept: list[Any] = []
+        self.interned: list[Any] = []  # Python 2 refers back to these alone
+
+    def take(self, size: int) -> bytes:
+        data = self.stream.read(size)
+        if len(data) != size:
+            raise ValueError("truncated")
+        return data
+
+    def number(self, size: int = 4) -> int:
+        return int.from_bytes(self.take(size), "little", signed=size == 4)
+
+    def value(self) -> Any:
+        code = self.number(1)
+        if not code & _KEPT:
+            return self.body(chr(code))
+        slot = len(self.kept)
+        self.kept.append(None)
+        self.kept[slot] = self.body(chr(code - _KEPT))
+        return self.kept[slot]
+
+    def body(self, code: str) -> Any:
+        if code in _FIXED:
+            self.take(_FIXED[code])
+            return None
+        if code == "i":
+            return self.number()
+        if code in "stuaAzZ":
+            text = self.take(self.number(1 if code in "zZ" else 4)).decode("latin1")
+            self.interned += [text] if code == "t" else []
+            return text
+        if code in "()>":
+            return [self.value() for _ in range(self.number(1 if code == ")" else 4))]
+        if code in "rR":
+            return (self.kept if code == "r" else self.interned)[self.number()]
+        if code == "c":
+            return self.function()
+        raise ValueError(f"unknown type code {code!r}")
+
+    def function(self) -> Outline:
+        # Python versions differ in how many counts and lists they store, but not in their order.
+        self.take(16)
+        while chr(self.take(4)[0] & ~_KEPT) != "s":
+            pass
+        self.stream.seek(-4, io.SEEK_CUR)
+        instructions, constants, names, _, *rest = (self.value() for _ in range(8))
+        self.take(4)
+        self.value()
+        return Outline(
+            name=str(rest[-1]).rpartition(".")[2],
+            names=set(names),
+            integers=[constant for constant in constants if isinstance(constant, int)],
+            instructions=str(instructions).encode("latin1"),
+        )
