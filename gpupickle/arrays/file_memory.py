@@ -8,9 +8,9 @@ import numpy as np
 
 from gpupickle.arrays.memory import Memory, bytes_at
 from gpupickle.errors import DamagedFileError
-from gpupickle.files.progress import Progress
 from gpupickle.files.source import Source
 from gpupickle.format.framing import PIECE
+from gpupickle.format.workers import Progress
 
 
 class Hasher(Protocol):

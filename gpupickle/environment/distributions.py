@@ -8,9 +8,8 @@ import itertools
 import json
 import sys
 from collections.abc import Sequence
-from importlib import metadata
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Distribution(NamedTuple):
@@ -27,8 +26,8 @@ def installed_by(module: str, file: str) -> Distribution | None:
         return None
     folder, package = path.parents[depth], module.partition(".")[0]
     record_line = f"\n{path.relative_to(folder).as_posix()},"
-    likeliest = metadata.distributions(name=package, path=[str(folder)])
-    for found in itertools.chain(likeliest, metadata.distributions(path=[str(folder)])):
+    likeliest = _distributions(name=package, path=[str(folder)])
+    for found in itertools.chain(likeliest, _distributions(path=[str(folder)])):
         if record := found.read_text("RECORD"):
             is_owner = record_line in f"\n{record}"
         else:  # an egg, or a system's package
@@ -42,7 +41,7 @@ def editable_of(module: str, file: str, search_path: Sequence[str]) -> Distribut
     """The distribution that is installed in editable mode from the project that has this file."""
     package, path = module.partition(".")[0], Path(file).absolute()
     roots = {folder.as_uri() for folder in path.parents[: module.count(".") + 3]}
-    for found in metadata.distributions(path=list(search_path)):
+    for found in _distributions(path=list(search_path)):
         origin = json.loads(found.read_text("direct_url.json") or "{}")
         if origin.get("dir_info", {}).get("editable") and origin["url"].rstrip("/") in roots:
             listed = found.read_text("top_level.txt")
@@ -65,7 +64,13 @@ def release_of(version: str) -> str:
     return version.partition("+")[0]
 
 
-def _described(package: str, found: metadata.Distribution) -> Distribution | None:
+def _distributions(**where: Any) -> Any:
+    from importlib import metadata  # which takes long to import, and no sound load needs
+
+    return metadata.distributions(**where)
+
+
+def _described(package: str, found: Any) -> Distribution | None:
     fields = found.metadata.json
     name, version = fields.get("name"), fields.get("version")
     return Distribution(package, str(name), str(version)) if name and version else None

@@ -9,7 +9,6 @@ from collections.abc import Iterator, Mapping
 from typing import IO, Any
 
 from gpupickle.errors import LoadError, OptionError
-from gpupickle.files.atomic import write_atomically
 from gpupickle.files.disk import NewFile, sync
 from gpupickle.files.location import Fill, Local, Location
 from gpupickle.files.source import Source
@@ -98,6 +97,8 @@ def write_file(
     if isinstance(file, str | os.PathLike) and os.path.basename(file) in ("", ".", ".."):
         raise IsADirectoryError(errno.EISDIR, "It names a folder, not a file", os.fspath(file))
     if isinstance(file, str | os.PathLike):
+        from gpupickle.files.atomic import write_atomically  # which a load need not wait for
+
         write_atomically(locate(file, storage_options).uncached(), fill, fsync)
     else:
         _check_open_file(file, "write", "dumps")

@@ -5,9 +5,7 @@ import mmap
 import os
 import pickle
 import pickletools
-import shutil
 import stat
-import tempfile
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -341,6 +339,8 @@ class Spool:
     """A temporary file in which a load keeps the parts of a stream that it has to come back to."""
 
     def __init__(self) -> None:
+        import tempfile  # which few loads need
+
         file = tempfile.TemporaryFile()  # noqa: SIM115 - it lasts as long as its source
         self.source = Source(file)
         weakref.finalize(self.source, file.close)
@@ -349,9 +349,9 @@ class Spool:
         """Copy the next bytes of a stream, or all of them, and return where they begin."""
         file = self.source.file
         start: int = file.seek(0, os.SEEK_END)
-        shutil.copyfileobj(
-            Window(stream, nbytes), file, _GULP if nbytes is None else min(nbytes + 1, _GULP)
-        )
+        window, gulp = Window(stream, nbytes), _GULP if nbytes is None else min(nbytes + 1, _GULP)
+        while data := window.read(gulp):
+            file.write(data)
         self.source.size = file.tell()
         file.flush()
         self.source.seek(0)

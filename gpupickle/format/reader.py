@@ -5,12 +5,11 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import cast
 
 from gpupickle.errors import DamagedFileError
-from gpupickle.files.progress import Progress
 from gpupickle.files.source import Source
 from gpupickle.format import framing, table
 from gpupickle.format.framing import Header, Run, checksum
 from gpupickle.format.index import Index
-from gpupickle.format.workers import Stage, map_runs
+from gpupickle.format.workers import Progress, Stage, map_runs
 
 Store = Callable[[int, int, int, int], object]  # (payload, start within it, host address, size)
 

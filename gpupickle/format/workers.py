@@ -1,4 +1,4 @@
-"""Work through a file's runs on a few threads, each with a staging buffer of its own."""
+"""Work through a file's runs on a few threads, each with a staging buffer, and show progress."""
 
 import contextlib
 import ctypes
@@ -10,13 +10,13 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
-from gpupickle.files.progress import Progress
 from gpupickle.format.framing import PIECE, Run
 
 if TYPE_CHECKING:
     from concurrent.futures import Future, ThreadPoolExecutor
 
 T = TypeVar("T")
+Progress = Callable[[int], None]  # told of each further number of bytes done
 
 _MAX_THREADS = 8  # more gain nothing: memory bandwidth is the limit by then
 _RUNS_PER_THREAD = 2
@@ -159,3 +159,27 @@ def _wait_for(locks: list[threading.Lock]) -> None:
     for lock in locks:
         with lock:
             pass
+
+
+@contextlib.contextmanager
+def progress_bar(shown: bool, verb: str, total: int) -> Iterator[Progress | None]:
+    """Yield a function to be told of each further number of bytes, or None if not `shown`."""
+    if not shown:
+        yield None
+        return
+    from rich import console, progress
+
+    columns = (
+        progress.TextColumn(verb),
+        progress.BarColumn(),
+        progress.DownloadColumn(binary_units=True),
+        progress.TransferSpeedColumn(),
+        progress.TimeRemainingColumn(elapsed_when_finished=True),
+    )
+    # The file being written may be the standard output, which rich would otherwise take over.
+    with progress.Progress(
+        *columns, console=console.Console(stderr=True), redirect_stdout=False
+    ) as bar:
+        task = bar.add_task(verb, total=total)
+        yield lambda nbytes: bar.advance(task, nbytes)
+        bar.update(task, completed=total)

@@ -5,11 +5,10 @@ from typing import Any
 
 from gpupickle.files.disk import NewFile
 from gpupickle.files.open import write_all
-from gpupickle.files.progress import Progress
 from gpupickle.format import framing, table
 from gpupickle.format.framing import Header, Run, checksum
 from gpupickle.format.index import Index
-from gpupickle.format.workers import Stage, map_runs
+from gpupickle.format.workers import Progress, Stage, map_runs
 
 Fetch = Callable[[int, int, int, int], object]  # (payload, start within it, host address, size)
 

@@ -12,7 +12,7 @@ from gpupickle.arrays.lazy import LazyArray, is_raw, warn_of_raw
 from gpupickle.errors import DamagedFileError, LoadError, as_damage
 from gpupickle.files.source import Source
 from gpupickle.format.strides import Array, Layout, dtype_name, extent, view
-from gpupickle.loading.filling import Filler
+from gpupickle.loading.array_reader import ArrayReader
 from gpupickle.loading.lazy import LazyBytes
 from gpupickle.unpickling.safe_loop import loop_for
 from gpupickle.unpickling.session import Session
@@ -45,7 +45,7 @@ def read_bytes(source: Source, session: Session, nbytes: Any) -> Array | LazyArr
         raise DamagedFileError(f"it declares an array of {nbytes!r} bytes")
     if session.is_lazy:
         return session.local(LazyBytes).skip(source, nbytes)
-    return session.local(Filler).read(source, nbytes)
+    return session.local(ArrayReader).read(source, nbytes)
 
 
 def read_array(source: Source, session: Session, shape: Any, dtype: Any, order: Any) -> Any:

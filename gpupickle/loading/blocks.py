@@ -12,11 +12,11 @@ import numpy as np
 from gpupickle.arrays.allocate import SMALL, allocate_each
 from gpupickle.arrays.library import Library
 from gpupickle.arrays.memory import address_of
-from gpupickle.files.progress import progress_bar
 from gpupickle.format.framing import ALIGNMENT
 from gpupickle.format.index import View
 from gpupickle.format.reader import Reader
 from gpupickle.format.strides import Array, Layout
+from gpupickle.format.workers import progress_bar
 from gpupickle.objects.gc_pause import gc_paused
 from gpupickle.unpickling.options import LoadOptions
 

@@ -8,15 +8,16 @@ from typing import Any
 from gpupickle.arrays.file_memory import ChecksumError
 from gpupickle.arrays.lazy import LazyArray, read_together, slabs
 from gpupickle.errors import as_damage, warn
-from gpupickle.files.progress import progress_bar
 from gpupickle.files.source import Source
 from gpupickle.format.strides import Array
+from gpupickle.format.workers import progress_bar
 from gpupickle.loading import detect
 from gpupickle.loading.array_files import Metadata
+from gpupickle.loading.folder import OneRankError
 from gpupickle.loading.hdf5 import Named
 from gpupickle.loading.lazy import LazyBytes, damage_error
 from gpupickle.loading.pickles import may_be_pickle
-from gpupickle.loading.ranks import OneRankError, joined_among
+from gpupickle.loading.ranks import joined_among
 from gpupickle.objects.find_arrays import ArrayFinder
 from gpupickle.objects.keys import part_at
 from gpupickle.unpickling.session import Session

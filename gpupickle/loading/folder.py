@@ -21,13 +21,35 @@ from gpupickle.files.open import (
     wait_for_saves,
 )
 from gpupickle.files.source import Pulled, Source
-from gpupickle.loading.ranks import OneRankError
 
 DISTRIBUTED_INDEX, MLFLOW_INDEX, SHARD_INDEX = ".metadata", "MLmodel", ".index.json"
 
 _INDEX_NAME = re.compile(r"\.index(\.\w+)?\.json$", re.IGNORECASE)
 # Any of these could lead out of the folder, here or on Windows, or is no name at all.
 _ESCAPE = re.compile(r"[\0\ud800-\udfff]|^[/\\]|^$|(^|[/\\])\.\.([/\\]|$)")
+
+
+class OneRankError(LoadError):
+    """A file has only one rank's share of its tensors."""
+
+    def __init__(
+        self,
+        message: str = "it holds only one rank's part of a sharded model: "
+        "open the folder that has the files of all ranks",
+    ) -> None:
+        super().__init__(message)
+
+    def name_others(self, name: str, neighbours: Iterable[str]) -> None:
+        """Add to the message which of the files beside the one called `name` go with it."""
+        others = [x for x in neighbours if x != name and series_of(x) == series_of(name)]
+        said = f"The others are {listing(others)}" if others else "No other lies beside it"
+        self.args = (f"{self}. {said}",)
+
+
+def series_of(name: str) -> str:
+    """A file's name with "*" for its rank: the number after that word, or else the last one."""
+    series, count = re.subn(r"(?i)(rank\D?)\d+", r"\1*", name)
+    return series if count else re.sub(r"\d+(?=(-of-\d+)?\D*$)", "*", name, count=1)
 
 
 @contextlib.contextmanager

@@ -19,7 +19,7 @@ from gpupickle.files.source import Pulled, Source, Spool, Window
 from gpupickle.format.framing import PIECE
 from gpupickle.format.strides import Array
 from gpupickle.loading.array_files import read_bytes
-from gpupickle.loading.filling import Filler
+from gpupickle.loading.array_reader import ArrayReader
 from gpupickle.loading.lazy import LazyBytes
 from gpupickle.unpickling.session import Session
 
@@ -156,8 +156,8 @@ class Zip(Members):
         offset = self._offset(member)
         if self._mapped is not None and (self._start + offset) % 16 == 0:
             return np.frombuffer(self._mapped, np.uint8, nbytes, self._start + offset)
-        filler = self._session.local(Filler)
-        data, crc = filler.read_with_crc(self._source, self._start + offset, nbytes)
+        reader = self._session.local(ArrayReader)
+        data, crc = reader.read_with_crc(self._source, self._start + offset, nbytes)
         if member.CRC not in (0, crc):
             raise _failure(name)
         return data

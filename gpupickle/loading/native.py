@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any
 
 from gpupickle.arrays.devices import normalize
-from gpupickle.arrays.file_memory import Check
 from gpupickle.arrays.lazy import LazyArray
 from gpupickle.arrays.memory import Memory
 from gpupickle.arrays.record import Record
@@ -19,7 +18,6 @@ from gpupickle.format.framing import Checksum
 from gpupickle.format.index import Entry, Global, Index, View
 from gpupickle.format.reader import Reader
 from gpupickle.loading.blocks import read_arrays
-from gpupickle.loading.lazy import LazyBytes, damage_error
 from gpupickle.objects.find_arrays import named_arrays
 from gpupickle.objects.gc_pause import gc_paused
 from gpupickle.objects.recipes import DeviceText, DeviceValue
@@ -46,6 +44,9 @@ def load_native(source: Source, session: Session) -> Any:
 
 def _leave_arrays(reader: Reader, session: Session) -> Any:
     """Run the graph over lazy arrays, which are checked when they are read."""
+    from gpupickle.arrays.file_memory import Check
+    from gpupickle.loading.lazy import LazyBytes
+
     left, first = session.local(LazyBytes), reader.source.position
     holder, start = left.pass_over(reader.source, reader.start + reader.end - first)
     graph = reader.finish(compare_table=True)
@@ -76,6 +77,8 @@ class _Unread(Memory):
 
 def _damage(reader: Reader, graph: bytes, spans: list[tuple[int, int]]) -> DamagedFileError:
     """Name the arrays that lie in the pieces that failed, by a load that runs nothing."""
+    from gpupickle.loading.lazy import damage_error
+
     memory, arrays = _Unread(), {}
     with contextlib.suppress(GPUPickleError), Session.lazy() as session:
         arrays = named_arrays(_run_lazily(reader, graph, session, memory))

@@ -1,40 +1,16 @@
 """Arrays that several ranks saved in chunks, and the names of the files that ranks write."""
 
 import math
-import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from gpupickle.arrays.computed import Box, Computed, shape_of
-from gpupickle.arrays.lazy import LazyArray, listing
+from gpupickle.arrays.lazy import LazyArray
 from gpupickle.arrays.record import Record
-from gpupickle.errors import LoadError
 from gpupickle.format.strides import Array, Layout, extent, numpy_dtype
-
-
-class OneRankError(LoadError):
-    """A file has only one rank's share of its tensors."""
-
-    def __init__(
-        self,
-        message: str = "it holds only one rank's part of a sharded model: "
-        "open the folder that has the files of all ranks",
-    ) -> None:
-        super().__init__(message)
-
-    def name_others(self, name: str, neighbours: Iterable[str]) -> None:
-        """Add to the message which of the files beside the one called `name` go with it."""
-        others = [x for x in neighbours if x != name and series_of(x) == series_of(name)]
-        said = f"The others are {listing(others)}" if others else "No other lies beside it"
-        self.args = (f"{self}. {said}",)
-
-
-def series_of(name: str) -> str:
-    """A file's name with "*" for its rank: the number after that word, or else the last one."""
-    series, count = re.subn(r"(?i)(rank\D?)\d+", r"\1*", name)
-    return series if count else re.sub(r"\d+(?=(-of-\d+)?\D*$)", "*", name, count=1)
+from gpupickle.loading.folder import OneRankError
 
 
 class Joined(Computed):

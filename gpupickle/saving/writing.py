@@ -11,9 +11,9 @@ from gpupickle.arrays.record import Record
 from gpupickle.environment.versions import Versions
 from gpupickle.files import compression
 from gpupickle.files.open import File, write_all, write_file
-from gpupickle.files.progress import Progress, progress_bar
 from gpupickle.format.framing import PIECE
 from gpupickle.format.index import Entry, Global, Index
+from gpupickle.format.workers import Progress, progress_bar
 from gpupickle.format.writer import Fetch, Writer
 from gpupickle.objects.gc_pause import gc_paused
 from gpupickle.objects.recipes import Name

@@ -14,10 +14,10 @@ from gpupickle.arrays.lazy import LazyArray, LazyStorage, listing, record_of_hos
 from gpupickle.errors import OptionError, SaveError
 from gpupickle.files import compression
 from gpupickle.files.open import File, StorageOptions, is_path, wait_for_saves
-from gpupickle.files.progress import progress_bar
 from gpupickle.files.source import Source
 from gpupickle.format.example import StoredExample
 from gpupickle.format.framing import with_example
+from gpupickle.format.workers import progress_bar
 from gpupickle.loading.contents import Contents
 from gpupickle.loading.folder import Folder, open_checkpoint
 from gpupickle.loading.hdf5 import Named

@@ -11,9 +11,9 @@ from gpupickle.arrays.cast import is_floating, overflows
 from gpupickle.arrays.lazy import as_lazy, chunks, is_raw, listing, slabs
 from gpupickle.errors import GPUPickleError, WeightsError, warn
 from gpupickle.files.open import StorageOptions
-from gpupickle.files.progress import Progress, progress_bar
 from gpupickle.format.framing import Checksum
 from gpupickle.format.strides import numpy_dtype
+from gpupickle.format.workers import Progress, progress_bar
 from gpupickle.objects.find_arrays import CONSTANTS, ArrayFinder, Found, named_arrays
 from gpupickle.objects.keys import describe_parts, part_at, under
 from gpupickle.registry import rule_for

@@ -10,8 +10,8 @@ import numpy as np
 
 from gpupickle.arrays.lazy import LazyArray
 from gpupickle.arrays.memory import address_of
-from gpupickle.files.progress import Progress
 from gpupickle.format.framing import ALIGNMENT, PIECE
+from gpupickle.format.workers import Progress
 from gpupickle.tools.torch_pickle import Storages, TorchPickler
 from gpupickle.unpickling.allowed import STORAGE_TYPES
 

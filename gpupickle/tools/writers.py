@@ -17,7 +17,7 @@ from gpupickle.arrays.computed import shape_of
 from gpupickle.arrays.lazy import LazyArray, as_lazy, chunks, listing, slabs
 from gpupickle.errors import SaveError, require, warn
 from gpupickle.files.open import write_all
-from gpupickle.files.progress import Progress
+from gpupickle.format.workers import Progress
 from gpupickle.loading.array_files import FLOAT4, METADATA, SAFETENSORS_DTYPES
 from gpupickle.loading.detect import NPY_MAGIC
 from gpupickle.loading.hdf5 import NAME_ATTRIBUTE

@@ -9,8 +9,6 @@ import importlib
 import itertools
 from collections.abc import Callable, Iterator
 
-from gpupickle.unpickling import pandas_preset
-
 FullName = tuple[str, str]  # a module and a qualified name
 
 
@@ -201,7 +199,6 @@ def _sklearn() -> Iterator[FullName]:
 
 
 PRESETS: dict[str, Callable[[], Iterator[FullName]]] = {
-    "pandas": pandas_preset.names,
     "sklearn": _sklearn,
     "skorch": lambda: itertools.chain(_sklearn(), _names(_SKORCH)),
 }

@@ -11,7 +11,6 @@ from gpupickle.objects.recipes import Name
 from gpupickle.objects.stand_ins import stand_in
 from gpupickle.registry import BACKENDS, NAME_RULES
 from gpupickle.unpickling.options import LoadOptions
-from gpupickle.unpickling.trust import Trust
 
 # The name that each of the backends' classes and functions has taken the place of.
 REPLACED_NAMES: "weakref.WeakKeyDictionary[Any, Name]" = weakref.WeakKeyDictionary()
@@ -25,7 +24,11 @@ class Names:
     def __init__(self, options: LoadOptions) -> None:
         self._options = options
         self._is_lazy = options.is_lazy
-        self.trust = Trust(options.trusted) if options.safe else None
+        self.trust = None
+        if options.safe:
+            from gpupickle.unpickling.trust import Trust
+
+            self.trust = Trust(options.trusted)
         self.resolved: dict[tuple[str, str], Any] = {}
         self.on_import: Callable[[Any], object] = id  # told of each class or function
         self.needed: set[tuple[str, str]] = set()  # those for which we have no replacement

@@ -5,7 +5,10 @@ from typing import Any
 
 from gpupickle.errors import OptionError, UnsafeError, require
 from gpupickle.imports import name_of_code
-from gpupickle.unpickling.allowed import ALLOWED, PRESETS, FullName
+from gpupickle.unpickling import allowed, pandas_preset
+from gpupickle.unpickling.allowed import ALLOWED, FullName
+
+PRESETS = {"pandas": pandas_preset.names, **allowed.PRESETS}
 
 
 class Trust:

@@ -16,9 +16,9 @@ from gpupickle.arrays.memory import address_of
 from gpupickle.errors import DamagedFileError, LoadError, as_damage
 from gpupickle.imports import LOCK, imported
 from gpupickle.loading import detect
-from gpupickle.loading.folder import Folder, naming_file
+from gpupickle.loading.folder import Folder, OneRankError, naming_file, series_of
 from gpupickle.loading.native import run_graph
-from gpupickle.loading.ranks import Joined, OneRankError, joined_among, series_of
+from gpupickle.loading.ranks import Joined, joined_among
 from gpupickle.objects.attributes import has_slots
 from gpupickle.objects.find_arrays import named_arrays
 from gpupickle.objects.stand_ins import ARGS, Missing

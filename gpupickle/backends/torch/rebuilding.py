@@ -13,12 +13,11 @@ from gpupickle.arrays.devices import is_host
 from gpupickle.arrays.lazy import LazyArray, LazyStorage
 from gpupickle.backends.python import set_attribute
 from gpupickle.backends.torch.locations import as_saved
-from gpupickle.backends.torch.rank_files import whole_tensor
 from gpupickle.backends.torch.storage import SPARSE, TORCH, import_torch
 from gpupickle.errors import LoadError, SaveError
 from gpupickle.files.source import Source
 from gpupickle.format.strides import Array, Layout, itemsize
-from gpupickle.imports import dotted_name, imported
+from gpupickle.imports import dotted_name, imported, ours
 from gpupickle.loading import detect
 from gpupickle.objects.recipes import Name
 from gpupickle.objects.stand_ins import EFFECTS, Missing, is_stand_in, stand_in
@@ -29,6 +28,7 @@ from gpupickle.unpickling.placer import Block
 from gpupickle.unpickling.session import current_session
 
 _INTEGERS = {"qint8": "int8", "qint32": "int32"}  # the other quantized types are made of uint8
+_WHOLE_TENSOR = "backends.torch.rank_files.whole_tensor"
 _SHARDED = re.compile(r"torch\.distributed\..*\.(D|Sharded)Tensor")
 _OLD_TENSORS = [f"{module}.{k}Tensor" for module in ("torch", "torch.cuda") for k in TENSOR_TYPES]
 _TENSORS = ("torch.Tensor", "torch.autograd.variable.Variable", *_OLD_TENSORS)
@@ -230,7 +230,7 @@ def rebuild_parameter(data: Any, requires_grad: bool, hooks: Any, state: Any) ->
 def rebuild_subclass(function: Any, cls: Any, args: tuple[Any, ...], state: Any) -> Any:
     session = current_session()
     is_sharded = _SHARDED.fullmatch(dotted_name(cls))
-    if is_sharded and (whole := whole_tensor(args, state, session)) is not None:
+    if is_sharded and (whole := ours(_WHOLE_TENSOR)(args, state, session)) is not None:
         requires_grad = args[7]
         if type(state[0]) is dict and state[0].get("_is_param"):
             return _call("torch.nn", "Parameter", whole, requires_grad)

@@ -14,7 +14,7 @@ import gpupickle
 from gpupickle.arrays.memory import address_of
 from gpupickle.format.framing import PIECE
 from gpupickle.format.workers import Workers
-from gpupickle.loading.filling import Filler
+from gpupickle.loading.array_reader import ArrayReader
 
 SIZES = pytest.mark.parametrize("nbytes", [0, 1, PIECE, PIECE + 1, 5 * PIECE - 3])
 
@@ -54,7 +54,7 @@ def test_ctrl_c_while_the_threads_end_leaves_no_load_running(tmp_path, monkeypat
         raise KeyboardInterrupt
 
     joblib.dump(noise(5 * PIECE), tmp_path / "x")
-    monkeypatch.setattr(Filler, "__exit__", interrupted)
+    monkeypatch.setattr(ArrayReader, "__exit__", interrupted)
     with pytest.raises(KeyboardInterrupt):
         gpupickle.load(tmp_path / "x", safe=True)
     assert gpupickle.loads(pickle.dumps(noise)) is noise

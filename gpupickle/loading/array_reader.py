@@ -19,7 +19,7 @@ T = TypeVar("T")
 _LARGEST_ARENA = 64 << 20  # but for one that holds a single, larger array
 
 
-class Filler(Workers):
+class ArrayReader(Workers):
     """The memory and the threads of one load, which meets its arrays one at a time."""
 
     def __init__(self) -> None:
