@@ -2,11 +2,12 @@
 
 import collections
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from gpupickle.arrays.file_memory import ChecksumError
-from gpupickle.arrays.lazy import LazyArray, read_together, slabs
+from gpupickle.arrays.lazy import LazyArray, read_together, record_of_host, slabs
+from gpupickle.arrays.payloads import overlapping
 from gpupickle.errors import as_damage, warn
 from gpupickle.files.source import Source
 from gpupickle.format.strides import Array
@@ -77,6 +78,15 @@ class Contents:
     def _root(self) -> Any:
         objects = [obj.arrays if isinstance(obj, Named) else obj for obj in self.objects]
         return objects if len(objects) > 1 else objects[0]
+
+    def limit_copies(self, arrays: Mapping[str, Any]) -> None:
+        """Raise if dense copies of these arrays would be past the limit.
+
+        A view can repeat a few bytes any number of times, as an expanded tensor does.
+        """
+        records = list(map(record_of_host, arrays.values()))
+        held = sum(high - low for _, low, high in overlapping(records))
+        self.session.budget.check(sum(record.layout.nbytes for record in records) - held)
 
     def read_arrays(self) -> dict[str, Array]:
         """Read every array, and check the whole file."""

@@ -229,6 +229,7 @@ def _export(
 ) -> None:
     contents = casting.contents
     stored, texts = contents.arrays_and_texts()
+    contents.limit_copies(stored)
     arrays = fitted(stored | casting.named, texts, extension)
     if not arrays:
         raise SaveError(f"there are no arrays to write to {target.path}")

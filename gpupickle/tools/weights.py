@@ -45,7 +45,7 @@ def weights(
     """
     maker = _Maker(library, device)
     with open_offered(source, key, storage_options, limits) as offered:
-        maker.prepare(offered.arrays)
+        maker.prepare(offered)
         found = offered.read_all()
     for name, array in offered.arrays.items():
         found[name] = maker.make(name, array, found[name])
@@ -70,7 +70,7 @@ def open_weights(
     maker = _Maker(library, device)
     with contextlib.ExitStack() as stack:
         offered = stack.enter_context(open_offered(source, key, storage_options, limits))
-        maker.prepare(offered.arrays)
+        maker.prepare(offered)
         return OpenWeights(offered, maker, stack.pop_all())
 
 
@@ -136,11 +136,14 @@ class _Maker:
         self._library = library
         self._placer = Session(LoadOptions(device=device)).placer
 
-    def prepare(self, arrays: Mapping[str, Any]) -> None:
+    def prepare(self, offered: Offered) -> None:
         """Raise, or warn, before anything is read."""
+        arrays = offered.arrays
         if self._library == "numpy":
             warn_of_raw([n for n, x in arrays.items() if isinstance(x, LazyArray) and x.is_raw])
             return
+        if offered.contents:
+            offered.contents.limit_copies(arrays)
         for device in {record_of_host(array).device for array in arrays.values()}:
             self._placer.locate(self._library, device)
         self._placer.placement.conclude()

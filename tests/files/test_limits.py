@@ -104,3 +104,18 @@ def test_hdf5_datasets_and_their_chunks_count(tmp_path, shape):
     with pytest.raises(gpupickle.LoadError, match=r"limits=\{'decompressed_bytes'"):
         gpupickle.weights(path)
     assert gpupickle.weights(path, limits={"decompressed_bytes": 9 * FREE})["w"].sum() == 1
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        READS["convert"],
+        lambda path: gpupickle.weights(path, library="torch"),
+    ],
+)
+def test_an_expanded_tensor_counts_where_it_would_be_written_out(tmp_path, read):
+    torch = pytest.importorskip("torch")
+    torch.save({"w": torch.ones(1).expand(8 * FREE)}, path := tmp_path / "wide.pt")
+    assert gpupickle.weights(path)["w"].strides == (0,)
+    with pytest.raises(gpupickle.LoadError, match=r"limits=\{'decompressed_bytes'"):
+        read(path)
