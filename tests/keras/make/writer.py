@@ -1,6 +1,6 @@
 """Write multi-GPU files with an old Keras, on a machine with no GPU. Runs on Python 2.7 too.
 
-    python writer.py {keras|tf.keras} PREFIX FOLDER [CASE ...]
+    python writer.py {keras|tf.keras} PREFIX FOLDER {layers|trained} [CASE ...]
 
 Each case gives PREFIX_CASE.h5, saved from the wrapper, and PREFIX_CASE.npz, which holds inputs
 x0.. and the single-device model's outputs y0... A case that this Keras cannot build is reported
@@ -15,13 +15,17 @@ import sys
 import numpy as np
 import tensorflow as tf
 
-FLAVOUR, PREFIX, FOLDER = sys.argv[1:4]
+FLAVOUR, PREFIX, FOLDER, GROUP = sys.argv[1:5]
 keras = tf.keras if FLAVOUR == "tf.keras" else importlib.import_module("keras")
 K, L = keras.backend, keras.layers
 Model, Sequential = keras.models.Model, keras.models.Sequential
 VERSION = tuple(int(part) for part in keras.__version__.split("-")[0].split("."))
 ROWS = 4
 CASES = {}
+MODULES = {
+    "layers": ["keras1_layers"] if VERSION < (2,) else ["keras2_layers", "keras2_networks"],
+    "trained": ["keras1_trained"] if VERSION < (2,) else ["keras2_trained"],
+}
 
 
 def listed(value):
@@ -52,20 +56,29 @@ def by_hand(template, share=None):
     return Model(template.inputs, merged)
 
 
-def wrap(template, **options):
-    """Keras's own wrapper, where Keras can save it."""
-    if VERSION < (2, 2):
-        return by_hand(template)
+def multi_gpu_model(template, **options):
+    """Keras's own wrapper, made to believe that there are four GPUs."""
     module = sys.modules[keras.utils.multi_gpu_model.__module__]
     # The same source under a relative name keeps local paths out of the stored bytecode.
     exec(compile(inspect.getsource(module), "multi_gpu_utils.py", "exec"), vars(module))
-    module._get_available_devices = lambda: ["/device:CPU:0", "/device:GPU:0", "/device:GPU:1"]
-    return module.multi_gpu_model(template, gpus=2, **options)
+    devices = ["/device:CPU:0"] + ["/device:GPU:" + str(index) for index in range(4)]
+    module._get_available_devices = lambda: devices
+    return module.multi_gpu_model(template, **options)
+
+
+def wrap(template, **options):
+    """Keras's own wrapper, where Keras can save it."""
+    return by_hand(template) if VERSION < (2, 2) else multi_gpu_model(template, gpus=2, **options)
 
 
 def case(build):
     """Register `build`, which returns a template, or a dict of arguments for `write`."""
-    CASES[build.__name__] = build
+
+    def run(stem):
+        built = build()
+        write(stem, **(built if isinstance(built, dict) else {"single": built}))
+
+    CASES[build.__name__] = run
     return build
 
 
@@ -119,21 +132,22 @@ def reset():
     if tf.__version__.startswith("2."):
         tf.config.set_soft_device_placement(True)
     else:
-        K.set_session(tf.Session(config=tf.ConfigProto(allow_soft_placement=True)))
+        config = tf.ConfigProto(allow_soft_placement=True)
+        config.graph_options.place_pruned_graph = GROUP == "trained"  # CudnnRNN has no CPU kernel
+        K.set_session(tf.Session(config=config))
 
 
 def main():
     sys.modules["writer"] = sys.modules[__name__]
-    for module in ["keras1_layers"] if VERSION < (2,) else ["keras2_layers", "keras2_networks"]:
-        # Compiled here for the same reason as in `wrap`.
+    for module in MODULES[GROUP]:
+        # Compiled here for the same reason as in `multi_gpu_model`.
         with open(os.path.join(os.path.dirname(__file__), module + ".py")) as file:
             exec(compile(file.read(), module + ".py", "exec"), {"__name__": module})
-    for name in sys.argv[4:] or sorted(CASES):
+    for name in sys.argv[5:] or sorted(CASES):
         stem = os.path.join(FOLDER, PREFIX + "_" + name)
         reset()
         try:
-            built = CASES[name]()
-            write(stem, **(built if isinstance(built, dict) else {"single": built}))
+            CASES[name](stem)
         except Exception as error:
             sys.stdout.write(" ".join(["left out:", PREFIX, name, repr(error)[:150], "\n"]))
             if os.path.exists(stem + ".h5"):
