@@ -3,7 +3,6 @@ import threading
 
 import numpy as np
 import pytest
-import torch
 
 import gpupickle
 from gpupickle import registry
@@ -61,6 +60,8 @@ def test_a_reducer_covers_subclasses_wherever_we_save(cls, dumps):
 
 
 def test_a_users_reducer_beats_ours():
+    import torch
+
     gpupickle.register_reducer("torch.Tensor", lambda tensor: (list, (tensor.tolist(),)))
     assert gpupickle.loads(gpupickle.dumps(torch.nn.Parameter(torch.ones(2)))) == [1, 1]
 

@@ -5,12 +5,10 @@ import re
 import warnings
 
 import pytest
-import torch
 
 import gpupickle
 from gpupickle import LoadError, dump, load
 from gpupickle.interop.transport import pack
-from tests import models
 from tests.support.savers import torch_saved
 from tests.support.workers import ROOT
 
@@ -52,10 +50,16 @@ def test_a_public_name_is_stored_by_the_package(dumps):
 
 
 def test_what_travels_through_a_cluster():
+    import torch
+
     assert modules_in(pickle.dumps(pack(torch.ones(1), ()))) == {b"gpupickle.stored"}
 
 
 def test_a_torch_file_that_is_saved_again_without_torch_keeps_torchs_names(no_frameworks):
+    import torch
+
+    from tests import models
+
     data = torch_saved({"run": models.trained(), "kind": torch.nn.Parameter})
     again = no_frameworks(lambda: gpupickle.dumps(gpupickle.loads(data, missing="stub")))
     assert not modules_in(again)

@@ -10,7 +10,6 @@ import zlib
 
 import numpy as np
 import pytest
-import torch
 
 import gpupickle
 from gpupickle.arrays.payloads import Packing
@@ -19,7 +18,7 @@ from gpupickle.format import framing
 from gpupickle.format.index import Index, Payload, View
 from gpupickle.format.strides import Layout
 from gpupickle.format.writer import Writer
-from tests.loading.test_other_files import zipped
+from tests.support.savers import zipped
 
 CALLS = []
 
@@ -37,7 +36,10 @@ def describe(obj):
     return obj["w"].tolist(), obj["b"].tolist(), obj["epoch"]
 
 
-OBJ = {"witness": Witness(), "w": torch.arange(4.0), "b": np.arange(3), "epoch": 7}
+def checkpoint():
+    import torch
+
+    return {"witness": Witness(), "w": torch.arange(4.0), "b": np.arange(3), "epoch": 7}
 
 
 def flipped(data, bit):
@@ -48,7 +50,7 @@ def flipped(data, bit):
 
 @pytest.mark.slow
 def test_every_truncation_and_bit_flip_is_found_before_any_code_runs():
-    data = gpupickle.dumps(OBJ)
+    data = gpupickle.dumps(obj := checkpoint())
     cases = [data[:size] for size in range(len(data))]
     cases += [flipped(data, bit) for bit in range(8 * len(data))]
     CALLS.clear()
@@ -56,7 +58,7 @@ def test_every_truncation_and_bit_flip_is_found_before_any_code_runs():
         with pytest.raises(gpupickle.LoadError):
             gpupickle.loads(damaged)
     assert not CALLS
-    assert describe(gpupickle.loads(data)) == describe(OBJ) and CALLS
+    assert describe(gpupickle.loads(data)) == describe(obj) and CALLS
 
 
 class Stream:
@@ -67,10 +69,10 @@ class Stream:
 @pytest.mark.slow
 @pytest.mark.parametrize("compress", [None, "zstd", "gzip", "lzma"])
 def test_from_a_stream_or_compressed_no_flip_gives_other_values(compress):
-    data = gpupickle.dumps(OBJ, compress=compress)
+    data = gpupickle.dumps(obj := checkpoint(), compress=compress)
     for bit in range(0, 8 * len(data), 7):
         with contextlib.suppress(gpupickle.GPUPickleError):
-            assert describe(gpupickle.load(Stream(flipped(data, bit)))) == describe(OBJ)
+            assert describe(gpupickle.load(Stream(flipped(data, bit)))) == describe(obj)
 
 
 def test_a_damaged_payload_is_named_and_mmap_skips_only_that_check(tmp_path):
@@ -87,6 +89,8 @@ def test_a_damaged_payload_is_named_and_mmap_skips_only_that_check(tmp_path):
 
 
 def test_mapped_arrays_are_aligned_and_copy_on_write(tmp_path):
+    import torch
+
     gpupickle.dump([np.ones(3, "u1"), np.ones(5), torch.ones(100_000)], path := tmp_path / "file")
     before = path.read_bytes()
     small, array, tensor = gpupickle.load(path, mmap=True)

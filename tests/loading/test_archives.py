@@ -10,7 +10,6 @@ import zipfile
 
 import numpy as np
 import pytest
-import torch
 
 import gpupickle
 from tests.support.savers import torch_saved
@@ -24,6 +23,8 @@ def zipped(members):
 
 
 def test_two_snapshots_of_an_unchanged_layer_are_independent():
+    import torch
+
     data = pickle.dumps(model := torch.nn.Linear(2, 2))
     loaded = gpupickle.loads(zipped({"best.pkl": data, "last.pkl": data}))
     loaded["last.pkl"].weight.data.add_(1)
@@ -41,6 +42,8 @@ def test_a_note_beside_a_model_stays_text(note):
 
 
 def test_empty_tensors_that_share_a_storage_keep_their_dtypes():
+    import torch
+
     empty = torch.empty(0)
     loaded = gpupickle.loads(torch_saved([empty, empty.view(torch.int32)]))
     assert [tensor.dtype for tensor in loaded] == [torch.float32, torch.int32]
@@ -58,16 +61,25 @@ def values(arrays):
     return {name: array.tolist() for name, array in arrays.items()}
 
 
+def torch_zip():
+    import torch
+
+    return torch_saved({"l0": torch.zeros(2), "l1": torch.ones(2)})
+
+
 ZIPS = {
-    "npz": saved(np.savez),
-    "compressed npz": saved(np.savez_compressed),
-    "torch": torch_saved({"l0": torch.zeros(2), "l1": torch.ones(2)}),
-    "other": zipped({"a/": "", "a/o": pickle.dumps(ARRAYS), "a/n": pickle.dumps(np.ones(1))}),
+    "npz": lambda: saved(np.savez),
+    "compressed npz": lambda: saved(np.savez_compressed),
+    "torch": torch_zip,
+    "other": lambda: zipped(
+        {"a/": "", "a/o": pickle.dumps(ARRAYS), "a/n": pickle.dumps(np.ones(1))}
+    ),
 }
 
 
-@pytest.mark.parametrize("whole", ZIPS.values(), ids=ZIPS)
-def test_a_flipped_bit_in_a_zips_directory_is_found_or_harmless(whole):
+@pytest.mark.parametrize("make", ZIPS.values(), ids=ZIPS)
+def test_a_flipped_bit_in_a_zips_directory_is_found_or_harmless(make):
+    whole = make()
     expected = values(gpupickle.weights(io.BytesIO(whole)))
     for at in range(whole.index(b"PK\1\2"), len(whole)):
         for bit in {0, 1 + at % 7}:

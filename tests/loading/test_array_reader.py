@@ -8,7 +8,6 @@ import threading
 import joblib
 import numpy as np
 import pytest
-import torch
 
 import gpupickle
 from gpupickle.arrays.memory import address_of
@@ -25,6 +24,8 @@ def noise(nbytes):
 
 @SIZES
 def test_a_tensor_is_read_whole_from_a_file_and_from_memory(tmp_path, nbytes):
+    import torch
+
     torch.save(tensor := torch.from_numpy(noise(nbytes)), path := tmp_path / "x.pt")
     assert gpupickle.load(path).equal(tensor)
     assert gpupickle.loads(path.read_bytes()).equal(tensor)
@@ -40,6 +41,8 @@ def test_what_follows_a_joblib_array_is_found(tmp_path, nbytes):
 
 @pytest.mark.parametrize("piece", range(5))
 def test_damage_is_found_in_any_piece(tmp_path, piece):
+    import torch
+
     torch.save(torch.from_numpy(noise(5 * PIECE)), path := tmp_path / "x.pt")
     data = bytearray(path.read_bytes())
     data[piece * PIECE + PIECE // 2] ^= 1

@@ -26,7 +26,7 @@ import zstandard
 
 import gpupickle
 from tests import models
-from tests.support.savers import torch_saved
+from tests.support.savers import torch_saved, zipped
 from tests.support.workers import ROOT
 
 DATA = ROOT / "tests" / "data"
@@ -39,13 +39,6 @@ def written(save):
         return file.getvalue()
 
     return dumps
-
-
-def zipped(members, compression=zipfile.ZIP_DEFLATED):
-    with zipfile.ZipFile(file := io.BytesIO(), "w", compression) as archive:
-        for name, data in members.items():
-            archive.writestr(name, data)
-    return file.getvalue()
 
 
 def tarred(members):

@@ -11,13 +11,7 @@ import torch
 
 import gpupickle
 from gpupickle import PortableNet
-from tests.support.savers import torch_saved
-
-
-def joblib_saved(obj):
-    joblib.dump(obj, file := io.BytesIO())
-    return file.getvalue()
-
+from tests.support.savers import joblib_saved, torch_saved
 
 ROUTES = {
     "pickle": (pickle.dumps, pickle.loads),

@@ -4,7 +4,6 @@ import inspect
 import pickle
 
 import pytest
-import torch
 
 import gpupickle
 from tests.support.workers import script
@@ -53,6 +52,8 @@ def folder(tmp_path_factory):
     [("ours", gpupickle.loads), ("ours", pickle.loads), ("theirs", gpupickle.loads)],
 )
 def test_globals_defaults_closures_and_class_attributes_follow(folder, name, loads):
+    import torch
+
     result, labels = loads((folder / name).read_bytes())(torch.ones(2))
     assert result == 2
     assert labels == ("cuda", "cuda", "cuda")
@@ -65,6 +66,8 @@ def test_they_stay_where_the_gpu_is(folder, one_gpu, name):
 
 @pytest.mark.parametrize("name", ["mixed.ours", "mixed.theirs"])
 def test_a_decorators_autocast_is_for_the_gpu_alone(folder, one_gpu, name):
+    import torch
+
     def is_enabled():
         forward = type(gpupickle.load(folder / name)).forward
         return inspect.getclosurevars(forward).nonlocals["autocast_instance"]._enabled

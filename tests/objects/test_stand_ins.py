@@ -8,11 +8,9 @@ import sys
 import types
 
 import pytest
-import torch
 
 import gpupickle
 from gpupickle import Missing
-from tests import models
 from tests.support.savers import torch_saved
 
 SOURCE = """
@@ -49,12 +47,16 @@ def install(patch, name="lost.nets"):
     ids=["ours", "pickle", "protocol 0", "torch"],
 )
 def data(request):
+    import torch
+
     with pytest.MonkeyPatch.context() as patch:
         torch.manual_seed(0)
         return request.param(install(patch).Net())
 
 
 def check(net):
+    import torch
+
     torch.manual_seed(0)
     assert net.fc(torch.ones(2)).equal(torch.nn.Linear(2, 1)(torch.ones(2)))
     table, row, slots, odd, _ = net.parts
@@ -78,6 +80,8 @@ def test_rename_maps_prefixes_names_and_objects(data, monkeypatch):
 
 
 def test_stand_ins_show_their_attributes_and_do_nothing(data):
+    import torch
+
     net = gpupickle.loads(data, missing="stub")
     assert isinstance(net, Missing) and "lost.nets.Net(training=True" in repr(net)
     assert type(net._modules["fc"]) is torch.nn.Linear and net.parts[2].x == 4
@@ -95,6 +99,8 @@ def test_stand_ins_are_saved_under_their_original_names(data, monkeypatch, loads
 
 @pytest.mark.parametrize("dumps", [gpupickle.dumps, pickle.dumps, torch_saved])
 def test_without_torch_its_tensors_are_numpy(one_gpu, no_frameworks, dumps):
+    from tests import models
+
     def load(data):
         with pytest.raises(gpupickle.MissingCodeError, match="torch"):
             gpupickle.loads(data)
@@ -127,6 +133,8 @@ def test_a_failure_names_the_place_and_the_cause(dumps):
 
 @pytest.mark.parametrize("dumps", [gpupickle.dumps, pickle.dumps])
 def test_with_stubs_an_object_that_its_class_rejects_keeps_its_arrays(dumps):
+    import torch
+
     part = Fragile()
     part.weight = torch.ones(2)
     with pytest.warns(gpupickle.GPUPickleWarning, match="stand-in.*Fragile failed"):
@@ -135,6 +143,8 @@ def test_with_stubs_an_object_that_its_class_rejects_keeps_its_arrays(dumps):
 
 
 def test_stylegans_modules_give_their_weights_and_their_source_never_runs(monkeypatch):
+    from tests import models
+
     def rebuild(meta):
         exec(meta["module_src"])
 

@@ -8,7 +8,6 @@ import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import cloudpickle
-import joblib
 import pytest
 import sklearn.base
 import torch
@@ -17,6 +16,7 @@ from torch import nn
 
 import gpupickle
 from tests.redirecting import nets
+from tests.support.savers import joblib_saved, torch_saved
 
 X = torch.tensor([1.0, 2.0])
 ON_THE_CPU = pytest.raises((RuntimeError, AssertionError), match=r"NVIDIA|CUDA")
@@ -30,21 +30,11 @@ def doubles(function):
     return function(X).tolist() == [2, 4]
 
 
-def torch_saves(obj):
-    torch.save(obj, buffer := io.BytesIO())
-    return buffer.getvalue()
-
-
-def joblib_dumps(obj):
-    joblib.dump(obj, buffer := io.BytesIO())
-    return buffer.getvalue()
-
-
-SAVERS = [gpupickle.dumps, pickle.dumps, cloudpickle.dumps, torch_saves, joblib_dumps]
+SAVERS = [gpupickle.dumps, pickle.dumps, cloudpickle.dumps, torch_saved, joblib_saved]
 
 
 @pytest.mark.parametrize("cls", [nets.Net, nets.Parked, nets.Typed, nets.Restoring])
-@pytest.mark.parametrize("save", [gpupickle.dumps, torch_saves])
+@pytest.mark.parametrize("save", [gpupickle.dumps, torch_saved])
 @pytest.mark.parametrize("parked", [False, True])
 def test_a_model_from_the_gpu_predicts(one_gpu, cls, save, parked):
     data = one_gpu(lambda: save(cls().cuda().cpu() if parked else cls().cuda()))

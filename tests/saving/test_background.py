@@ -13,12 +13,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 import pytest
-import torch
 
 import gpupickle
 from gpupickle.format.writer import Writer
 from gpupickle.saving import background
-from tests import models
 from tests.support.docs import examples
 from tests.support.workers import Worker, launcher, script
 
@@ -46,6 +44,8 @@ def disk(monkeypatch):
 
 
 def test_the_object_is_captured_as_it_is_at_the_call(path, disk):
+    from tests import models
+
     model, optimizer = models.trained()
     run = {"model": model, "optimizer": optimizer, "losses": [1.0], "large": np.zeros(3 * MIB)}
     future = gpupickle.dump_async(run, path)
@@ -65,6 +65,10 @@ def test_the_object_is_captured_as_it_is_at_the_call(path, disk):
 
 @pytest.mark.parametrize("options", [{}, {"compress": "gzip"}, {"unwrap": True}], ids=str)
 def test_the_file_is_the_one_that_dump_writes(path, options):
+    import torch
+
+    from tests import models
+
     base = np.arange(2.0 * MIB).reshape(-1, 1024)
     views = [base[::2, ::3], base[:0], torch.arange(5, dtype=torch.uint8)[1:], torch.ones(())]
     for obj in None, [torch.nn.DataParallel(models.Tied()), views], [base, base.T[3]]:
@@ -93,6 +97,8 @@ def test_a_relative_path_is_taken_at_the_call(path, monkeypatch):
 
 
 def test_the_live_arrays_are_not_held_meanwhile(path, disk):
+    import torch
+
     alive = weakref.ref(tensor := torch.ones(MIB))
     gc.disable()
     try:
@@ -306,6 +312,8 @@ def simulated():
 
 @pytest.mark.parametrize("library", ["torch", "cupy"])
 def test_a_gpu_gives_one_pinned_copy_and_none_of_its_own_memory(simulated, path, library):
+    import torch
+
     def run():
         import counters
         import cupy
@@ -330,6 +338,8 @@ def test_a_gpu_gives_one_pinned_copy_and_none_of_its_own_memory(simulated, path,
 
 @pytest.mark.parametrize("library", ["torch", "cupy"])
 def test_a_refusal_to_pin_spoils_neither_the_save_nor_the_next_kernel(simulated, path, library):
+    import torch
+
     def run():
         import cupy
 
@@ -348,6 +358,10 @@ def test_a_refusal_to_pin_spoils_neither_the_save_nor_the_next_kernel(simulated,
 
 
 def test_a_model_on_two_gpus_with_work_pending(two_gpus, path):
+    import torch
+
+    from tests import models
+
     def save():
         target, ones = torch.zeros(1000).cuda(), torch.ones(1000).pin_memory()
         run = models.trained_on_gpus()

@@ -3,7 +3,6 @@
 import pickle
 
 import pytest
-import torch
 
 import gpupickle
 from gpupickle import stored
@@ -39,6 +38,8 @@ def saved(tmp_path_factory):
 
 @pytest.mark.parametrize("loads", [gpupickle.loads, pickle.loads])
 def test_classes_closures_and_their_globals_load_in_another_program(saved, loads):
+    import torch
+
     loaded = loads(saved[0].read_bytes())
     assert loaded["nets"][0](torch.ones(1)).tolist() == [12]
     assert loaded["scale"](2) == 6
@@ -54,12 +55,13 @@ def test_by_value_false_stores_only_the_name(saved):
         gpupickle.load(f"{saved[0]}.names")
 
 
-class Edited(torch.nn.Module):
-    def forward(self, x):
-        return -x * self.weight
-
-
 def test_a_live_or_renamed_class_is_used_instead(saved, monkeypatch):
+    import torch
+
+    class Edited(torch.nn.Module):
+        def forward(self, x):
+            return -x * self.weight
+
     renamed = gpupickle.load(saved[0], rename={"__main__.Net": Edited})["nets"][0]
     monkeypatch.setattr("__main__.Net", Edited, raising=False)
     for net in renamed, gpupickle.load(saved[0])["nets"][0]:
@@ -68,6 +70,8 @@ def test_a_live_or_renamed_class_is_used_instead(saved, monkeypatch):
 
 
 def test_bytecode_of_another_python_is_never_run(monkeypatch):
+    import torch
+
     here = stored.PYTHON
     with monkeypatch.context() as patch, pytest.warns(gpupickle.GPUPickleWarning):
         patch.setattr(stored, "PYTHON", "CPython 3.8")

@@ -5,7 +5,6 @@ import pickle
 
 import numpy as np
 import pytest
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.lib.stride_tricks import as_strided, sliding_window_view
@@ -50,6 +49,8 @@ VIEWS = {
 @pytest.mark.parametrize("save", ROUTES.values(), ids=ROUTES)
 @pytest.mark.parametrize("take", VIEWS.values(), ids=VIEWS)
 def test_the_other_columns_of_a_tensor_stay_behind(take, save, tmp_path):
+    import torch
+
     views = take(torch.from_numpy(table()))
     data = save(views, tmp_path)
     assert SECRET not in data
@@ -58,6 +59,8 @@ def test_the_other_columns_of_a_tensor_stay_behind(take, save, tmp_path):
 
 @pytest.mark.parametrize("library", ["torch", "cupy"])
 def test_nor_do_they_leave_a_gpu(one_gpu, library):
+    import torch
+
     def save():
         values = torch.from_numpy(table()).cuda()
         if library == "cupy":
@@ -101,6 +104,8 @@ def test_the_fields_that_were_not_chosen_stay_behind(rows):
 
 
 def test_the_rest_of_a_buffer_that_holds_an_rnns_weights_stays_behind():
+    import torch
+
     rnn, flat, start = torch.nn.RNN(4, 4).double(), torch.from_numpy(table(12)[:, 0].copy()), 0
     flat = flat.repeat(4)
     for weight in rnn.parameters():

@@ -12,10 +12,8 @@ import weakref
 
 import numpy as np
 import pytest
-import torch
 
 import gpupickle
-from tests import configs, models
 from tests.support.savers import torch_saved
 
 STORES_CODE = pytest.mark.filterwarnings("ignore:the code of")
@@ -82,6 +80,8 @@ def test_a_stored_class_that_arrives_twice_is_one_class(no_frameworks):
 
 @STORES_CODE
 def test_a_stored_class_with_tensors_belongs_to_its_load(two_gpus, one_gpu):
+    import torch
+
     def save():
         holder = type("Holder", (), {"weight": torch.ones(1).cuda()})
         with pytest.warns(gpupickle.GPUPickleWarning):
@@ -143,6 +143,10 @@ def test_an_object_may_be_held_by_its_own_arguments(protocol):
 
 @pytest.mark.parametrize("protocol", [0, 1, 2, 3, 4])
 def test_a_lower_protocol_is_an_ordinary_pickle_that_needs_no_gpu(two_gpus, no_gpupickle, protocol):
+    import torch
+
+    from tests import models
+
     def save():
         model, optimizer = models.trained_on_gpus()
         layer = torch.nn.Linear(2, 2).cuda()
@@ -171,6 +175,8 @@ def test_a_lower_protocol_has_cupy_and_jax_arrays_as_numpy(one_gpu):
 
 
 def test_a_lower_protocol_leaves_a_device_string_that_no_array_bears_out():
+    from tests import configs
+
     assert twin(configs.Named("x", "cuda"), 4).device == "cuda"
 
 
@@ -200,6 +206,10 @@ def test_errors_applies_to_python_2_strings(errors):
 
 @pytest.mark.parametrize("as_zip", [True, False])
 def test_as_torchs_pickle_module(two_gpus, as_zip):
+    import torch
+
+    from tests import models
+
     def save(**options):
         run = models.trained_on_gpus()
         return torch_saved(run, _use_new_zipfile_serialization=as_zip, **options)
@@ -217,6 +227,10 @@ def test_as_torchs_pickle_module(two_gpus, as_zip):
 
 
 def test_a_state_dict_saved_so_keeps_its_ties_and_opens_with_weights_only(one_gpu):
+    import torch
+
+    from tests import models
+
     data = one_gpu(lambda: torch_saved(models.Tied().cuda().state_dict(), pickle_module=gpupickle))
     state = torch.load(io.BytesIO(data), weights_only=True)
     assert state["head.weight"].data_ptr() == state["embed.weight"].data_ptr()
@@ -249,6 +263,8 @@ def test_a_failure_is_caught_as_pickles_would_be():
 
 
 def holding(lock):
+    import torch
+
     class Local:
         guard = lock
 

@@ -10,10 +10,8 @@ from types import SimpleNamespace
 import joblib
 import numpy as np
 import pytest
-import torch
 
 import gpupickle
-from tests import models
 from tests.support.workers import fresh, script
 
 MIB = 1 << 20
@@ -53,6 +51,8 @@ def test_what_cannot_be_saved_is_named_and_the_old_file_stays(tmp_path, make):
 
 @pytest.mark.parametrize("load", [gpupickle.load, pickle.load, joblib.load])
 def test_each_load_consumes_exactly_one_object(load, tmp_path):
+    import torch
+
     with open(tmp_path / "two", "wb") as file:
         gpupickle.dump(np.arange(3), file)
         gpupickle.dump({"second": torch.ones(2)}, file)
@@ -74,6 +74,8 @@ def test_a_pipe_can_be_written_and_read():
 
 
 def test_two_processes_write_the_same_bytes(one_gpu, two_gpus):
+    from tests import models
+
     def save():
         model = models.Tied().cuda()
         return gpupickle.dumps([model, model.state_dict(), np.arange(5)[::2]])
@@ -84,6 +86,10 @@ def test_two_processes_write_the_same_bytes(one_gpu, two_gpus):
 
 
 def test_resuming_is_exact(no_gpu, tmp_path):
+    import torch
+
+    from tests import models
+
     def start():
         model = torch.nn.Sequential(torch.nn.Dropout(0.3), models.MLP())
         optimizer = torch.optim.Adam(model.parameters(), lr=0.1)
@@ -112,6 +118,8 @@ def test_resuming_is_exact(no_gpu, tmp_path):
 
 @pytest.mark.parametrize("library", ["torch", "cupy"])
 def test_a_large_device_array_streams_both_ways(tmp_path, library):
+    import torch
+
     def host_peak(action):
         def status(field):
             with open("/proc/self/status") as lines:
@@ -143,6 +151,8 @@ def test_a_large_device_array_streams_both_ways(tmp_path, library):
 
 
 def test_saving_leaves_the_live_model_alone(two_gpus):
+    from tests import models
+
     def save():
         model, optimizer = models.trained_on_gpus()
         before = [(id(p), p.data_ptr(), p.device, p._version) for p in model.parameters()]
@@ -154,6 +164,8 @@ def test_saving_leaves_the_live_model_alone(two_gpus):
 
 
 def test_pickler_and_unpickler_can_be_subclassed():
+    import torch
+
     log = logging.getLogger("elsewhere")
 
     class Saver(gpupickle.Pickler):
@@ -180,6 +192,8 @@ def test_pickler_and_unpickler_can_be_subclassed():
 @pytest.mark.parametrize("codec", ["zstd", "lz4", "gzip", "zlib", "bz2", "xz", "lzma"])
 def test_a_compressed_file_is_a_standard_stream_around_the_same_pickle(codec):
     import importlib
+
+    import torch
 
     module = {"zstd": "zstandard", "lz4": "lz4.frame", "xz": "lzma"}.get(codec, codec)
     library = importlib.import_module(module)

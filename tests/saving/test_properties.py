@@ -3,7 +3,6 @@
 import pickle
 
 import numpy as np
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
@@ -44,6 +43,8 @@ def test_any_dtype_and_strides(data, base, loads):
 @QUICK
 @given(st.data(), SHAPES, LOADERS, st.booleans())
 def test_a_write_shows_in_just_the_views_that_it_did_before(data, shape, loads, as_tensors):
+    import torch
+
     base = np.arange(np.prod(shape), dtype="int32").reshape(shape)
     live = data.draw(st.lists(views(base), min_size=1, max_size=4))
     if as_tensors:

@@ -1,11 +1,11 @@
 """Arrays come back tied only where a write to one would have reached the other."""
 
+import importlib
 import io
 import pickle
 
 import numpy as np
 import pytest
-import torch
 from numpy.lib.stride_tricks import sliding_window_view
 
 import gpupickle
@@ -84,17 +84,17 @@ class Staged:
         return {"value": self.stage[:]}
 
 
-@pytest.mark.parametrize("zeros", [np.zeros, torch.zeros])
-def test_a_staging_array_gives_each_object_its_own_values(zeros):
-    stage = zeros(2)
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+def test_a_staging_array_gives_each_object_its_own_values(library):
+    stage = importlib.import_module(library).zeros(2)
     loaded = gpupickle.loads(gpupickle.dumps([Staged(value, stage) for value in (1, 2, 3, 3)]))
     loaded[3].value[0] = 9
     assert [each.value.tolist() for each in loaded] == [[1, 1], [2, 2], [3, 3], [9, 3]]
 
 
-@pytest.mark.parametrize("zeros", [np.zeros, torch.zeros])
-def test_objects_that_put_equal_values_in_it_are_independent(zeros):
-    stage = zeros(2)
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+def test_objects_that_put_equal_values_in_it_are_independent(library):
+    stage = importlib.import_module(library).zeros(2)
     first, second = gpupickle.loads(gpupickle.dumps([Staged(1, stage), Staged(1, stage)]))
     first.value[0] = 9
     assert second.value.tolist() == [1, 1]
@@ -116,6 +116,8 @@ def test_a_staging_array_may_have_any_size(length):
 @pytest.mark.parametrize("protocol", [None, 4])
 @pytest.mark.parametrize("length", [4, 3_000_000])
 def test_a_staging_array_may_be_on_a_gpu(one_gpu, length, protocol):
+    import torch
+
     def save():
         stage = torch.empty(length).cuda()
         objects = [Staged(torch.full([length], float(n)).cuda(), stage) for n in range(3)]

@@ -4,7 +4,6 @@ import pickle
 
 import numpy as np
 import pytest
-import torch
 
 import gpupickle
 from tests.support.workers import fresh
@@ -43,6 +42,8 @@ def test_an_array_over_4_gib(tmp_path):
 
 @pytest.mark.parametrize("library", ["torch", "cupy"])
 def test_running_out_of_device_memory_suggests_the_cpu_and_frees_it(one_gpu, tmp_path, library):
+    import torch
+
     def save():
         import cupy
 

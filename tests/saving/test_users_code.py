@@ -2,15 +2,14 @@
 
 import contextlib
 import gc
+import importlib
 import pickle
 import threading
 import warnings
 import weakref
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
-import torch
 
 import gpupickle
 from tests.support.workers import fresh
@@ -71,6 +70,8 @@ def count_calls(save, make):
 @pytest.mark.parametrize("save", [gpupickle.dumps, failing, with_code, in_block, in_mixin])
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_each_getstate_runs_once(one_gpu, save, device):
+    import torch
+
     def make():
         return Node(PortableNode(Node(torch.ones(1).to(device))))
 
@@ -103,13 +104,17 @@ def no_collection():
         gc.enable()
 
 
+def unwrapped(array):
+    import torch
+
+    return gpupickle.dumps([torch.nn.DataParallel(torch.nn.ReLU()), array], unwrap=True)
+
+
 SAVES = {
     "bare": gpupickle.dumps,
     "compressed": lambda array: gpupickle.dumps(array, compress="gzip"),
     "deep": lambda array: gpupickle.dumps(chain(2000, array)),
-    "unwrapped": lambda array: gpupickle.dumps(
-        [torch.nn.DataParallel(torch.nn.ReLU()), array], unwrap=True
-    ),
+    "unwrapped": unwrapped,
     "stored code": lambda array: gpupickle.dumps(lambda default=array: default),
     "mixin": lambda array: pickle.dumps(Box(SimpleNamespace(w=array, device="cuda"))),
     "portable": in_block,
@@ -117,10 +122,10 @@ SAVES = {
 
 
 @pytest.mark.parametrize("save", SAVES.values(), ids=SAVES)
-@pytest.mark.parametrize("make", [np.ones, torch.ones])
-def test_a_save_keeps_nothing_alive(save, make):
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+def test_a_save_keeps_nothing_alive(save, library):
     with no_collection(), warnings.catch_warnings(action="ignore"):
-        array = make(1000)
+        array = importlib.import_module(library).ones(1000)
         alive = weakref.ref(array)
         save(array)
         del array
@@ -128,6 +133,8 @@ def test_a_save_keeps_nothing_alive(save, make):
 
 
 def test_temporaries_do_not_fill_a_small_gpu():
+    import torch
+
     def save():
         gc.disable()
         return [len(gpupickle.dumps(torch.ones(10 << 20).cuda())) >> 20 for _ in range(8)]

@@ -10,7 +10,6 @@ import pytest
 
 import gpupickle
 from gpupickle.cli import main
-from tests import models
 from tests.support.packages import install, interpreter
 from tests.support.workers import ROOT, script
 
@@ -143,6 +142,8 @@ def test_the_users_import_is_blamed_and_not_the_library_that_it_failed_in(folder
 
 
 def test_a_torch_model_from_a_gpu_passes(one_gpu, tmp_path):
+    from tests import models
+
     class Moves(models.MLP):
         def predict(self, x):  # on the CPU, since the simulator runs no kernels
             return models.MLP()(x.cpu()) + self.layers[2].bias.cpu()

@@ -10,11 +10,9 @@ import weakref
 
 import numpy as np
 import pytest
-import torch
 
 import gpupickle
 from gpupickle.unpickling.loop import OpcodeLoop
-from tests import configs, models
 from tests.support.savers import torch_saved
 
 CALLS = []
@@ -86,6 +84,8 @@ def looped(monkeypatch):
 
 @pytest.mark.parametrize("dumps", [pickle.dumps, lambda obj: pickle.dumps(obj, 2), torch_saved])
 def test_a_gpu_model_beside_plain_objects_needs_no_loop(two_gpus, looped, dumps):
+    from tests import configs, models
+
     def save():
         settings = [
             configs.Named("x", "cuda"),
@@ -118,14 +118,19 @@ def test_a_gpu_model_beside_plain_objects_needs_no_loop(two_gpus, looped, dumps)
         Word,
         [Word("a"), Word],
         collections.defaultdict(Word),
-        torch.nn.Linear,
-        torch.device,
         {Word: 1},
     ],
     ids=repr,
 )
 def test_a_class_that_is_saved_as_a_value_is_the_class_itself(obj):
     assert repr(gpupickle.loads(pickle.dumps(obj))) == repr(obj)
+
+
+def test_so_is_a_class_of_torchs():
+    import torch
+
+    for cls in torch.nn.Linear, torch.device:
+        assert gpupickle.loads(pickle.dumps(cls)) is cls
 
 
 def with_state(obj):
@@ -157,6 +162,8 @@ def test_a_users_code_runs_as_often_as_under_pickle(looped, make):
 
 
 def test_a_load_keeps_nothing_alive():
+    from tests import models
+
     data = pickle.dumps([models.MLP(), Word("a")])
     gc.disable()
     try:

@@ -5,7 +5,6 @@ import sys
 import types
 
 import pytest
-import torch
 
 import gpupickle
 from gpupickle import registry
@@ -70,6 +69,8 @@ def test_a_name_in_stored_code_is_replaced(old, loads):
 
 
 def test_stored_code_keeps_a_function_that_a_backend_replaces_in_data():
+    import torch
+
     rebuild = torch._utils._rebuild_tensor_v2
     assert gpupickle.loads(stored(lambda: rebuild))() is rebuild
 

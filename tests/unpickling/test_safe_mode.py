@@ -28,8 +28,8 @@ from gpupickle import UnsafeError
 from tests import models, nets
 from tests.estimators import Ridge, X, Y
 from tests.frames import every_kind
-from tests.loading.test_other_files import WRITERS, npy, zipped
-from tests.support.savers import torch_saved
+from tests.loading.test_other_files import WRITERS, npy
+from tests.support.savers import torch_saved, zipped
 
 
 class Calls:
