@@ -98,6 +98,7 @@ def _ending(status: int) -> str:
 
 def _last_line(log: str) -> dict[str, Any] | None:
     """Where the main thread was, which faulthandler lists last, innermost frame first."""
+    log = log.partition("Current thread's C stack trace")[0]  # which follows, from Python 3.14 on
     match = _FAULT_FRAME.search(log.rpartition("(most recent call first):")[2])
     if match is None:
         return None
