@@ -18,7 +18,8 @@ os.environ.pop("GPUPICKLE_DEVICE", None)
 SLOW = {
     "need a GPU or the simulator": "one_gpu two_gpus gpus",
     "need more than the test extra": (
-        "cupy cupyx dask distributed ray moto s3fs accelerate lightning transformers pyarrow"
+        "importorskip cupy cupyx dask distributed ray aiohttp moto s3fs pyarrow "
+        "accelerate lightning torchvision transformers"
     ),
     "read other people's files": "CORPUS REAL_CORPUS",
     "start processes": "launcher Worker subprocess multiprocessing n_jobs check",

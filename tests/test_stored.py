@@ -73,6 +73,7 @@ def test_a_torch_file_that_is_saved_again_without_torch_keeps_torchs_names(no_fr
     )
 
 
+@pytest.mark.slow
 def test_no_stored_file_gains_an_internal_name_when_it_is_saved_again(no_frameworks, tmp_path):
     def names_after(path):
         gpupickle.convert(path, tmp_path / "new.pkl", force=True)

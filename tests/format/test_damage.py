@@ -133,6 +133,7 @@ def test_an_index_that_lies_is_refused_though_its_checksums_hold(
 def test_a_tensor_that_is_smaller_than_its_payload_has_room_for_all_of_it(
     tmp_path, mmap, shape, strides
 ):
+    pytest.importorskip("torch")
     data = np.arange(1000, dtype=np.float32)
     view = View(0, 0, Layout("float32", shape, strides))
     index = Index([Payload(data.nbytes, "torch", "cpu")], [view])

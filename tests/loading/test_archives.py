@@ -95,7 +95,7 @@ def test_a_flipped_bit_in_a_zips_directory_is_found_or_harmless(make):
 @pytest.mark.parametrize("read", [gpupickle.load, gpupickle.weights, gpupickle.verify])
 @pytest.mark.parametrize("name", [b"l0.npy", b"l2.npy", b"l3.npy", b"l1.np/"])
 def test_a_name_that_is_damaged_in_the_directory_is_found(read, name):
-    before, _, after = ZIPS["npz"].rpartition(b"l1.npy")
+    before, _, after = saved(np.savez).rpartition(b"l1.npy")
     with pytest.raises(gpupickle.DamagedFileError, match="header of its member"):
         read(io.BytesIO(before + name + after))
 

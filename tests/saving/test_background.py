@@ -16,7 +16,7 @@ import pytest
 
 import gpupickle
 from gpupickle.format.writer import Writer
-from gpupickle.saving import background
+from gpupickle.saving import background, writing
 from tests.support.docs import examples
 from tests.support.workers import Worker, launcher, script
 
@@ -85,13 +85,13 @@ def test_an_open_file_and_a_url(tmp_path):
 
 
 def test_a_relative_path_is_taken_at_the_call(path, monkeypatch):
-    def change_folder_first(*args, write_file=gpupickle.saving.write_file):
+    def change_folder_first(*args, write_file=writing.write_file):
         os.chdir("other")
         write_file(*args)
 
     (path.parent / "other").mkdir()
     monkeypatch.chdir(path.parent)
-    monkeypatch.setattr(gpupickle.saving, "write_file", change_folder_first)
+    monkeypatch.setattr(writing, "write_file", change_folder_first)
     gpupickle.dump_async(1, path.name).result()
     assert gpupickle.load(path) == 1
 
@@ -378,6 +378,7 @@ def test_a_model_on_two_gpus_with_work_pending(two_gpus, path):
 
 
 def test_the_manuals_loop_resumes_bit_for_bit_after_a_kill(tmp_path, monkeypatch):
+    pytest.importorskip("torch")
     source = examples("training", "Saving in the background")
     (whole := tmp_path / "whole").mkdir()
     (killed := tmp_path / "killed").mkdir()
