@@ -16,6 +16,7 @@ _MODULES = """
     wrappers redirecting.block redirecting.calls threads
     backends.keras.references backends.keras.snapshot keras.bytecode keras.configs keras.idioms
     keras.names keras.operations keras.training keras.transfer keras.unattached
+    loading.contents tools.sources
 """
 
 

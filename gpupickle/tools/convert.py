@@ -18,7 +18,7 @@ from gpupickle.files.source import Source
 from gpupickle.format.example import StoredExample
 from gpupickle.format.framing import with_example
 from gpupickle.format.workers import progress_bar
-from gpupickle.loading.contents import Contents
+from gpupickle.loading.checkpoint import Checkpoint
 from gpupickle.loading.folder import Folder, open_checkpoint
 from gpupickle.loading.hdf5 import Named
 from gpupickle.objects.unwrap import unwrap as without_wrappers
@@ -91,23 +91,23 @@ def convert(
                 return
         if isinstance(rename or {}, Mapping):
             rename = {**_PURE_PATHS, **(rename or {})}
-        contents = Contents(source, rename=rename, limits=limits)
+        checkpoint = Checkpoint(source, rename=rename, limits=limits)
         if isinstance(source, Folder):
             target.sources = source.paths
             target.check()
-        is_keras = isinstance(contents.objects[0], Named)
+        is_keras = isinstance(checkpoint.objects[0], Named)
         if is_keras and extension in (*_PICKLES, ".h5", ".hdf5"):
             raise OptionError(
                 "a Keras model converts to .h5, whole and as it is, "
                 "and its weights to .safetensors, .npz or .pt"
             )
-        contents.select(key)
-        example_of = contents.session.findings.example_of  # a part of an object has none
-        examples = [example_of(obj) for obj in contents.objects]
+        checkpoint.select(key)
+        example_of = checkpoint.session.findings.example_of  # a part of an object has none
+        examples = [example_of(obj) for obj in checkpoint.objects]
         if unwrap and not is_keras:
-            contents.objects = without_wrappers(contents.objects)
-        casting = _Casting(contents, wanted)
-        has_object = contents.session.findings.containers[-1] not in _ONLY_ARRAYS
+            checkpoint.objects = without_wrappers(checkpoint.objects)
+        casting = _Casting(checkpoint, wanted)
+        has_object = checkpoint.session.findings.containers[-1] not in _ONLY_ARRAYS
         if extension in _PICKLES:
             examples = [x and _converted_example(x, casting, rename, limits) for x in examples]
             target.write(_as_ours(casting, examples, compress, progress), casting.checking())
@@ -135,16 +135,19 @@ def _check_options(dst: Any, compress: str | None, max_shard_size: Any) -> str:
 
 
 class _Casting:
-    """A file's contents, with its floating-point arrays in another dtype if one is given."""
+    """A checkpoint, with its floating-point arrays in another dtype if one is given."""
 
     def __init__(
-        self, contents: Contents, dtype: np.dtype[Any] | None, only: Container[Any] | None = None
+        self,
+        checkpoint: Checkpoint,
+        dtype: np.dtype[Any] | None,
+        only: Container[Any] | None = None,
     ) -> None:
         """`only` narrows down the dtypes that are cast."""
-        self.contents, self.dtype = contents, dtype
+        self.checkpoint, self.dtype = checkpoint, dtype
         self.floats = {
             name: array
-            for name, array in ({} if dtype is None else contents.arrays()).items()
+            for name, array in ({} if dtype is None else checkpoint.arrays()).items()
             if is_floating(array.dtype) and (only is None or array.dtype in only)
         }
         self._caster = Caster()
@@ -165,7 +168,7 @@ class _Casting:
     @contextlib.contextmanager
     def checking(self) -> Iterator[None]:
         """After a block that writes the arrays, raise if they were damaged or did not fit."""
-        with self.contents.checking():
+        with self.checkpoint.checking():
             yield
         if self.dtype is None or not self._caster.may_have_overflowed:
             return
@@ -184,11 +187,11 @@ def _as_ours(
     def reduce(obj: Any) -> Any:
         return NotImplemented if (new := casting.substitute(obj)) is obj else new.record
 
-    contents = casting.contents
-    graphs = [pickle_graph(obj, Hooks(reduce, by_value=False)) for obj in contents.objects]
+    checkpoint = casting.checkpoint
+    graphs = [pickle_graph(obj, Hooks(reduce, by_value=False)) for obj in checkpoint.objects]
     for graph, example in zip(graphs, examples, strict=True):
         graph.opcodes = with_example(example, graph.opcodes)
-        graph.inherited = contents.session.findings.versions
+        graph.inherited = checkpoint.session.findings.versions
 
     def fill(sink: Any) -> None:
         for graph in graphs:
@@ -200,7 +203,7 @@ def _as_ours(
 def _converted_example(data: bytes, model: _Casting, rename: Any, limits: Any) -> bytes:
     """An example whose arguments suit the converted model. Its answers stay the first model's."""
     example = StoredExample.decode(data)
-    arguments = Contents(Source.of(example.arguments), rename=rename, limits=limits)
+    arguments = Checkpoint(Source.of(example.arguments), rename=rename, limits=limits)
     casting = _Casting(arguments, model.dtype, {x.dtype for x in model.floats.values()})
     casting.floats = {f"example.{name}": x for name, x in casting.floats.items()}
     with casting.checking():
@@ -209,17 +212,17 @@ def _converted_example(data: bytes, model: _Casting, rename: Any, limits: Any) -
 
 
 def _write_torch(casting: _Casting, target: Target, shown: bool) -> None:
-    contents, substitute = casting.contents, casting.substitute
-    if len(contents.objects) > 1:
+    checkpoint, substitute = casting.checkpoint, casting.substitute
+    if len(checkpoint.objects) > 1:
         raise SaveError(
-            f"the source holds {len(contents.objects)} objects, and a file of torch's only one: "
+            f"the source holds {len(checkpoint.objects)} objects, and a file of torch's only one: "
             "choose it by its number, as key='0' does"
         )
-    total = sum(substitute(array).nbytes for array in contents.arrays().values()) if shown else 0
+    total = sum(substitute(array).nbytes for array in checkpoint.arrays().values()) if shown else 0
 
     def fill(sink: Any) -> None:
         with progress_bar(shown, "Saving", total) as bar:
-            torch_file.write_object(contents.objects[0], sink, bar or _ignore, substitute)
+            torch_file.write_object(checkpoint.objects[0], sink, bar or _ignore, substitute)
 
     target.write(fill, casting.checking())
 
@@ -227,13 +230,13 @@ def _write_torch(casting: _Casting, target: Target, shown: bool) -> None:
 def _export(
     casting: _Casting, target: Target, extension: str, most: float, compress: bool, shown: bool
 ) -> None:
-    contents = casting.contents
-    stored, texts = contents.arrays_and_texts()
-    contents.limit_copies(stored)
+    checkpoint = casting.checkpoint
+    stored, texts = checkpoint.arrays_and_texts()
+    checkpoint.limit_copies(stored)
     arrays = fitted(stored | casting.named, texts, extension)
     if not arrays:
         raise SaveError(f"there are no arrays to write to {target.path}")
-    metadata = dict(contents.metadata)
+    metadata = dict(checkpoint.metadata)
     if any(record_of_host(array).library == "torch" for array in arrays.values()):
         metadata["format"] = "pt"
     shards, total = split(arrays, most), sum(array.nbytes for array in arrays.values())

@@ -11,7 +11,7 @@ from gpupickle.errors import warn
 from gpupickle.files.open import File, StorageOptions
 from gpupickle.format.example import StoredExample
 from gpupickle.imports import is_present, is_third_party
-from gpupickle.loading.contents import Contents
+from gpupickle.loading.checkpoint import Checkpoint
 from gpupickle.loading.folder import open_checkpoint
 from gpupickle.tools.inspecting.summary import summary
 from gpupickle.tools.inspecting.survey import Survey
@@ -31,13 +31,13 @@ def inspect(
     "imports", "missing", "unsafe", "bytecode", "may_need_gpu", "example" and "verdict".
     """
     with open_checkpoint(file, storage_options) as source:
-        contents = Contents(source, limits=limits)
-        arrays = contents.arrays()
+        checkpoint = Checkpoint(source, limits=limits)
+        arrays = checkpoint.arrays()
         rows, devices = _describe(arrays)
-        overview = summary(contents.objects, arrays)
-        survey = Survey(contents, set(map(kind_of, devices)))
-        example = stored_example(contents)
-    session, findings = contents.session, contents.session.findings
+        overview = summary(checkpoint.objects, arrays)
+        survey = Survey(checkpoint, set(map(kind_of, devices)))
+        example = stored_example(checkpoint)
+    session, findings = checkpoint.session, checkpoint.session.findings
     names = {name for name in session.names.resolved if name[0].partition(".")[0] != "gpupickle"}
     needed = {name for name in session.names.needed if name[0].partition(".")[0] != "gpupickle"}
     missing = {name for name in needed - {_DILLS_MAIN} if not is_present(*name)}
@@ -51,7 +51,7 @@ def inspect(
         "containers": findings.containers,
         "writer": findings.versions.writer,
         "distributions": [each._asdict() for each in findings.versions.distributions],
-        "objects": len(contents.objects),
+        "objects": len(checkpoint.objects),
         "summary": overview,
         "arrays": rows,
         "devices": devices,
@@ -80,16 +80,16 @@ def verify(
     :returns: the kinds of checksum. With none, there is a warning: values may be wrong unseen.
     """
     with open_checkpoint(file, storage_options) as source:
-        contents = Contents(source, progress=progress, limits=limits)
-        contents.check()
-    if not contents.session.findings.checksums:
+        checkpoint = Checkpoint(source, progress=progress, limits=limits)
+        checkpoint.check()
+    if not checkpoint.session.findings.checksums:
         warn(f"{source.name} is well-formed, but its format has no checksums to test its values by")
-    return contents.session.findings.checksums
+    return checkpoint.session.findings.checksums
 
 
-def stored_example(contents: Contents) -> StoredExample | None:
+def stored_example(checkpoint: Checkpoint) -> StoredExample | None:
     """The example of a file's first object, which is the one that `load` gives."""
-    data = contents.session.findings.example_of(contents.objects[0])
+    data = checkpoint.session.findings.example_of(checkpoint.objects[0])
     return None if data is None else StoredExample.decode(data)
 
 

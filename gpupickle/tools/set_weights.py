@@ -14,12 +14,12 @@ from gpupickle.files.open import StorageOptions
 from gpupickle.format.framing import Checksum
 from gpupickle.format.strides import numpy_dtype
 from gpupickle.format.workers import Progress, progress_bar
+from gpupickle.loading.checkpoint import Checkpoint
 from gpupickle.objects.find_arrays import CONSTANTS, ArrayFinder, Found, named_arrays
 from gpupickle.objects.keys import describe_parts, part_at, under
 from gpupickle.registry import rule_for
 from gpupickle.tools import matching
-from gpupickle.tools.sources import Offered, dtype_name_of, open_offered
-from gpupickle.tools.weights import OpenWeights, offered_by
+from gpupickle.tools.weights import OpenWeights, behind, checkpoint_of, dtype_name_of
 
 _Step = tuple[str, Found, Any]  # a name, the model's array, and the one to fill it from
 _FEW = 8  # more mismatches than this are not listed if nothing at all matches
@@ -55,22 +55,24 @@ def set_weights(
     unsaved = _unsaved(finder)
     with contextlib.ExitStack() as stack:
         if isinstance(source, OpenWeights):
-            offered = offered_by(source)
-            arrays = offered.arrays if key is None else named_arrays(part_at(offered.arrays, key))
+            checkpoint, arrays = behind(source)
+            arrays = arrays if key is None else named_arrays(part_at(arrays, key))
         else:
             also = {name.rpartition(".")[2] for name in unsaved}
-            offered = stack.enter_context(open_offered(source, key, storage_options, limits, also))
-            arrays = offered.arrays
-        origin = source if isinstance(source, dict) else offered.origin
+            checkpoint = stack.enter_context(
+                checkpoint_of(source, key, storage_options, limits, also)
+            )
+            arrays = checkpoint.arrays()
+        origin = source if isinstance(source, dict) else checkpoint.origin
         steps, skipped = _plan(
-            model, finder, offered, arrays, origin, may_search=key is None, strict=strict
+            model, finder, checkpoint, arrays, origin, may_search=key is None, strict=strict
         )
         left_on_meta = [name for name in skipped if name in unsaved]
         del finder, unsaved  # which would keep alive the arrays that are replaced
-        _look_for_damage(steps, offered, progress)
+        _look_for_damage(steps, checkpoint, progress)
         total = sum(array.nbytes for _, _, array in steps)
         with progress_bar(progress, "Loading", total) as bar:
-            _fill(steps, offered, bar)
+            _fill(steps, checkpoint, bar)
     if left_on_meta:
         warn(f"the model still has {listing(left_on_meta)} on the meta device, and cannot be used")
     return skipped
@@ -86,7 +88,7 @@ def _unsaved(finder: ArrayFinder) -> dict[str, Found]:
 def _plan(
     model: Any,
     finder: ArrayFinder,
-    offered: Offered,
+    checkpoint: Checkpoint,
     arrays: dict[str, Any],
     origin: object,
     *,
@@ -112,7 +114,7 @@ def _plan(
         arrays = _with_unsaved(matching.aligned(arrays, targets), unsaved)
     if len(keys) > 1:
         arrays = {name: array for name, array in arrays.items() if name not in targets}
-    problems = dict(_mismatches(targets, arrays, offered))
+    problems = dict(_mismatches(targets, arrays, checkpoint))
     extras = matching.extra_names(arrays, targets, {CONSTANTS, *finder.not_weights})
     problems |= dict.fromkeys(extras, "extra")
     steps = deque((name, f, arrays[name]) for name, f in targets.items() if name not in problems)
@@ -145,7 +147,7 @@ def _with_unsaved(arrays: dict[str, Any], unsaved: matching.Targets) -> dict[str
 
 
 def _mismatches(
-    targets: matching.Targets, arrays: Mapping[str, Any], offered: Offered
+    targets: matching.Targets, arrays: Mapping[str, Any], checkpoint: Checkpoint
 ) -> Iterator[tuple[str, str]]:
     first_names: dict[int, str] = {}
     for name, found in targets.items():
@@ -164,7 +166,7 @@ def _mismatches(
         elif not (accessor.assign or replace):
             yield name, "the model's is immutable, and so is what holds it"
         else:
-            with offered.reading(name):
+            with checkpoint.reading(name):
                 if loss := _loss(values, found):
                     yield name, loss
                 elif not _are_equal(arrays[twin], values):
@@ -212,23 +214,23 @@ def _are_equal(one: Any, other: Any) -> bool:
     return sums[0].intdigest() == sums[1].intdigest()
 
 
-def _look_for_damage(steps: deque[_Step], offered: Offered, is_shown: bool) -> None:
+def _look_for_damage(steps: deque[_Step], checkpoint: Checkpoint, is_shown: bool) -> None:
     """Read each array through, and keep none of it. One that is cast down has been read."""
     unread = {
         name: array
-        for name, found, array in (steps if offered.can_show_damage else ())
+        for name, found, array in (steps if checkpoint.can_show_damage else ())
         if np.can_cast(array.dtype, _dtype_of(found)) or as_lazy(array).is_raw
     }
     total = sum(array.nbytes for array in unread.values())
     with progress_bar(is_shown and bool(unread), "Checking", total) as bar:
         for name, array in unread.items():
-            with offered.reading(name):
+            with checkpoint.reading(name):
                 for _, slab in slabs(array):
                     if bar:
                         bar(slab.nbytes)
 
 
-def _fill(steps: deque[_Step], offered: Offered, progress: Progress | None) -> None:
+def _fill(steps: deque[_Step], checkpoint: Checkpoint, progress: Progress | None) -> None:
     """Take the steps, and let go of each, so that an array that is replaced is freed."""
     total, done = len(steps), 0
     made: dict[int, Any] = {}  # by the id of each array that has been set: what took its place
@@ -236,7 +238,7 @@ def _fill(steps: deque[_Step], offered: Offered, progress: Progress | None) -> N
         while steps:
             name, found, source = steps.popleft()
             if id(found.array) not in made:
-                made[id(found.array)] = _set(name, found, source, offered)
+                made[id(found.array)] = _set(name, found, source, checkpoint)
             if found.replace and not found.accessor.assign:
                 found.replace(made[id(found.array)])
             done += 1
@@ -251,8 +253,8 @@ def _fill(steps: deque[_Step], offered: Offered, progress: Progress | None) -> N
         raise
 
 
-def _set(name: str, found: Found, source: Any, offered: Offered) -> Any:
-    with offered.reading(name):
+def _set(name: str, found: Found, source: Any, checkpoint: Checkpoint) -> Any:
+    with checkpoint.reading(name):
         values = np.asarray(source)
     if values.dtype.kind == "c" and "complex" not in _dtype_of(found).name:
         values = values.real

@@ -1,20 +1,25 @@
 """`weights` and `open_weights`: the arrays of a model or a checkpoint, by name."""
 
 import contextlib
+import sys
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 
 from gpupickle.arrays.devices import ACCELERATORS
-from gpupickle.arrays.lazy import LazyArray, as_lazy, record_of_host, warn_of_raw
+from gpupickle.arrays.lazy import LazyArray, as_lazy, is_raw, record_of_host, warn_of_raw
 from gpupickle.errors import OptionError, WeightsError, require
-from gpupickle.files.open import StorageOptions
-from gpupickle.format.strides import Array
+from gpupickle.files.open import StorageOptions, is_path
+from gpupickle.format.strides import Array, itemsize
+from gpupickle.loading.checkpoint import Checkpoint
+from gpupickle.loading.folder import open_checkpoint
+from gpupickle.loading.hdf5 import Named
 from gpupickle.loading.lazy import placed
-from gpupickle.tools.sources import Offered, open_offered
+from gpupickle.objects.find_arrays import ArrayFinder, Found
+from gpupickle.objects.keys import part_at
 from gpupickle.unpickling.options import LoadOptions
 from gpupickle.unpickling.placement import AUTO
 from gpupickle.unpickling.session import Session
@@ -44,10 +49,10 @@ def weights(
         were saved on the host.
     """
     maker = _Maker(library, device)
-    with open_offered(source, key, storage_options, limits) as offered:
-        maker.prepare(offered)
-        found = offered.read_all()
-    for name, array in offered.arrays.items():
+    with checkpoint_of(source, key, storage_options, limits) as checkpoint:
+        maker.prepare(checkpoint, arrays := checkpoint.arrays())
+        found = checkpoint.read_all(arrays)
+    for name, array in arrays.items():
         found[name] = maker.make(name, array, found[name])
     return found
 
@@ -69,25 +74,31 @@ def open_weights(
     """
     maker = _Maker(library, device)
     with contextlib.ExitStack() as stack:
-        offered = stack.enter_context(open_offered(source, key, storage_options, limits))
-        maker.prepare(offered)
-        return OpenWeights(offered, maker, stack.pop_all())
+        checkpoint = stack.enter_context(checkpoint_of(source, key, storage_options, limits))
+        maker.prepare(checkpoint, arrays := checkpoint.arrays())
+        return OpenWeights(checkpoint, arrays, maker, stack.pop_all())
 
 
 class OpenWeights(Mapping[str, Any]):
     """What `open_weights` returns."""
 
-    def __init__(self, offered: Offered, maker: "_Maker", files: contextlib.ExitStack) -> None:
-        self.shapes = MappingProxyType({name: x.shape for name, x in offered.arrays.items()})
-        self.dtypes = MappingProxyType({name: x.dtype for name, x in offered.arrays.items()})
-        self._offered: Offered | None = offered
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        arrays: dict[str, Any],
+        maker: "_Maker",
+        files: contextlib.ExitStack,
+    ) -> None:
+        self.shapes = MappingProxyType({name: array.shape for name, array in arrays.items()})
+        self.dtypes = MappingProxyType({name: array.dtype for name, array in arrays.items()})
+        self._open: tuple[Checkpoint, dict[str, Any]] | None = checkpoint, arrays
         self._maker = maker
         self._close_files = weakref.finalize(self, files.close)
 
     def __getitem__(self, name: str) -> Any:
-        offered = offered_by(self)
-        array = offered.arrays[name]
-        with offered.reading(name):
+        checkpoint, arrays = behind(self)
+        array = arrays[name]
+        with checkpoint.reading(name):
             values = np.asarray(array) if isinstance(array, LazyArray) else array.copy()
         return self._maker.make(name, array, values)
 
@@ -101,7 +112,7 @@ class OpenWeights(Mapping[str, Any]):
         return len(self.shapes)
 
     def __repr__(self) -> str:
-        return f"<{'open' if self._offered else 'closed'} weights: {len(self):,} arrays>"
+        return f"<{'open' if self._open else 'closed'} weights: {len(self):,} arrays>"
 
     def __enter__(self) -> "OpenWeights":
         return self
@@ -111,14 +122,15 @@ class OpenWeights(Mapping[str, Any]):
 
     def close(self) -> None:
         """Close the file. The arrays that have been read stay valid."""
-        self._offered = None
+        self._open = None
         self._close_files()
 
 
-def offered_by(opened: OpenWeights) -> Offered:
-    if opened._offered is None:
+def behind(opened: OpenWeights) -> tuple[Checkpoint, dict[str, Any]]:
+    """The checkpoint that a mapping reads from, and its unread arrays."""
+    if opened._open is None:
         raise WeightsError("these weights have been closed: read them inside the with block")
-    return opened._offered
+    return opened._open
 
 
 class _Maker:
@@ -136,14 +148,12 @@ class _Maker:
         self._library = library
         self._placer = Session(LoadOptions(device=device)).placer
 
-    def prepare(self, offered: Offered) -> None:
+    def prepare(self, checkpoint: Checkpoint, arrays: Mapping[str, Any]) -> None:
         """Raise, or warn, before anything is read."""
-        arrays = offered.arrays
         if self._library == "numpy":
             warn_of_raw([n for n, x in arrays.items() if isinstance(x, LazyArray) and x.is_raw])
             return
-        if offered.contents:
-            offered.contents.limit_copies(arrays)
+        checkpoint.limit_copies(arrays)
         for device in {record_of_host(array).device for array in arrays.values()}:
             self._placer.locate(self._library, device)
         self._placer.placement.conclude()
@@ -156,3 +166,62 @@ class _Maker:
             return placed(array, values, self._placer, self._library)
         except (TypeError, ValueError) as error:
             raise WeightsError(f"{self._library} cannot hold {name}: {error}") from error
+
+
+@contextlib.contextmanager
+def checkpoint_of(
+    source: Any,
+    key: str | None,
+    storage_options: StorageOptions,
+    limits: Mapping[str, int] | None,
+    also: Collection[str] = (),
+) -> Iterator[Checkpoint]:
+    """Open whatever a caller offers as weights: a file, a folder or a live object.
+
+    Of a live object come copies of its weights, and of the arrays whose names end in one of `also`.
+    """
+    if is_path(source) or all(hasattr(type(source), name) for name in ("read", "close")):
+        with open_checkpoint(source, storage_options) as opened:
+            checkpoint = Checkpoint(opened, limits=limits)
+            checkpoint.select(key)
+            yield checkpoint
+        return
+    _check_live(source)
+    finder = ArrayFinder(source if key is None else part_at(source, key))
+    others = {name: f for name, f in finder.arrays.items() if name.rpartition(".")[2] in also}
+    copies = {name: _copy(found) for name, found in (finder.weights | others).items()}
+    yield Checkpoint(Named(copies), limits={"decompressed_bytes": sys.maxsize})  # it is no file
+
+
+def _check_live(source: Any) -> None:
+    """Refuse what is surely meant as files, and would pass for an object with no weights."""
+    if isinstance(source, bytes | bytearray | memoryview):
+        raise OptionError("source is bytes: pass io.BytesIO(source) to read them as a file")
+    is_listing = isinstance(source, list | tuple | set | frozenset)
+    if isinstance(source, Iterator) or (is_listing and source and all(map(is_path, source))):
+        raise OptionError(
+            "source must be one file, folder or object, not several: "
+            "for the shards of a checkpoint, pass their folder or their index file"
+        )
+
+
+def _copy(found: Found) -> Any:
+    try:
+        values = found.accessor.get(found.array)
+    except ValueError as error:
+        raise WeightsError(f"cannot read {found.name}: {error}") from error
+    if (dtype := dtype_name_of(found.array)) and is_raw(dtype):  # which the copy cannot tell
+        array = as_lazy(values)
+        return array.viewed(array.record.layout._replace(dtype=dtype))
+    return values
+
+
+def dtype_name_of(array: Any) -> str:
+    """Our name for the dtype of any library's array of numbers, or "" if it has none."""
+    dtype = getattr(array, "dtype", "")
+    name = str(getattr(dtype, "name", dtype)).removeprefix("torch.")
+    try:
+        itemsize(name)
+    except ValueError:
+        return ""
+    return name

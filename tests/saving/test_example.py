@@ -20,7 +20,7 @@ import gpupickle
 from gpupickle import Example
 from gpupickle.files.source import Source
 from gpupickle.format.reader import Reader
-from gpupickle.loading.contents import Contents
+from gpupickle.loading.checkpoint import Checkpoint
 from gpupickle.replay.outputs import flatten
 from gpupickle.saving.example import record
 from gpupickle.tools.inspect import stored_example
@@ -30,7 +30,7 @@ from tests.frames import every_kind
 
 
 def example_in(data):
-    return stored_example(Contents(Source.of(data)))
+    return stored_example(Checkpoint(Source.of(data)))
 
 
 def recorded(obj, example):

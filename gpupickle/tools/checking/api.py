@@ -22,7 +22,7 @@ from gpupickle.errors import OptionError
 from gpupickle.files.open import File, open_source, wait_for_saves
 from gpupickle.format.example import StoredExample
 from gpupickle.imports import is_third_party
-from gpupickle.loading.contents import Contents
+from gpupickle.loading.checkpoint import Checkpoint
 from gpupickle.loading.folder import open_checkpoint
 from gpupickle.saving.api import dumps
 from gpupickle.saving.example import unrecorded
@@ -132,23 +132,26 @@ def _read(path: str, name: str, given: StoredExample | None) -> _Known:
     """Test the file's checksums, which plain pickle would not, and see what it names."""
     with open_checkpoint(path) as source:
         source.name = name
-        contents = Contents(source)
-        contents.check()
-        example, versions = given or stored_example(contents), contents.session.findings.versions
-        survey = Survey(contents)
-        packages = _packages(contents, survey)
-        precision = precision_of_model(contents.arrays().values())
+        checkpoint = Checkpoint(source)
+        checkpoint.check()
+        example, versions = (
+            given or stored_example(checkpoint),
+            checkpoint.session.findings.versions,
+        )
+        survey = Survey(checkpoint)
+        packages = _packages(checkpoint, survey)
+        precision = precision_of_model(checkpoint.arrays().values())
     if example:
         with open_source(io.BytesIO(example.arguments)) as source:
-            arguments = Contents(source)
+            arguments = Checkpoint(source)
             packages |= _packages(arguments, Survey(arguments))
         versions.update(Versions({}, example.distributions))
     return _Known(example, packages, versions, survey.bytecode, precision)
 
 
-def _packages(contents: Contents, survey: Survey) -> set[str]:
-    modules = {module for module, _ in contents.session.names.needed} | survey.imports
-    for array in contents.arrays().values():  # those of other libraries load as NumPy's
+def _packages(checkpoint: Checkpoint, survey: Survey) -> set[str]:
+    modules = {module for module, _ in checkpoint.session.names.needed} | survey.imports
+    for array in checkpoint.arrays().values():  # those of other libraries load as NumPy's
         modules |= {"numpy", *{record_of_host(array).library} & {"torch", "jax"}}
     return {module.partition(".")[0] for module in filter(is_third_party, modules)}
 

@@ -14,7 +14,7 @@ from gpupickle.arrays.lazy import record_of_host
 from gpupickle.errors import GPUPickleError, as_damage
 from gpupickle.files.source import Source
 from gpupickle.imports import dotted_name
-from gpupickle.loading.contents import Contents
+from gpupickle.loading.checkpoint import Checkpoint
 from gpupickle.objects.attributes import ATOMS, vars_of
 from gpupickle.objects.recipes import Call
 from gpupickle.objects.settings import Held, gpu_settings, path_of
@@ -42,14 +42,14 @@ _IN_TEXT = re.compile(r"device(?:_type)?\W{1,4}(cuda(?::\d+)?|gpu)\b")  # as in 
 class Survey:
     """One walk over a file's stand-ins, and over the code that it stores."""
 
-    def __init__(self, contents: Contents, followed: Collection[str] = ()) -> None:
+    def __init__(self, checkpoint: Checkpoint, followed: Collection[str] = ()) -> None:
         """`followed` has the kinds of device that the file's arrays are on."""
         self.imports: set[str] = set()  # the modules that a load imports, apart from names
         self.bytecode: dict[str, str] = {}  # the names of stored code, and the Python for each
-        self._session = contents.session
+        self._session = checkpoint.session
         self._found: dict[tuple[str, str, str], None] = {}
         self._seen: dict[int, Any] = {}
-        root = contents.objects if len(contents.objects) > 1 else contents.objects[0]
+        root = checkpoint.objects if len(checkpoint.objects) > 1 else checkpoint.objects[0]
         with as_damage("an object in the file is not put together as one is"):
             for path, value in gpu_settings(root, followed):
                 self._found[SETTING, path, repr(value)] = None
@@ -129,7 +129,7 @@ class Survey:
             return []
         try:
             limits = self._session.options.limits
-            arrays = Contents(Source.of(bytes(blob)), limits=limits).arrays().values()
+            arrays = Checkpoint(Source.of(bytes(blob)), limits=limits).arrays().values()
         except GPUPickleError:
             return []
         devices = {record_of_host(array).device for array in arrays}

@@ -13,7 +13,7 @@ import torch
 
 import gpupickle
 from gpupickle.files.source import Source
-from gpupickle.loading.contents import Contents
+from gpupickle.loading.checkpoint import Checkpoint
 from tests.loading.test_other_files import written
 from tests.support.savers import torch_saved
 
@@ -54,7 +54,7 @@ class Counting(io.BytesIO):
 @pytest.mark.parametrize("dumps", EVERY.values(), ids=EVERY)
 def test_only_the_array_that_is_asked_for_is_read(dumps):
     file = Counting(dumps(ARRAYS))
-    arrays = Contents(Source(file)).arrays()
+    arrays = Checkpoint(Source(file)).arrays()
     assert arrays["b"].shape == (512, 1024)
     assert file.count < 1 << 20
     assert np.array_equal(arrays["b"], ARRAYS["b"])
@@ -65,7 +65,7 @@ def test_only_the_array_that_is_asked_for_is_read(dumps):
 def test_damage_is_found_in_the_array_that_has_it(dumps, tmp_path):
     data = bytearray(dumps(ARRAYS))
     data[len(data) // 2] ^= 1
-    arrays = Contents(Source.of(data)).arrays()
+    arrays = Checkpoint(Source.of(data)).arrays()
     assert np.array_equal(arrays["c"], ARRAYS["c"])
     with pytest.raises(gpupickle.DamagedFileError):
         np.asarray(arrays["b"])

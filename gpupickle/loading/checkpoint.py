@@ -1,14 +1,16 @@
-"""What a file holds, found by a load that imports and calls nothing."""
+"""`Checkpoint`: what an open file holds, found by a load that imports and calls nothing."""
 
 import collections
 import contextlib
+import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from gpupickle.arrays.file_memory import ChecksumError
 from gpupickle.arrays.lazy import LazyArray, read_together, record_of_host, slabs
 from gpupickle.arrays.payloads import overlapping
-from gpupickle.errors import as_damage, warn
+from gpupickle.errors import DamagedFileError, as_damage, warn
+from gpupickle.files.open import naming_errors
 from gpupickle.files.source import Source
 from gpupickle.format.strides import Array
 from gpupickle.format.workers import progress_bar
@@ -26,25 +28,32 @@ from gpupickle.unpickling.session import Session
 _MISSHAPEN = "a model in the file is not put together as one is"
 
 
-class Contents:
+def _read_objects(source: Source, session: Session) -> list[Any]:
+    objects: list[Any] = []
+    session.limit_by(source)
+    with session:
+        while not objects or detect.has_more(source):
+            if objects and not (detect.is_known(source) or may_be_pickle(source.head())):
+                warn(f"{source.name} ends in bytes of no known format, which were passed over")
+                break
+            obj, source = detect.read(source, session)
+            objects.append(obj)
+    return objects
+
+
+class Checkpoint:
     """A file's objects, made of stand-ins and of lazy arrays that need the file to stay open."""
 
-    def __init__(self, source: Source, **options: Any) -> None:
-        """`options` are those of `load`."""
-        self.source = source
+    def __init__(self, source: Source | Named, **options: Any) -> None:
+        """`source` may be arrays that are in memory already. `options` are those of `load`."""
         self.session = session = Session.lazy(**options)
-        self.objects: list[Any] = []
         self.metadata = session.local(Metadata)  # of a safetensors file
-        self._is_whole = True
         self._left = session.local(LazyBytes)
-        session.limit_by(source)
-        with session:
-            while not self.objects or detect.has_more(source):
-                if self.objects and not (detect.is_known(source) or may_be_pickle(source.head())):
-                    warn(f"{source.name} ends in bytes of no known format, which were passed over")
-                    break
-                obj, source = detect.read(source, session)
-                self.objects.append(obj)
+        self._is_whole = True
+        self._lock = threading.Lock()  # a file has one position
+        self.name = "the weights" if isinstance(source, Named) else source.name
+        self.objects = [source] if isinstance(source, Named) else _read_objects(source, session)
+        self.origin = self._root()  # a Keras file's weights know the Keras that they were for
 
     @property
     def can_show_damage(self) -> bool:
@@ -88,16 +97,26 @@ class Contents:
         held = sum(high - low for _, low, high in overlapping(records))
         self.session.budget.check(sum(record.layout.nbytes for record in records) - held)
 
-    def read_arrays(self) -> dict[str, Array]:
-        """Read every array, and check the whole file."""
-        arrays = self.arrays()
+    def read_all(self, arrays: dict[str, Any]) -> dict[str, Array]:
+        """Read the arrays, and check the whole file."""
         lazy = {name: array for name, array in arrays.items() if isinstance(array, LazyArray)}
         with self.checking():
-            arrays.update(zip(lazy, read_together(list(lazy.values())), strict=True))
-        return arrays
+            return arrays | dict(zip(lazy, read_together(list(lazy.values())), strict=True))
 
     @contextlib.contextmanager
-    def reading(self) -> Iterator[None]:
+    def reading(self, name: str) -> Iterator[None]:
+        """Test the checksums of the one array that the block reads, and name it if they fail."""
+        with self._lock, naming_errors(self.name):
+            try:
+                with self._testing():
+                    yield
+            except ChecksumError as error:
+                raise DamagedFileError(
+                    f"it is damaged: array {name!r} fails its checksum"
+                ) from error
+
+    @contextlib.contextmanager
+    def _testing(self) -> Iterator[None]:
         """Test the checksums of what the block reads, by its end. That reads each byte once."""
         unfinished = self._left.unfinished
         unfinished.is_allowed = True
@@ -112,7 +131,7 @@ class Contents:
     def checking(self) -> Iterator[None]:
         """Name any array that the block finds damaged, and after it check what it left unread."""
         try:
-            with self.reading():
+            with self._testing():
                 yield
         except ChecksumError:
             self._test_checksums()
