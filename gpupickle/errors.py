@@ -6,7 +6,7 @@ import os
 import pickle
 import sys
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FrameType, ModuleType
 from typing import Any
 
@@ -90,6 +90,17 @@ def warn(message: str) -> None:
         frame = frame.f_back
         level += 1
     warnings.warn(message, GPUPickleWarning, stacklevel=level)
+
+
+def shortened(items: Sequence[str], most: int) -> list[str]:
+    """The first few items, and then one that says "and 3 more"."""
+    return [*items[:most], f"and {len(items) - most:,} more"] if items[most:] else [*items]
+
+
+def listing(names: Sequence[str], most: int = 8, show: Callable[[str], str] = repr) -> str:
+    """The first few names, for a message."""
+    shown = shortened([*map(show, names)], most)
+    return " ".join([", ".join(shown[:most]) or "none", *shown[most:]])
 
 
 def require(module: str, purpose: str, distribution: str | None = None) -> ModuleType:

@@ -12,7 +12,7 @@ from gpupickle.arrays.memory import Memory, address_of
 from gpupickle.arrays.payloads import Packing
 from gpupickle.arrays.reach import Reached, reaches_of
 from gpupickle.arrays.record import Record
-from gpupickle.errors import warn
+from gpupickle.errors import listing, warn
 from gpupickle.format.framing import PIECE
 from gpupickle.format.strides import Array, Layout, dtype_name, is_numpy_dtype, numpy_dtype
 
@@ -142,12 +142,6 @@ def warn_of_raw(names: list[str]) -> None:
             f"NumPy has no dtype for {listing(names)}, so you get the raw bits as unsigned "
             'integers; weights(..., library="torch") keeps the dtype'
         )
-
-
-def listing(names: Sequence[str], most: int = 8) -> str:
-    """The first few names, for a message."""
-    more = f" and {len(names) - most:,} more" if names[most:] else ""
-    return ", ".join(map(repr, names[:most])) + more
 
 
 def slabs(array: Array | LazyArray) -> Iterator[tuple[Box, Array]]:

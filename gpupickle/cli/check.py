@@ -6,6 +6,7 @@ from typing import Any
 
 import gpupickle
 from gpupickle.cli.output import FAILED, field, for_each_file, printable
+from gpupickle.errors import shortened
 
 SUMMARY = "load a file without a GPU and replay its example; this runs the file's code"
 EXAMPLES = ["model.pkl", "model.pkl --python server/bin/python --json"]
@@ -61,9 +62,7 @@ def _is_other_python(versions: dict[str, str | None]) -> bool:
 
 
 def _show_outputs(report: dict[str, Any]) -> None:
-    mismatches = report["mismatches"]
-    more = [f"and {len(mismatches) - _SHORT_LIST} more"] if mismatches[_SHORT_LIST:] else []
-    field("outputs", *mismatches[:_SHORT_LIST], *more)
+    field("outputs", *shortened(report["mismatches"], _SHORT_LIST))
     if report["difference"]:
         shown = {k: f"{v:.6g}" if type(v) is float else v for k, v in report["difference"].items()}
         field(

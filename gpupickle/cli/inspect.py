@@ -9,6 +9,7 @@ from typing import Any
 import gpupickle
 from gpupickle.cli.arguments import add_reading_options, reading_options
 from gpupickle.cli.output import field, for_each_file, table
+from gpupickle.errors import shortened
 from gpupickle.tools.inspecting.survey import CODE, MODULE, NATIVE, NESTED, SETTING
 
 SUMMARY = "list what a file holds and needs"
@@ -57,9 +58,7 @@ def _size(nbytes: float) -> str:
 
 
 def _shortened(items: list[str], whole: bool, most: int = _SHORT_LIST) -> list[str]:
-    if whole or len(items) <= most + 1:
-        return items
-    return [*items[:most], f"and {len(items) - most} more"]
+    return items if whole or len(items) <= most + 1 else shortened(items, most)
 
 
 def _show(report: dict[str, Any], *, whole: bool) -> None:

@@ -14,7 +14,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
-from gpupickle.errors import LoadError, warn
+from gpupickle.errors import LoadError, listing, warn
 from gpupickle.keras import stock
 from gpupickle.keras.archive import Arrays
 from gpupickle.keras.graph import Layer
@@ -61,8 +61,8 @@ def attach_to_architecture(model: Layer, groups: dict[str, Arrays]) -> None:
         pairs = [(layer, full[name]) for layer, name in zip(layers, names, strict=True)]
     else:
         raise LoadError(
-            f"the file has weights for {len(full)} layers ({_listed(list(full))}), but the "
-            f"architecture has {len(layers)} ({_listed([layer.name for layer in layers])})."
+            f"the file has weights for {len(full)} layers ({listing(list(full))}), but the "
+            f"architecture has {len(layers)} ({listing([layer.name for layer in layers])})."
         )
     for layer, arrays in pairs:
         _give(layer, arrays, is_own_config=False)
@@ -95,7 +95,7 @@ def _may_hold(layer: Layer, stems: set[str]) -> bool:
 def _give(layer: Layer, arrays: Arrays, is_own_config: bool) -> None:
     if not layer.core.graph:
         if not Bundle(layer.name, arrays).fits(layer):
-            shapes = _listed([f"{name} {array.shape}" for name, array in arrays])
+            shapes = listing([f"{name} {array.shape}" for name, array in arrays])
             raise LoadError(f"the {layer.kind} layer {layer.name!r} cannot own {shapes}.")
         layer.arrays = arrays
         return
@@ -141,8 +141,8 @@ def _holders(model: Layer, found: list[Bundle]) -> tuple[list[Layer], list[tuple
         bare = [x.name for x in leaves if not any(_is_named(b.scope, x) for b in found)]
         raise LoadError(
             f"the file has weights for {len(found)} layers of {model.name!r}, which has "
-            f"{len(leaves)}. Only in the file: {_listed(spare)}. "
-            f"Only in the model: {_listed(bare)}."
+            f"{len(leaves)}. Only in the file: {listing(spare)}. "
+            f"Only in the model: {listing(bare)}."
         )
     return leaves, twins
 
@@ -257,7 +257,7 @@ class _Puzzle:
             ]
         return LoadError(
             f"cannot tell which weights of {self.model.name!r} belong to the layers "
-            f"{_listed(unsure)}: the stored names, shapes and order do not settle it."
+            f"{listing(unsure)}: the stored names, shapes and order do not settle it."
         )
 
 
@@ -292,9 +292,4 @@ def _distinct(solutions: Iterable[Owners]) -> list[Owners]:
 def _check_complete(model: Layer) -> None:
     bare = [leaf.name for leaf in model.leaves() if stock.roles(leaf) and not leaf.arrays]
     if bare:
-        raise LoadError(f"the file has no weights for the layers {_listed(bare)}.")
-
-
-def _listed(names: list[str]) -> str:
-    more = f" and {len(names) - 8} more" if len(names) > 8 else ""
-    return ", ".join(map(repr, names[:8])) + more or "none"
+        raise LoadError(f"the file has no weights for the layers {listing(bare)}.")

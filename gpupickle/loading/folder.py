@@ -9,8 +9,7 @@ import urllib.parse
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
-from gpupickle.arrays.lazy import listing
-from gpupickle.errors import DamagedFileError, LoadError
+from gpupickle.errors import DamagedFileError, LoadError, listing
 from gpupickle.files.location import Local, Location, version_of
 from gpupickle.files.open import (
     File,

@@ -5,8 +5,7 @@ import posixpath
 from collections.abc import Callable
 from typing import Any
 
-from gpupickle.arrays.lazy import listing
-from gpupickle.errors import DamagedFileError, LoadError, as_damage, require
+from gpupickle.errors import DamagedFileError, LoadError, as_damage, listing, require
 from gpupickle.files.source import Source
 from gpupickle.imports import ours
 from gpupickle.loading.folder import (

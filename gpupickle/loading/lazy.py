@@ -8,10 +8,10 @@ import numpy as np
 
 from gpupickle.arrays.computed import Computed
 from gpupickle.arrays.file_memory import Check, FileMemory, Unfinished
-from gpupickle.arrays.lazy import LazyArray, is_raw, listing, record_of_host
+from gpupickle.arrays.lazy import LazyArray, is_raw, record_of_host
 from gpupickle.arrays.memory import Memory
 from gpupickle.arrays.record import Record
-from gpupickle.errors import DamagedFileError
+from gpupickle.errors import DamagedFileError, listing
 from gpupickle.files.source import Source, Spool
 from gpupickle.format.strides import Array, Layout, dtype_name, extent
 from gpupickle.unpickling.placer import ArrayPlacer

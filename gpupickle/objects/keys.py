@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from gpupickle.errors import OptionError
+from gpupickle.errors import OptionError, listing
 from gpupickle.objects.attributes import attributes_of
 from gpupickle.objects.find_arrays import named_arrays
 from gpupickle.objects.stand_ins import ENTRIES, Missing
@@ -49,8 +49,7 @@ def describe_parts(names: Iterable[str], start: str = "") -> str:
     """Say in one line which keys some arrays lie under. `start` goes before each."""
     counts = Counter(start + name.partition(".")[0] for name in names)
     parts = [f"{key!r:.60} ({n:,} array{'s' * (n > 1)})" for key, n in counts.most_common()]
-    more = f" and {len(parts) - _MOST_LISTED:,} more" if parts[_MOST_LISTED:] else ""
-    return ", ".join(parts[:_MOST_LISTED]) + more or "no arrays"
+    return listing(parts, _MOST_LISTED, str) if parts else "no arrays"
 
 
 def _children(obj: Any) -> dict[str, Any]:

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from gpupickle.arrays.cast import Caster, float_dtype, is_floating, overflows
-from gpupickle.arrays.lazy import LazyArray, LazyStorage, listing, record_of_host
-from gpupickle.errors import OptionError, SaveError
+from gpupickle.arrays.lazy import LazyArray, LazyStorage, record_of_host
+from gpupickle.errors import OptionError, SaveError, listing
 from gpupickle.files import compression
 from gpupickle.files.open import File, StorageOptions, is_path, wait_for_saves
 from gpupickle.files.source import Source

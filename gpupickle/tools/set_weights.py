@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from gpupickle.arrays.cast import is_floating, overflows
-from gpupickle.arrays.lazy import as_lazy, chunks, is_raw, listing, slabs
-from gpupickle.errors import GPUPickleError, WeightsError, warn
+from gpupickle.arrays.lazy import as_lazy, chunks, is_raw, slabs
+from gpupickle.errors import GPUPickleError, WeightsError, listing, warn
 from gpupickle.files.open import StorageOptions
 from gpupickle.format.framing import Checksum
 from gpupickle.format.strides import numpy_dtype
@@ -122,7 +122,7 @@ def _plan(
         reason = f"several parts fit equally well. Choose one with key=: {listing(keys)}"
     elif len(problems) > _FEW and not any(name in arrays for name in finder.weights):
         reason = (
-            f"no name matches, such as the model's {listing(list(targets), 3) or 'none'}.\n"
+            f"no name matches, such as the model's {listing(list(targets), 3)}.\n"
             f"The source has {describe_parts(arrays)}; key= takes one part of it"
         )
     else:

@@ -25,7 +25,7 @@ from gpupickle.objects.recipes import Call, DeviceText, DeviceValue, Name
 from gpupickle.objects.stand_ins import ARGS, EFFECTS, Missing, StandIn
 from gpupickle.saving.deep import DeepPickler
 from gpupickle.saving.reducer import Reducer
-from gpupickle.unpickling.allowed import STORAGE_TYPES
+from gpupickle.unpickling.allowed import QUANTIZED, STORAGE_TYPES
 from gpupickle.unpickling.names import REPLACED_NAMES
 
 _STORAGES = {
@@ -41,7 +41,7 @@ _TENSOR, _TYPED_TENSOR, _QUANTIZED, _PARAMETER, _PARAMETER_WITH_STATE = (
 _SUBCLASS = Name("torch._tensor", "_rebuild_from_type_v2")
 _MOST_EFFECTS = 10_000  # a damaged file's may hold themselves
 _GETITEM = "_operator.getitem"
-_QUANTIZED_KINDS = {"int8": "qint8", "uint8": "quint8", "int32": "qint32"}
+_QUANTIZED_KINDS = {integers: kind for kind, integers in QUANTIZED.items()}
 
 
 class _Storage(NamedTuple):

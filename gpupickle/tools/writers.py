@@ -14,8 +14,8 @@ from numpy.lib import format as npy
 
 from gpupickle.arrays.cast import Caster
 from gpupickle.arrays.computed import shape_of
-from gpupickle.arrays.lazy import LazyArray, as_lazy, chunks, listing, slabs
-from gpupickle.errors import SaveError, require, warn
+from gpupickle.arrays.lazy import LazyArray, as_lazy, chunks, slabs
+from gpupickle.errors import SaveError, listing, require, warn
 from gpupickle.files.open import write_all
 from gpupickle.format.workers import Progress
 from gpupickle.loading.array_files import FLOAT4, METADATA, SAFETENSORS_DTYPES

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from gpupickle.arrays.devices import kind_of
-from gpupickle.errors import warn
+from gpupickle.errors import listing, warn
 from gpupickle.objects.attributes import ATOMS
 from gpupickle.objects.markers import RuleFinder
 from gpupickle.objects.settings import gpu_named_by, loaded_parts, path_of
@@ -59,10 +59,9 @@ def _warn_of_absent_gpus(settings: list[Step], is_cpu_only: bool) -> None:
     present += map(kind_of, list(present))
     absent = [f"{path_of(p)} = {p.value!a}" for p in settings if gpu_named_by(p) not in present]
     if absent:
-        more = f", and {len(absent) - _MOST_SHOWN} more" if absent[_MOST_SHOWN:] else ""
         where = "in use" if is_cpu_only else "here"
         warn(
             f"the model keeps a setting that names a GPU which is not {where}: "
-            f"{', '.join(absent[:_MOST_SHOWN])}{more}. If it then fails, load it with "
+            f"{listing(absent, _MOST_SHOWN, str)}. If it then fails, load it with "
             "redirect=True, or call it inside gpupickle.redirect()"
         )

@@ -64,6 +64,8 @@ TENSOR_TYPES = {
     "Byte": "uint8",
     "Bool": "bool",
 }
+# The integers that each quantized dtype is made of. Those of less than a byte are packed in uint8.
+QUANTIZED = {"qint8": "int8", "quint8": "uint8", "qint32": "int32"}
 STORAGE_TYPES = {
     **TENSOR_TYPES,
     "ComplexFloat": "complex64",

@@ -11,9 +11,9 @@ from collections import defaultdict
 from typing import Any
 
 from gpupickle.arrays.allocate import allocate
-from gpupickle.arrays.lazy import LazyArray, listing
+from gpupickle.arrays.lazy import LazyArray
 from gpupickle.arrays.memory import address_of
-from gpupickle.errors import DamagedFileError, LoadError, as_damage
+from gpupickle.errors import DamagedFileError, LoadError, as_damage, listing
 from gpupickle.imports import LOCK, imported
 from gpupickle.loading import detect
 from gpupickle.loading.folder import Folder, OneRankError, naming_file, series_of

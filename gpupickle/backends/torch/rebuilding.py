@@ -22,12 +22,11 @@ from gpupickle.loading import detect
 from gpupickle.objects.recipes import Name
 from gpupickle.objects.stand_ins import EFFECTS, Missing, is_stand_in, stand_in
 from gpupickle.registry import BACKENDS, NAME_RULES, TYPE_RULES, Placeholder, ReplaceWith
-from gpupickle.unpickling.allowed import STORAGE_TYPES, TENSOR_TYPES
+from gpupickle.unpickling.allowed import QUANTIZED, STORAGE_TYPES, TENSOR_TYPES
 from gpupickle.unpickling.loop import raw_bytes
 from gpupickle.unpickling.placer import Block
 from gpupickle.unpickling.session import current_session
 
-_INTEGERS = {"qint8": "int8", "qint32": "int32"}  # the other quantized types are made of uint8
 _WHOLE_TENSOR = "backends.torch.rank_files.whole_tensor"
 _SHARDED = re.compile(r"torch\.distributed\..*\.(D|Sharded)Tensor")
 _OLD_TENSORS = [f"{module}.{k}Tensor" for module in ("torch", "torch.cuda") for k in TENSOR_TYPES]
@@ -43,7 +42,7 @@ class StorageType(NamedTuple):
 
     @classmethod
     def named(cls, name: str) -> "StorageType":
-        return cls(name, _INTEGERS.get(name, "uint8") if name[0] == "q" else name)
+        return cls(name, QUANTIZED.get(name, "uint8") if name[0] == "q" else name)
 
     @property
     def itemsize(self) -> int:

@@ -10,6 +10,7 @@ from gpupickle.backends.torch.storage import import_torch, record_of
 from gpupickle.objects.recipes import IGNORE, Call, DeviceValue, Name
 from gpupickle.objects.stand_ins import is_stand_in
 from gpupickle.registry import NAME_RULES, TYPE_RULES, ReplaceWith
+from gpupickle.unpickling.allowed import QUANTIZED
 from gpupickle.unpickling.session import current_session
 
 _PARAMETER = Name("torch.nn", "Parameter")
@@ -25,7 +26,6 @@ _GENERATOR = Name("torch", "Generator")
 _SET_STATE = Name("torch", "Generator.set_state")
 _MANUAL_SEED = Name("torch", "Generator.manual_seed")
 _FROM_NUMPY = Name("torch", "from_numpy")
-_INTEGERS = {"torch.qint8": "int8", "torch.quint8": "uint8", "torch.qint32": "int32"}
 
 
 @TYPE_RULES.add("reduce", "torch.Tensor")
@@ -74,15 +74,14 @@ def _values(tensor: Any) -> Any:
             values: Any = record_of(tensor)
             values = _CONJUGATE(values) if tensor.is_conj() else values
             return _NEGATE(values) if tensor.is_neg() else values
-        if str(tensor.dtype) in _INTEGERS:
-            return _quantized(tensor)
+        if integers := QUANTIZED.get(str(tensor.dtype).removeprefix("torch.")):
+            return _quantized(tensor, record_of(tensor, getattr(torch, integers)))
     function, args = tensor.detach()._reduce_ex_internal(5)
     is_sparse = function is torch._utils._rebuild_sparse_tensor
     return Call(_SPARSE if is_sparse else function, *args)
 
 
-def _quantized(tensor: Any) -> Call:
-    integers = record_of(tensor, getattr(import_torch(), _INTEGERS[str(tensor.dtype)]))
+def _quantized(tensor: Any, integers: Any) -> Call:
     if tensor.qscheme() == import_torch().per_tensor_affine:
         return _PER_TENSOR(integers, tensor.q_scale(), tensor.q_zero_point())
     scales, zeros = tensor.q_per_channel_scales(), tensor.q_per_channel_zero_points()
