@@ -3,6 +3,7 @@
 import importlib
 import io
 import operator
+from collections.abc import Callable
 from typing import Any
 
 from gpupickle.arrays.devices import is_host, kind_of
@@ -76,14 +77,29 @@ class _PlainBuilder(Builder):
         return getattr, (importlib.import_module(name.module), name.qualname)
 
     def write_device_value(self, value: DeviceValue) -> Any:
-        on_host = value.on_host
+        on_host = on_cpu(value, self._holds_arrays)
         return self.reduce(on_host) if type(on_host) in RECIPES else _as_it_is(on_host)
 
     def write_device_text(self, text: DeviceText) -> Any:
-        if self._kinds is None and not is_host(text):
+        return str, (on_cpu(text, self._holds_arrays),)
+
+    def _holds_arrays(self, kind: str) -> bool:
+        if self._kinds is None:
             entries = preview_graph(self._root).entries
             self._kinds = {kind_of(entry.device) for entry in entries if type(entry) is Record}
-        return str, ("cpu" if kind_of(text) in (self._kinds or ()) else str(text),)
+        return kind in self._kinds
+
+
+def on_cpu(value: Any, holds_arrays: Callable[[str], bool]) -> Any:
+    """What a value that depends on a device is, in a file whose arrays all load on the CPU.
+
+    A string follows the arrays only if `holds_arrays` says so of its kind of device.
+    """
+    while isinstance(value, DeviceValue):
+        value = value.on_host
+    if not isinstance(value, DeviceText):
+        return value
+    return "cpu" if not is_host(value) and holds_arrays(kind_of(value)) else str(value)
 
 
 def _as_it_is(value: Any) -> Any:

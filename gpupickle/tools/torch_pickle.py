@@ -13,7 +13,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from gpupickle.arrays.devices import ACCELERATORS, kind_of
+from gpupickle.arrays.devices import kind_of
 from gpupickle.arrays.lazy import LazyArray, LazyStorage, chunks
 from gpupickle.arrays.library import KeyArray
 from gpupickle.arrays.payloads import Packing
@@ -24,6 +24,7 @@ from gpupickle.objects.attributes import attributes_of
 from gpupickle.objects.recipes import Call, DeviceText, DeviceValue, Name
 from gpupickle.objects.stand_ins import ARGS, EFFECTS, Missing, StandIn
 from gpupickle.saving.deep import DeepPickler
+from gpupickle.saving.plain import on_cpu
 from gpupickle.saving.reducer import Reducer
 from gpupickle.unpickling.allowed import QUANTIZED, STORAGE_TYPES
 from gpupickle.unpickling.names import REPLACED_NAMES
@@ -121,10 +122,8 @@ class TorchPickler(DeepPickler):
         obj = self._substitute(obj)
         if isinstance(obj, Missing) and dotted_name(obj) == "gpupickle.DeviceValue":
             return self._plain(vars(obj)[ARGS][0][0])
-        if isinstance(obj, DeviceValue):
-            return self._plain(obj.on_host)
-        if isinstance(obj, DeviceText):
-            return "cpu" if kind_of(obj) in self._storages.kinds & {*ACCELERATORS} else str(obj)
+        if isinstance(obj, DeviceValue | DeviceText):
+            return self._plain(on_cpu(obj, self._storages.kinds.__contains__))
         if isinstance(obj, LazyStorage):
             return self._storages.arguments(obj, obj.kind)[0]
         if isinstance(obj, StandIn):
