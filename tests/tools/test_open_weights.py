@@ -13,7 +13,7 @@ import torch
 from fsspec.implementations.memory import MemoryFileSystem
 
 import gpupickle
-from tests.loading.test_contents import CHECKED, EVERY, Counting
+from tests.loading.test_checkpoint import CHECKED, EVERY, Counting
 from tests.loading.test_other_files import written
 from tests.support.checkpoints import X, bits, listed, net, training_checkpoint
 from tests.support.savers import torch_saved
