@@ -18,20 +18,20 @@ from gpupickle.imports import import_ours
 from gpupickle.version import __version__
 
 if TYPE_CHECKING:
+    from gpupickle.checking.api import check
+    from gpupickle.checkpoints.set_weights import set_weights
+    from gpupickle.checkpoints.weights import open_weights, weights
+    from gpupickle.converting.api import convert
+    from gpupickle.inspecting.api import inspect, verify
     from gpupickle.interop.portable import portable
     from gpupickle.loading import Unpickler, load, loads
-    from gpupickle.mixin import PortableNet
-    from gpupickle.objects.stand_ins import Missing
+    from gpupickle.mixin.net import PortableNet
+    from gpupickle.objects.stubs import Missing
     from gpupickle.objects.unwrap import unwrap
     from gpupickle.redirecting.api import redirect
     from gpupickle.registry import register_array, register_reducer, register_replacement
     from gpupickle.saving.api import Pickler, dump, dump_async, dumps
     from gpupickle.saving.example import Example
-    from gpupickle.tools.checking import check
-    from gpupickle.tools.convert import convert
-    from gpupickle.tools.inspect import inspect, verify
-    from gpupickle.tools.set_weights import set_weights
-    from gpupickle.tools.weights import open_weights, weights
 
 __all__ = [
     "DamagedFileError",
@@ -74,14 +74,14 @@ DEFAULT_PROTOCOL = 5
 _NAMES = {
     "interop.portable": ["portable"],
     "saving.example": ["Example"],
-    "tools.checking": ["check"],
-    "tools.convert": ["convert"],
-    "tools.inspect": ["inspect", "verify"],
+    "checking.api": ["check"],
+    "converting.api": ["convert"],
+    "inspecting.api": ["inspect", "verify"],
     "loading": ["Unpickler", "load", "loads"],
-    "objects.stand_ins": ["Missing"],
+    "objects.stubs": ["Missing"],
     "mixin": ["PortableNet"],
-    "tools.set_weights": ["set_weights"],
-    "tools.weights": ["open_weights", "weights"],
+    "checkpoints.set_weights": ["set_weights"],
+    "checkpoints.weights": ["open_weights", "weights"],
     "redirecting.api": ["redirect"],
     "registry": ["register_array", "register_reducer", "register_replacement"],
     "saving.api": ["Pickler", "dump", "dump_async", "dumps"],

@@ -10,7 +10,9 @@ from contextvars import ContextVar
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
+
+_Code = TypeVar("_Code")
 
 # The package that `import_real` is importing, for which a redirect is to give no stand-in.
 REAL_IMPORT = ContextVar("real_import", default="")
@@ -41,6 +43,12 @@ def ours(name: str) -> Any:
     """
     module, _, attribute = name.rpartition(".")
     return getattr(import_ours(module), attribute)
+
+
+def frozen(code: _Code) -> _Code:
+    """Have files name a function or class by `gpupickle.stored`, so that its module can move."""
+    code.__module__ = import_ours("stored").__name__
+    return code
 
 
 def imported(module: str, qualname: str) -> Any:

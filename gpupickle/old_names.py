@@ -13,7 +13,9 @@ _MODULES = """
     format.layout format.source gathering inspection libraries machine memory missing naming
     native packing parameters parcels pickler placement policy presence progress records
     reduction remote safety safety.allowed safety.guard safety.trust session state walking
-    wrappers redirecting.block redirecting.calls threads
+    wrappers redirecting.block redirecting.calls threads tools environment cli.arguments cli.report
+    backends.dill backends.cupy.patches backends.cupy.sparse backends.theano.functions
+    backends.torch.sharding
     backends.keras.references backends.keras.snapshot keras.bytecode keras.configs keras.idioms
     keras.names keras.operations keras.training keras.transfer keras.unattached
     loading.contents tools.sources

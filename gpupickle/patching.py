@@ -2,12 +2,13 @@
 
 import contextlib
 import functools
+import gc
 import sys
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from types import FrameType, FunctionType
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 from gpupickle.imports import LOCK
 
@@ -291,3 +292,29 @@ class _ClassSite(_Site):
 
 
 _SITES: dict[tuple[Any, str], _Site] = {}
+
+
+# Pause garbage collection while many lasting objects are made.
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def gc_paused(function: Callable[P, T]) -> Callable[P, T]:
+    """Pause garbage collection in a function. Its scans free nothing, and take a third of a save.
+
+    Whichever pause switched it off switches it on again. So there is no count for threads to
+    share, or for Ctrl-C to leave wrong. Nor is there an `__exit__` for Ctrl-C to skip.
+    """
+
+    @functools.wraps(function)
+    def paused(*args: P.args, **kwargs: P.kwargs) -> T:
+        if not gc.isenabled():
+            return function(*args, **kwargs)
+        try:
+            gc.disable()
+            return function(*args, **kwargs)
+        finally:
+            gc.enable()
+
+    return paused

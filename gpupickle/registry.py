@@ -7,8 +7,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from gpupickle.arrays.devices import normalize
-from gpupickle.arrays.library import Library, Registered
+from gpupickle.arrays.library import Library, Registered, normalize
 from gpupickle.arrays.record import Record
 from gpupickle.errors import OptionError
 from gpupickle.format.strides import Array
@@ -19,7 +18,8 @@ F = TypeVar("F")
 
 # The module in `gpupickle.backends` for each top-level package.
 _BACKEND_OF = {
-    **{name: name for name in ("accelerate", "chainer", "cloudpickle", "cuml", "dill", "gnumpy")},
+    **{name: name for name in ("accelerate", "chainer", "cuml", "gnumpy")},
+    **dict.fromkeys(("cloudpickle", "dill"), "cloudpickle"),
     **{name: name for name in ("implicit", "joblib", "sklearn", "skorch", "thinc")},
     "pandas": "pandas",
     **dict.fromkeys(("numpy", "ml_dtypes"), "numpy"),
@@ -106,18 +106,18 @@ class TypeRule(NamedTuple):
     device_fields: tuple[Callable[[State], Mapping[Path, Any]], ...] = ()
     # The same, for an object that depends on a device as a whole: obj -> a `DeviceValue`.
     as_device_value: Callable[[Any], Any] | None = None
-    # (obj or its stand-in, a state from another tool's file) -> a state, or a `ReplaceWith`.
+    # (obj or its stub, a state from another tool's file) -> a state, or a `ReplaceWith`.
     repair: tuple[Callable[[Any, Any], Any], ...] = ()
     # The same, for any file that is not trusted. It makes a state harmless, or raises.
-    screen: tuple[Callable[[Any, Any], Any], ...] = ()
+    check_state: tuple[Callable[[Any, Any], Any], ...] = ()
     # obj -> None. Called when a whole load is done, to fit a live object to this machine.
     after_load: tuple[Callable[[Any], None], ...] = ()
-    # obj or its stand-in -> its parts, named as its users know them.
+    # obj or its stub -> its parts, named as its users know them.
     parts: Callable[[Any], Iterable[Part]] | None = None
     accessor: Accessor | None = None
     # (model, weights, the mapping that they came from) -> the weights as that model needs them.
     fit: Callable[[Any, dict[str, Array], object], dict[str, Array]] | None = None
-    # A wrapper or its stand-in -> what it wraps.
+    # A wrapper or its stub -> what it wraps.
     inner: Callable[[Any], Any] | None = None
     # (obj, the save) -> a reduce tuple for an ordinary pickle, in place of `reduce`.
     reduce_plainly: Callable[[Any, PlainSave], Any] | None = None
@@ -131,7 +131,8 @@ class NameRule(NamedTuple):
     use: Any = NotImplemented  # what it always stands for
     fallback: Any = NotImplemented  # what it stands for where it cannot or may not be imported
     call: Callable[..., Any] | None = None  # for a class: what is done in place of calling it
-    guard: Callable[..., bool] | None = None  # (*args) -> whether an untrusted file may call it so
+    # (*args) -> whether an untrusted file may call it so
+    check_call: Callable[..., bool] | None = None
     # For the kind of a `DeviceValue`: (on_host, device, extra) -> the value in this load.
     bind: Callable[[Any, str, Any], Any] | None = None
 

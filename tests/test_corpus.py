@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import gpupickle
-from gpupickle.objects.find_arrays import ArrayFinder
+from gpupickle.objects.arrays import ArrayFinder
 from tests.support.workers import CORPUS, HAS_CORPUS, REAL_CORPUS, needs_corpus
 
 pytestmark = needs_corpus

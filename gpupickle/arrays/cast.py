@@ -4,8 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from gpupickle.arrays.computed import Elements
-from gpupickle.arrays.lazy import LazyArray, as_lazy, slabs
+from gpupickle.arrays.lazy import Elements, LazyArray, as_lazy, slabs
 from gpupickle.arrays.memory import Memory, address_of
 from gpupickle.errors import OptionError
 from gpupickle.format.strides import Array, Layout, dtype_name, numpy_dtype

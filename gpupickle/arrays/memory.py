@@ -1,5 +1,6 @@
 """Bytes that live somewhere, and can be copied to the host a piece at a time."""
 
+import contextvars
 import ctypes
 import math
 from collections.abc import Callable
@@ -116,3 +117,32 @@ def address_of(array: Any) -> int:
 def bytes_at(address: int, nbytes: int) -> Array:
     """Host memory as an array, valid for as long as its owner keeps it."""
     return np.frombuffer(memoryview((ctypes.c_char * nbytes).from_address(address)), np.uint8)
+
+
+# The collectives that bring sharded arrays together, during `dump(gather=True)`.
+
+ACTIVE: contextvars.ContextVar["Gathering | None"] = contextvars.ContextVar("gather", default=None)
+
+
+class Gathering:
+    """The collectives of one save. Every rank runs them all, in the order in which they came."""
+
+    def __init__(self) -> None:
+        self.signatures: list[str] = []
+        self._collectives: list[Callable[[], Any]] = []
+        self._done = 0
+
+    def add(self, signature: str, collective: Callable[[], Any]) -> Callable[[], Any]:
+        """Add a collective, and return the function with which the writer gets its result."""
+        self.signatures.append(signature)
+        self._collectives.append(collective)
+        count = len(self._collectives)
+        return lambda: self.run_until(count)
+
+    def run_until(self, count: int) -> Any:
+        result = None
+        while self._done < count:
+            self._done += 1
+            del result  # before the next is made
+            result = self._collectives[self._done - 1]()
+        return result

@@ -7,8 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from gpupickle.arrays.memory import Memory, Packed
-from gpupickle.arrays.reach import Reached, is_dense, is_gapless, reaches_of
-from gpupickle.arrays.record import ONLY_JOINS, Record
+from gpupickle.arrays.record import ONLY_JOINS, Reached, Record, is_dense, is_gapless, reaches_of
 from gpupickle.format.index import Payload, View
 from gpupickle.format.strides import Layout, extent
 

@@ -10,10 +10,10 @@ from collections.abc import Mapping
 from types import FunctionType
 from typing import Any
 
-from gpupickle.arrays.devices import ACCELERATORS, kind_of
+from gpupickle.arrays.library import ACCELERATORS, kind_of
 from gpupickle.imports import dotted_name, import_name
 from gpupickle.objects.recipes import DeviceValue
-from gpupickle.objects.stand_ins import is_stand_in
+from gpupickle.objects.stubs import is_stub
 from gpupickle.registry import NAME_RULES, TYPE_RULES, Path, State
 from gpupickle.unpickling.session import current_session
 
@@ -124,6 +124,4 @@ def attach_hooks(root: Any) -> None:
 
 def _has_loose_hook(module: Any) -> bool:
     state = vars(module)
-    return (
-        "_hf_hook" in state and "_old_forward" not in state and not is_stand_in(state["_hf_hook"])
-    )
+    return "_hf_hook" in state and "_old_forward" not in state and not is_stub(state["_hf_hook"])

@@ -4,11 +4,11 @@ import importlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from gpupickle.arrays.devices import is_host
+from gpupickle.arrays.library import is_host
 from gpupickle.backends.old_defaults import stored_defaults
 from gpupickle.objects.attributes import attributes_of
 from gpupickle.objects.recipes import DeviceValue, Name
-from gpupickle.objects.stand_ins import ARGS, is_stand_in
+from gpupickle.objects.stubs import ARGS, is_stub
 from gpupickle.objects.walk import parts_of
 from gpupickle.registry import BACKENDS, NAME_RULES, TYPE_RULES, Part, Placeholder, ReplaceWith
 from gpupickle.unpickling.session import current_session
@@ -40,7 +40,7 @@ def bind_device(on_host: Any, device: str, extra: None) -> Any:
 def repair_device(device: Any, state: dict[str, Any]) -> Any:
     """Replace a GPU device whose CuPy device went to the CPU. Parameters are then sent to it."""
     session, inner = current_session(), state["device"]
-    if is_stand_in(inner):
+    if is_stub(inner):
         (_, _, name, _), _ = vars(inner)[ARGS]
         return ReplaceWith(
             session.placer.bind(DeviceValue(session.names.find(*_CPU)(), "chainer.device", name))
@@ -75,7 +75,7 @@ def _old_variable(data: Any, volatile: Any = None, name: Any = None, grad: Any =
 
 @TYPE_RULES.add("repair", _LINK)
 def repair_link(link: Any, state: dict[str, Any]) -> dict[str, Any]:
-    if is_stand_in(link) or type(state) is not dict or "_params" not in state:
+    if is_stub(link) or type(state) is not dict or "_params" not in state:
         return state
     state = dict(state)
     if "_device" not in state:
@@ -209,7 +209,7 @@ def name_link(root: Any) -> Iterator[Part]:
 
 
 def _members(names: Any) -> list[Any]:
-    names = next(iter(vars(names).get(ARGS, [()]))) if is_stand_in(names) else names or ()
+    names = next(iter(vars(names).get(ARGS, [()]))) if is_stub(names) else names or ()
     return sorted(names) if all(type(name) is str for name in names) else list(names)
 
 
@@ -220,7 +220,7 @@ def _members(names: Any) -> list[Any]:
     "chainer.variable._create_variable",
 )
 def name_variable(variable: Any) -> Iterator[Part]:
-    if is_stand_in(variable):
+    if is_stub(variable):
         data, *rest = vars(variable).get(ARGS) or [vars(variable).get("data")]
     else:
         data, rest = variable.array, [variable._grad, getattr(variable, "update_rule", None)]

@@ -10,7 +10,7 @@ from gpupickle.unpickling.session import current_session
 
 _NO_CONVERTER = (
     "cuML runs only on a GPU, and gpupickle has no converter to scikit-learn; "
-    "a stand-in has the fitted arrays"
+    "a stub has the fitted arrays"
 )
 
 

@@ -4,8 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from gpupickle.arrays.devices import is_host
-from gpupickle.arrays.library import Library
+from gpupickle.arrays.library import Library, is_host
 from gpupickle.imports import dotted_name, import_name
 from gpupickle.objects.recipes import DeviceValue
 from gpupickle.registry import BACKENDS, NAME_RULES, TYPE_RULES

@@ -5,15 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from gpupickle.arrays.devices import is_host, normalize
-from gpupickle.arrays.library import Library, OutOfMemoryError
+from gpupickle.arrays.library import Library, OutOfMemoryError, is_host, normalize
 from gpupickle.arrays.memory import Deferred
 from gpupickle.arrays.record import Record
-from gpupickle.backends.numpy.loading import array_from
+from gpupickle.backends.numpy import array_from
 from gpupickle.errors import SaveError, warn
 from gpupickle.format.strides import Array, Layout, dtype_name, view
 from gpupickle.objects.recipes import DeviceValue
-from gpupickle.objects.stand_ins import ARGS, is_stand_in
+from gpupickle.objects.stubs import ARGS, is_stub
 from gpupickle.registry import BACKENDS, NAME_RULES, TYPE_RULES, Accessor, ReplaceWith
 from gpupickle.unpickling.session import current_session
 
@@ -151,9 +150,9 @@ def reduce_key(key: Any) -> DeviceValue:
 @TYPE_RULES.add("repair", *_KEYS)
 def repair_key(key: Any, state: dict[str, Any]) -> Any:
     """Load a plain-pickled key as one of ours where JAX's private classes are not to be had."""
-    if not is_stand_in(key):
+    if not is_stub(key):
         return state
-    fields = vars(state["_impl"])[ARGS] if is_stand_in(state["_impl"]) else state["_impl"]
+    fields = vars(state["_impl"])[ARGS] if is_stub(state["_impl"]) else state["_impl"]
     *_, algorithm, _ = fields
     return ReplaceWith(
         current_session().placer.bind(

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gpupickle.backends.numpy.loading import array_from, as_subclass
+from gpupickle.backends.numpy import array_from, as_subclass
 from gpupickle.errors import LoadError
 from gpupickle.files.source import Source
 from gpupickle.loading.array_files import read_array, read_npy

@@ -3,11 +3,10 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from gpupickle import stored
 from gpupickle.keras import live, snapshot
 from gpupickle.keras.stock import named_arrays
 from gpupickle.objects.attributes import attributes_of
-from gpupickle.objects.stand_ins import ARGS
+from gpupickle.objects.stubs import ARGS
 from gpupickle.registry import TYPE_RULES, Accessor, Part
 
 _SECOND = ("tf_keras.src.engine", "keras.src.engine")
@@ -31,7 +30,7 @@ def reduce_model(model: Any) -> Any:
     own = (x for x in type(model).__mro__[:-1] if not live.is_stock(x))
     if any(name in vars(cls) for cls in own for name in methods):
         return NotImplemented
-    return stored.keras_model, (snapshot.take(model),)
+    return snapshot.keras_model, (snapshot.take(model),)
 
 
 @TYPE_RULES.add("parts", *_LAYERS)
@@ -48,7 +47,7 @@ def fit_weights(layer: Any, offered: Mapping[str, Any], origin: object) -> dict[
     return live.fit(layer, wanted, origin)
 
 
-def name_stored_model(stand_in: Any) -> Iterator[Part]:
-    (parts,) = attributes_of(stand_in)[ARGS]
+def name_stored_model(make_stub: Any) -> Iterator[Part]:
+    (parts,) = attributes_of(make_stub)[ARGS]
     yield Part("", parts["weights"])
     yield from (Part(key, parts.get(key), not_a_weight=True) for key in _NOT_WEIGHTS)

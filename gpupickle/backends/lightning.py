@@ -5,10 +5,10 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from gpupickle.arrays.devices import kind_of, normalize
+from gpupickle.arrays.library import kind_of, normalize
 from gpupickle.backends.torch.storage import Torch
 from gpupickle.objects.attributes import vars_of
-from gpupickle.objects.stand_ins import is_stand_in
+from gpupickle.objects.stubs import is_stub
 from gpupickle.redirecting.scope import RedirectPatcher, target_of
 from gpupickle.registry import BACKENDS, TYPE_RULES
 
@@ -79,7 +79,7 @@ def fit_trainer(trainer: Any) -> None:
     connector = vars(trainer).get("_accelerator_connector")
     old: Any = vars_of(connector).get("strategy")
     kind = _GPU_KINDS.get(type(vars_of(old).get("_accelerator")).__name__)
-    if kind is None or is_stand_in(connector) or is_stand_in(old):
+    if kind is None or is_stub(connector) or is_stub(old):
         return
     wanted = getattr(old, "parallel_devices", None) or [old.root_device]
     devices = list(dict.fromkeys(device for device in wanted if device.type == wanted[0].type))

@@ -12,22 +12,21 @@ import sys
 from types import MethodType, ModuleType
 from typing import Any
 
-from gpupickle import stored
 from gpupickle.backends import numpy as numpy  # which has the rules for our own `LazyArray`
 from gpupickle.errors import UnsafeError
-from gpupickle.imports import LOCK, imported
+from gpupickle.imports import LOCK, imported, ours
 from gpupickle.objects.attributes import vars_of
-from gpupickle.objects.markers import is_packed
 from gpupickle.objects.recipes import Name
-from gpupickle.objects.stand_ins import Missing, construct, is_stand_in, stand_in
+from gpupickle.objects.stubs import Missing, construct, is_packed, is_stub, make_stub
 from gpupickle.registry import BACKENDS, NAME_RULES, TYPE_RULES
+from gpupickle.unpickling.allowed import ALLOWED
 from gpupickle.unpickling.session import current_session
 
 
 @TYPE_RULES.add("reduce", "builtins.module")
 def reduce_module(module: ModuleType) -> Any:
     """Save a module by its name, unless it is one that cloudpickle would store by value."""
-    from gpupickle.saving.by_value import is_registered
+    from gpupickle.stored_code.save import is_registered
 
     if sys.modules.get(module.__name__) is not module or is_registered(module.__name__):
         return NotImplemented
@@ -48,7 +47,7 @@ def reduce_method(method: MethodType) -> Any:
 def reconstruct(cls: Any, base: Any, value: Any) -> Any:
     """Make an instance as protocols 0 and 1 do."""
     session = current_session()
-    if not is_stand_in(cls):
+    if not is_stub(cls):
         if session.runs_code or base is object:
             return copyreg._reconstructor(cls, base, value)  # type: ignore[attr-defined]
         if base not in (dict, list, set, frozenset, tuple, str, int, float, bytes):
@@ -69,9 +68,10 @@ def name_keras_model(stub: Any) -> Any:
 
 @TYPE_RULES.add("repair", "gpupickle.mixin.PortableNet")
 def repair_portable_net(net: Any, packed: Any) -> Any:
-    """Unpack a state of version 1 for a stand-in, or where a `__setstate__` would not."""
+    """Unpack a state of version 1 for a stub, or where a `__setstate__` would not."""
     with LOCK:
-        from gpupickle.mixin import PortableNet, state
+        from gpupickle.mixin import state
+        from gpupickle.mixin.net import PortableNet
 
     if not is_packed(packed):
         return packed
@@ -98,7 +98,7 @@ def _get_attribute(owner: Any, name: str, *default: Any) -> Any:
     """`getattr` for a file that is not trusted: it is one more name, which safe mode judges."""
     session = current_session()
     known = session.names.callable.get(id(owner))
-    if known and isinstance(owner, type) and not is_stand_in(owner):
+    if known and isinstance(owner, type) and not is_stub(owner):
         if (
             owner.__module__.startswith("gpupickle.backends.")
             and name[:1] != "_"
@@ -106,16 +106,16 @@ def _get_attribute(owner: Any, name: str, *default: Any) -> Any:
         ):
             return session.names.allow_call(getattr(owner, name))  # one of our replacements
         return session.names.find(owner.__module__, f"{owner.__qualname__}.{name}")
-    if session.is_lazy or is_stand_in(owner):
-        return stand_in("builtins", "getattr")(owner, name, *default)
+    if session.is_lazy or is_stub(owner):
+        return make_stub("builtins", "getattr")(owner, name, *default)
     method = session.names.find(type(owner).__module__, f"{type(owner).__qualname__}.{name}")
-    return method if is_stand_in(method) else MethodType(method, owner)
+    return method if is_stub(method) else MethodType(method, owner)
 
 
 def set_attribute(owner: Any, name: str, value: Any) -> Any:
     """`setattr` for a file that is not trusted: only a tensor's attributes are saved so."""
-    if is_stand_in(owner):
-        return stand_in("builtins", "setattr")(owner, name, value)
+    if is_stub(owner):
+        return make_stub("builtins", "setattr")(owner, name, value)
     current_session().check_change(owner, {name: value})
     if not isinstance(owner, imported("torch", "Tensor") or ()):
         raise UnsafeError(f"it is not safe: it sets an attribute of a {type(owner).__name__}")
@@ -130,6 +130,16 @@ def resolve_builtin(module: str, qualname: str) -> Any:
     return {"getattr": _get_attribute, "setattr": set_attribute}.get(qualname, NotImplemented)
 
 
+@BACKENDS.add("resolve", "gpupickle")
+def resolve_stored(module: str, qualname: str) -> Any:
+    """Give even a lazy load the functions of ours that lead to a file's arrays and code."""
+    session = current_session()
+    if not (session.is_lazy and module == "gpupickle.stored" and (module, qualname) in ALLOWED):
+        return NotImplemented
+    session.names.needed.add((module, qualname))
+    return ours(f"stored.{qualname}")
+
+
 @BACKENDS.add("resolve", "pathlib")
 def resolve_path(module: str, qualname: str) -> Any:
     """Load another system's path as a pure one. Python 3.13 has paths in `pathlib._local`."""
@@ -138,46 +148,47 @@ def resolve_path(module: str, qualname: str) -> Any:
     return current_session().names.original("pathlib", f"Pure{qualname}" if pure else qualname)
 
 
-@NAME_RULES.add("guard", "builtins.bytes", "builtins.bytearray")
+@NAME_RULES.add("check_call", "builtins.bytes", "builtins.bytearray")
 def _is_given_its_contents(*args: Any) -> bool:
     """Allow only contents. A number would be a size to allocate, and a codec an import."""
     return all(type(arg) is bytes for arg in args) or args[1:] in (("latin-1",), ("latin1",))
 
 
 @NAME_RULES.add(
-    "guard", *(f"builtins.{name}" for name in ("list", "tuple", "set", "frozenset", "dict"))
+    "check_call", *(f"builtins.{name}" for name in ("list", "tuple", "set", "frozenset", "dict"))
 )
-@NAME_RULES.add("guard", "collections.OrderedDict", "collections.Counter")
+@NAME_RULES.add("check_call", "collections.OrderedDict", "collections.Counter")
 def _is_given_a_container(*args: Any) -> bool:
     return all(type(arg) in (list, tuple, dict) for arg in args)
 
 
-@NAME_RULES.add("guard", "functools.partial")
+@NAME_RULES.add("check_call", "functools.partial")
 def _needs_no_guard(function: Any = None, *args: Any) -> bool:
     """Allow a partial only of an unguarded function, since no guard would see it called."""
     known = current_session().names.callable.get(id(function))
-    return known is not None and NAME_RULES.named(known[0]).guard is None
+    return known is not None and NAME_RULES.named(known[0]).check_call is None
 
 
-@TYPE_RULES.add("screen", "functools.partial")
-def screen_partial(partial: Any, state: Any) -> Any:
-    if not (is_stand_in(partial) or state[0] is partial.func):
+@TYPE_RULES.add("check_state", "functools.partial")
+def check_partial(partial: Any, state: Any) -> Any:
+    if not (is_stub(partial) or state[0] is partial.func):
         raise UnsafeError("it is not safe: it swaps the function of a partial")
     return state
 
 
-NAME_RULES.add("guard", "copyreg.__newobj__", "copyreg.__newobj_ex__")(
+NAME_RULES.add("check_call", "copyreg.__newobj__", "copyreg.__newobj_ex__")(
     lambda *args: False
 )  # but as opcodes
-NAME_RULES.add("guard", "builtins.str")(lambda *args: all(type(arg) is str for arg in args[:1]))
-NAME_RULES.add("guard", "builtins.print")(lambda *args: False)  # skorch only refers to it
-NAME_RULES.add("guard", "_operator.getitem")(
+NAME_RULES.add("check_call", "builtins.str")(
+    lambda *args: all(type(arg) is str for arg in args[:1])
+)
+NAME_RULES.add("check_call", "builtins.print")(lambda *args: False)  # skorch only refers to it
+NAME_RULES.add("check_call", "_operator.getitem")(
     lambda *args: bool(args) and type(args[0]) in (list, tuple)
 )
 
 # What a lazy load needs to be real, to reach the arrays in a file.
 _NEW: Any = copyreg.__newobj__, copyreg.__newobj_ex__  # type: ignore[attr-defined]
 _CONTAINERS = bytes, bytearray, dict, list, tuple, collections.OrderedDict
-_STORED = stored.Definition, stored.use, stored.restore_net, stored.unpack_values
-for _real in object, *_CONTAINERS, *_NEW, operator.getitem, *_STORED:
+for _real in object, *_CONTAINERS, *_NEW, operator.getitem:
     NAME_RULES.add("fallback", f"{_real.__module__}.{_real.__qualname__}")(_real)

@@ -8,8 +8,7 @@ from typing import Any
 from gpupickle.backends.old_defaults import stored_defaults
 from gpupickle.files.source import Source
 from gpupickle.loading import detect
-from gpupickle.objects.markers import is_packed
-from gpupickle.objects.stand_ins import is_stand_in
+from gpupickle.objects.stubs import is_packed, is_stub
 from gpupickle.objects.walk import parts_of
 from gpupickle.registry import BACKENDS, TYPE_RULES, Part, StateHooks
 from gpupickle.unpickling.loop import raw_bytes
@@ -47,7 +46,7 @@ def reduce_net(net: Any) -> Any:
 
 
 @TYPE_RULES.add("repair", _NET)
-@TYPE_RULES.add("screen", _NET)
+@TYPE_RULES.add("check_state", _NET)
 def open_blob(net: Any, state: dict[str, Any]) -> dict[str, Any]:
     """Open the nested pickle under this load's options, and leave skorch an empty one."""
     session, state = current_session(), {**state}
@@ -60,7 +59,7 @@ def open_blob(net: Any, state: dict[str, Any]) -> dict[str, Any]:
 @TYPE_RULES.add("repair", _NET)
 def repair_net(net: Any, state: dict[str, Any]) -> dict[str, Any]:
     """Add what today's skorch expects of a net from an older one."""
-    if is_stand_in(net) or is_packed(state):
+    if is_stub(net) or is_packed(state):
         return state
     added = {**stored_defaults(type(net), "skorch"), "_params_to_validate": set()}
     added |= {"history_": state["history"]} if "history" in state else {}

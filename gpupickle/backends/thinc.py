@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from gpupickle.arrays.devices import is_host
+from gpupickle.arrays.library import is_host
 from gpupickle.objects.recipes import DeviceValue, Name
 from gpupickle.registry import NAME_RULES, TYPE_RULES
 from gpupickle.unpickling.session import current_session

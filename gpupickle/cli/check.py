@@ -5,7 +5,7 @@ import json
 from typing import Any
 
 import gpupickle
-from gpupickle.cli.output import FAILED, field, for_each_file, printable
+from gpupickle.cli.common import FAILED, field, for_each_file, printable
 from gpupickle.errors import shortened
 
 SUMMARY = "load a file without a GPU and replay its example; this runs the file's code"

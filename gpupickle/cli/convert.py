@@ -4,8 +4,13 @@ import argparse
 import sys
 
 import gpupickle
-from gpupickle.cli.arguments import add_reading_options, pair, reading_options
-from gpupickle.cli.output import for_each_file, printable
+from gpupickle.cli.common import (
+    add_reading_options,
+    for_each_file,
+    pair,
+    printable,
+    reading_options,
+)
 from gpupickle.files.codecs import CODECS
 
 SUMMARY = "write a portable pickle, a torch file, or the weights alone"

@@ -7,10 +7,9 @@ from collections import defaultdict
 from typing import Any
 
 import gpupickle
-from gpupickle.cli.arguments import add_reading_options, reading_options
-from gpupickle.cli.output import field, for_each_file, table
+from gpupickle.cli.common import add_reading_options, field, for_each_file, reading_options, table
 from gpupickle.errors import shortened
-from gpupickle.tools.inspecting.survey import CODE, MODULE, NATIVE, NESTED, SETTING
+from gpupickle.inspecting.survey import CODE, MODULE, NATIVE, NESTED, SETTING
 
 SUMMARY = "list what a file holds and needs"
 EXAMPLES = ["model.pkl", "--json s3://bucket/model.pt"]

@@ -5,7 +5,7 @@ import os
 import pickle
 import sys
 
-from gpupickle.cli.output import FAILED, INTERRUPTED, MISUSED, say
+from gpupickle.cli.common import FAILED, INTERRUPTED, MISUSED, say
 from gpupickle.errors import DeviceError
 
 SUMMARY = "run a Python program that was written for a GPU on the devices that are here"

@@ -5,8 +5,7 @@ import sys
 import warnings
 
 import gpupickle
-from gpupickle.cli.arguments import add_reading_options, reading_options
-from gpupickle.cli.output import for_each_file, printable
+from gpupickle.cli.common import add_reading_options, for_each_file, printable, reading_options
 
 SUMMARY = "test every checksum in a file"
 EXAMPLES = ["checkpoints/*.pkl"]

@@ -19,8 +19,16 @@ from pathlib import Path
 from typing import Any
 
 from gpupickle.errors import warn
-from gpupickle.files.disk import UNSUPPORTED, drop_from_cache, sync_file, sync_folder
-from gpupickle.files.location import Fill, Local, Location, Permissions
+from gpupickle.files.location import (
+    UNSUPPORTED,
+    Fill,
+    Local,
+    Location,
+    Permissions,
+    drop_from_cache,
+    sync_file,
+    sync_folder,
+)
 
 TEMPORARY = re.compile(
     r"\.(?P<of>.*)\.gpupickle-(?P<machine>[0-9a-f]{8})-(?P<process>[0-9]{1,9})"

@@ -9,8 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import IO, Any
 
 from gpupickle.errors import LoadError, OptionError
-from gpupickle.files.disk import NewFile, sync
-from gpupickle.files.location import Fill, Local, Location
+from gpupickle.files.location import Fill, Local, Location, NewFile, sync
 from gpupickle.files.source import Source
 
 File = str | os.PathLike[str] | IO[bytes]

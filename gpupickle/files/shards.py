@@ -22,8 +22,7 @@ import zlib
 from collections.abc import Callable, Sequence
 
 from gpupickle.files import atomic
-from gpupickle.files.disk import sync_folder
-from gpupickle.files.location import Fill, Local, Location, Permissions
+from gpupickle.files.location import Fill, Local, Location, Permissions, sync_folder
 
 MakeIndex = Callable[[list[str]], bytes]  # from the names of the shards
 _WRITING, _REMOVING = "writing-shards", "removing-shards"

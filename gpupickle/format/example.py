@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpupickle.environment.distributions import Distribution
 from gpupickle.errors import as_damage
 from gpupickle.format.strides import Array
 from gpupickle.replay.outputs import Outputs
+from gpupickle.versions import Distribution
 
 
 class StoredExample(NamedTuple):

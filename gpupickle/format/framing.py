@@ -11,6 +11,7 @@ import xxhash
 from gpupickle.errors import DamagedFileError, LoadError
 
 VERSION = 1
+PROTOCOL = 5  # of pickle
 ALIGNMENT = 64
 # Payloads are cut into pieces wherever the file passes a multiple of this. Each has a checksum,
 # and is hashed while still in cache. Writes so aligned let the kernel cache them in huge pages.

@@ -5,10 +5,9 @@ import json
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from gpupickle.environment.distributions import Distribution
-from gpupickle.environment.versions import Versions
 from gpupickle.errors import DamagedFileError
 from gpupickle.format.strides import Layout, check_bounds
+from gpupickle.versions import Distribution, Versions
 
 
 class Payload(NamedTuple):
@@ -44,7 +43,7 @@ class Index:
     payloads: list[Payload]
     entries: list[Entry]
     versions: Versions = field(default_factory=Versions)  # the writer's
-    has_stand_ins: bool = False  # holds objects that the writer had only stand-ins for
+    has_stubs: bool = False  # holds objects that the writer had only stubs for
 
     def encode(self) -> bytes:
         """The index as JSON. Its two long lists are written row by row, which is twice as fast."""
@@ -58,7 +57,7 @@ class Index:
         fields = {
             "writer": _json(self.versions.writer),
             "distributions": _json(self.versions.distributions),
-            "relayed": _json(self.has_stand_ins),
+            "relayed": _json(self.has_stubs),
             "payloads": f"[{','.join(map(functools.cache(_json), self.payloads))}]",
             "layouts": _json(list(layouts)),
             "entries": f"[{','.join(entries)}]",

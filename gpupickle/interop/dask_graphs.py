@@ -16,8 +16,7 @@ from gpupickle.errors import SaveError
 from gpupickle.format import framing
 from gpupickle.format.index import Index
 from gpupickle.imports import package_of
-from gpupickle.interop.transport import needs_packing, pack
-from gpupickle.stored import open_parcel
+from gpupickle.interop.transport import needs_packing, open_parcel, pack
 
 _CHUNK = 16 << 10
 

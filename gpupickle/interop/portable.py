@@ -16,7 +16,7 @@ from typing import Any
 
 import cloudpickle
 
-from gpupickle.arrays.devices import is_host
+from gpupickle.arrays.library import is_host
 from gpupickle.errors import SaveError
 from gpupickle.files.codecs import CODECS
 from gpupickle.files.open import is_path
@@ -30,7 +30,8 @@ from gpupickle.saving.builder import Graph, Hooks
 from gpupickle.saving.options import SaveOptions
 from gpupickle.saving.pickler import pickle_graph, preview_graph
 from gpupickle.saving.writing import write_graph
-from gpupickle.unpickling.placement import AUTO, SCOPE_DEVICE, Placement
+from gpupickle.unpickling.options import AUTO
+from gpupickle.unpickling.placement import SCOPE_DEVICE, Placement
 from gpupickle.unpickling.session import TORCH_LOAD
 
 _EXTENSIONS = {"z": "zlib", "gz": "gzip", "bz2": "bz2", "xz": "xz", "lzma": "lzma", "lz4": "lz4"}

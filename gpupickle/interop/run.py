@@ -19,7 +19,7 @@ from gpupickle.interop.portable import portable
 from gpupickle.patching import wrap_for_good
 from gpupickle.redirecting.api import redirect
 from gpupickle.redirecting.scope import FOR_EVERY_THREAD
-from gpupickle.unpickling.placement import AUTO
+from gpupickle.unpickling.options import AUTO
 
 # The modules whose `get_preparation_data` says what a new interpreter is to do first.
 _SPAWNERS = ("multiprocessing.spawn", "joblib.externals.loky.backend.spawn")

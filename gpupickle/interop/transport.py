@@ -10,14 +10,16 @@ from types import FunctionType
 from typing import Any
 
 from gpupickle.errors import MissingExtraError, SaveError
-from gpupickle.imports import imported, package_of
-from gpupickle.mixin import PortableNet
+from gpupickle.files.source import Source
+from gpupickle.imports import frozen, imported, package_of
+from gpupickle.loading.api import load_source
+from gpupickle.mixin.net import PortableNet
 from gpupickle.objects.attributes import ATOMS
 from gpupickle.registry import DEVICE_LIBRARIES, TYPE_RULES, rule_for
 from gpupickle.saving.builder import Hooks
 from gpupickle.saving.pickler import pickle_graph, preview_graph
 from gpupickle.saving.writing import write_graph
-from gpupickle.stored import open_parcel
+from gpupickle.unpickling.options import LoadOptions
 
 
 class PackedObject:
@@ -30,6 +32,12 @@ class PackedObject:
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         data = pickle.PickleBuffer(self.data) if protocol >= 5 else bytes(self.data)
         return open_parcel, (data, self.outside)
+
+
+@frozen
+def open_parcel(data: Any, outside: list[Any]) -> Any:
+    """Load what a `PackedObject` holds."""
+    return load_source(Source.of(data), LoadOptions(persistent_load=outside.__getitem__))
 
 
 def pack(obj: Any, engines: tuple[str, ...]) -> PackedObject | None:

@@ -14,7 +14,7 @@ from gpupickle.errors import DamagedFileError, LoadError
 from gpupickle.files.hdf5 import HDF5File, is_hdf5, is_keras_pickle
 from gpupickle.files.limits import Budget, Limits
 from gpupickle.files.source import Source
-from gpupickle.unpickling.safe_loop import loop_for
+from gpupickle.unpickling.safe import loop_for
 from gpupickle.unpickling.session import Session
 
 Arrays = list[tuple[str, NDArray[Any]]]
@@ -180,7 +180,7 @@ class _Dict:
 
 
 def _unpickle(source: Source, budget: Budget) -> Any:
-    """Load a pickle with stand-ins for its classes. Latin-1 keeps Python 2's bytes as they are."""
+    """Load a pickle with stubs for its classes. Latin-1 keeps Python 2's bytes as they are."""
     with Session.lazy(encoding="latin1") as session:
         session.budget = budget
         return loop_for(source, session).load()

@@ -28,10 +28,11 @@ from typing import Any
 import numpy as np
 
 from gpupickle.errors import LoadError, SaveError, require
+from gpupickle.imports import frozen
 from gpupickle.keras import live
 from gpupickle.keras.stock import named_arrays
 from gpupickle.keras.usercode import function_entry
-from gpupickle.objects.stand_ins import is_stand_in, stand_in
+from gpupickle.objects.stubs import is_stub, make_stub
 from gpupickle.unpickling.session import Session, active_session
 
 
@@ -63,14 +64,15 @@ def take(model: Any) -> dict[str, Any]:
     }
 
 
-def revive(parts: dict[str, Any]) -> Any:
-    """Make a model of its stored parts, or a stand-in if its library or its code is missing."""
+@frozen
+def keras_model(parts: dict[str, Any]) -> Any:
+    """Make a model of its stored parts, or a stub if its library or its code is missing."""
     running = active_session()
     if running and not running.names.can_import(parts["library"]):
         running.names.note_missing(parts["library"])
-    elif not any(map(is_stand_in, parts["objects"].values())):
+    elif not any(map(is_stub, parts["objects"].values())):
         return _rebuild(parts, on_cpu=(running or Session()).placer.placement.is_cpu_only)
-    return stand_in("gpupickle.stored", "keras_model")(parts)
+    return make_stub("gpupickle.stored", "keras_model")(parts)
 
 
 def _rebuild(parts: Mapping[str, Any], on_cpu: bool) -> Any:

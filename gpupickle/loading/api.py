@@ -21,8 +21,7 @@ from gpupickle.loading.folder import open_checkpoint
 from gpupickle.patching import caller
 from gpupickle.unpickling.adapt import adapt
 from gpupickle.unpickling.follow import follow_devices
-from gpupickle.unpickling.options import LoadOptions, refuse_unknown
-from gpupickle.unpickling.placement import AUTO
+from gpupickle.unpickling.options import AUTO, LoadOptions, refuse_unknown
 from gpupickle.unpickling.session import Session, active_session
 
 
@@ -101,7 +100,7 @@ class Unpickler(pickle.Unpickler):
         super().__init__(file)
         self._file = file
         self._options = LoadOptions.of(**options)
-        self._memo = ours("loading.memo.SharedMemo")(is_expected=True)
+        self._memo = ours("loading.pickles.SharedMemo")(is_expected=True)
 
     def find_class(self, module: str, name: str) -> Any:
         """What a pickled name stands for: renamed, replaced, imported or stood in for."""
@@ -123,7 +122,7 @@ class Unpickler(pickle.Unpickler):
         fetch = getattr(self, "persistent_load", None)
         if not fetch or package_of(type(self)) != "torch":
             return fetch
-        place = ours("backends.torch.plain.place_storage")
+        place = ours("backends.torch.tensors.place_storage")
         return lambda pid: fetch(place(pid))
 
 

@@ -1,21 +1,97 @@
-"""Files that are little more than arrays: NumPy's ``.npy``, and safetensors."""
+"""Read the arrays of other tools' files: .npy, safetensors, HDF5, and raw bytes within others."""
 
+import functools
 import io
 import json
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.lib import format as npy
+from zlib_ng import zlib_ng  # whose CRC-32 is over ten times as fast as zlib's
 
-from gpupickle.arrays.lazy import LazyArray, is_raw, warn_of_raw
+from gpupickle.arrays.allocate import SMALL, Arena
+from gpupickle.arrays.lazy import Box, LazyArray, is_raw, warn_of_raw
 from gpupickle.errors import DamagedFileError, LoadError, as_damage
+from gpupickle.files.hdf5 import HDF5File
 from gpupickle.files.source import Source
+from gpupickle.format.framing import Run
 from gpupickle.format.strides import Array, Layout, dtype_name, extent, view
-from gpupickle.loading.array_reader import ArrayReader
+from gpupickle.format.workers import SHORTEST_RUN, Stage, Workers, equal_runs
+from gpupickle.imports import ours
 from gpupickle.loading.lazy import LazyBytes
-from gpupickle.unpickling.safe_loop import loop_for
+from gpupickle.unpickling.safe import loop_for
 from gpupickle.unpickling.session import Session
+
+# Read the arrays of other tools' files: .npy, safetensors, and raw bytes within another kind.
+
+# Read the arrays of another tool's file into new memory, on a few threads if they are long.
+
+T = TypeVar("T")
+
+_LARGEST_ARENA = 64 << 20  # but for one that holds a single, larger array
+
+
+class ArrayReader(Workers):
+    """The memory and the threads of one load, which meets its arrays one at a time."""
+
+    def __init__(self) -> None:
+        self._arena = Arena()
+        self._taken = 0
+
+    def read(self, source: Source, nbytes: int) -> Array:
+        """Read the next bytes of a source."""
+        source.need(nbytes)
+        host = self._allocate(nbytes, (source.size or 0) - source.position)
+        if source.descriptor is None or nbytes < SMALL:
+            source.readinto(host)
+        else:
+            self._fill(host, source, source.position, len)
+            source.seek(source.position + nbytes)
+        return host
+
+    def read_with_crc(self, source: Source, start: int, nbytes: int) -> tuple[Array, int]:
+        """Read some bytes of a source that can seek, and take their CRC-32."""
+        host = self._allocate(nbytes, (source.size or 0) - start)
+        if nbytes < SMALL:
+            source.read_at(start, host.data)
+            return host, zlib_ng.crc32(host.data)
+        parts = self._fill(host, source, start, lambda part: (zlib_ng.crc32(part), len(part)))
+        return host, functools.reduce(lambda crc, part: zlib_ng.crc32_combine(crc, *part), parts, 0)
+
+    def _allocate(self, nbytes: int, left_in_file: int) -> Array:
+        try:
+            if nbytes < SMALL:
+                return np.empty(nbytes, np.uint8)
+            if nbytes > self._arena.room:
+                # No more arrays may come, and a huge page that is begun takes all of its memory.
+                spare = min(left_in_file, self._taken // 2, _LARGEST_ARENA)
+                self._arena = Arena(max(nbytes, spare))
+            self._taken += nbytes
+            return self._arena.take(nbytes)
+        except (MemoryError, OverflowError, ValueError) as error:
+            raise LoadError(
+                f"it declares an array of {nbytes:,} bytes, for which there is no room"
+            ) from error
+
+    def _fill(
+        self, host: Array, source: Source, start: int, measure: Callable[[memoryview], T]
+    ) -> list[T]:
+        """Fill an array from `start` on, and `measure` each part while it is in the cache."""
+
+        def read_run(run: Run, _: Stage | None = None) -> list[T]:
+            part = host.data[run.start : run.start + run.nbytes]
+            source.read_at(start + run.start, part)
+            return [measure(part)]
+
+        if host.nbytes <= SHORTEST_RUN:
+            return read_run(Run(0, host.nbytes, []))
+        runs = equal_runs(host.nbytes)
+        return self.map_runs(read_run, runs, threaded=source.descriptor is not None, staged=False)
+
+
+# Files that are little more than arrays: NumPy's ``.npy``, and safetensors.
 
 METADATA = "__metadata__"  # the entry of a safetensors header that is no array
 FLOAT4 = "float4_e2m1fn_x2"  # two values a byte. safetensors counts the values, and torch the bytes
@@ -120,3 +196,74 @@ def _layout(name: str, dtype: str, shape: list[int], **_: Any) -> Layout:
     layout = Layout.dense(SAFETENSORS_DTYPES[dtype], tuple(shape))
     extent(layout)
     return layout
+
+
+# HDF5 files of named arrays, and Keras's files, which only `gpupickle.keras` makes a model of.
+
+NAME_ATTRIBUTE = "name"  # of a dataset whose array's name HDF5 would not take
+_DAMAGED = "its HDF5 structure is truncated or damaged"
+
+
+class Named(NamedTuple):
+    """All that a lazy load gives of a Keras file: its weights, which have their names."""
+
+    arrays: dict[str, Array]
+
+
+def read_keras(source: Source, session: Session) -> Named:
+    if not session.is_lazy:
+        raise LoadError(
+            "it is a Keras model file: open it with gpupickle.keras.load_model, "
+            "or get its arrays with gpupickle.weights"
+        )
+    source = source.spooled()
+    arrays = ours("keras.files.read_weights")(source, limits=session.budget)
+    source.seek(source.size or 0)
+    return Named(arrays)
+
+
+def read_hdf5(source: Source, session: Session) -> Any:
+    source = source.spooled()
+    start = source.position
+    with as_damage(_DAMAGED):
+        file = HDF5File(source, session.budget)
+        found = None if file.is_keras else _arrays(file, session)
+    if found is None:
+        session.found("containers", "Keras HDF5", instead_of="HDF5")
+        source.seek(start)
+        return read_keras(source, session)
+    source.seek(source.size or 0)
+    return found
+
+
+def _values_in(file: HDF5File, path: str, box: Box) -> Any:
+    with as_damage(f"its dataset {path!r} is damaged"):
+        return file.dataset(path)[box]
+
+
+def _arrays(file: HDF5File, session: Session) -> dict[str, Array | LazyArray]:
+    datasets: list[Any] = []
+    # This follows hard links only, and so never leaves the file.
+    file.root.visititems(
+        lambda _, node: datasets.append(node) if type(node) is file.h5py.Dataset else None
+    )
+    for dataset in datasets:
+        file.admit(dataset)
+    found = {}
+    while datasets:  # each is let go, with its cache, once it has been read
+        dataset = datasets.pop()
+        found[str(dataset.attrs.get(NAME_ATTRIBUTE, dataset.name[1:]))] = _array(
+            file, dataset, session
+        )
+    return dict(reversed(found.items()))
+
+
+def _array(file: HDF5File, dataset: Any, session: Session) -> Array | LazyArray:
+    """A dataset's values. A lazy load leaves them in the file, if each has a fixed size."""
+    dtype = dataset.dtype
+    if not session.is_lazy or not dataset.nbytes or dtype.hasobject or dtype.shape:
+        return np.asarray(dataset[()])
+    values_in = functools.partial(_values_in, file, dataset.name)
+    array = LazyArray.computed(dataset.shape, dtype, values_in)
+    session.local(LazyBytes).decoded.append(array)
+    return array

@@ -15,14 +15,11 @@ from gpupickle.files.source import Source
 from gpupickle.format.strides import Array
 from gpupickle.format.workers import progress_bar
 from gpupickle.loading import detect
-from gpupickle.loading.array_files import Metadata
+from gpupickle.loading.array_files import Metadata, Named
 from gpupickle.loading.folder import OneRankError
-from gpupickle.loading.hdf5 import Named
-from gpupickle.loading.lazy import LazyBytes, damage_error
+from gpupickle.loading.lazy import LazyBytes, damage_error, joined_among
 from gpupickle.loading.pickles import may_be_pickle
-from gpupickle.loading.ranks import joined_among
-from gpupickle.objects.find_arrays import ArrayFinder
-from gpupickle.objects.keys import part_at
+from gpupickle.objects.arrays import ArrayFinder, part_at
 from gpupickle.unpickling.session import Session
 
 _MISSHAPEN = "a model in the file is not put together as one is"
@@ -42,7 +39,7 @@ def _read_objects(source: Source, session: Session) -> list[Any]:
 
 
 class Checkpoint:
-    """A file's objects, made of stand-ins and of lazy arrays that need the file to stay open."""
+    """A file's objects, made of stubs and of lazy arrays that need the file to stay open."""
 
     def __init__(self, source: Source | Named, **options: Any) -> None:
         """`source` may be arrays that are in memory already. `options` are those of `load`."""

@@ -78,7 +78,7 @@ def _main_file(folder: Folder) -> str | None:
 def _read_ranks(folder: Folder, session: Session) -> Any:
     """Read a folder that has no index. Only the files of a sharded model can do without."""
     session.found("containers", "folder of ranks' files")
-    whole = ours("backends.torch.rank_files.read_ranks")(folder, session)
+    whole = ours("backends.torch.distributed.read_ranks")(folder, session)
     if whole is not NotImplemented:
         return whole
     names = folder.names()

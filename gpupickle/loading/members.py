@@ -18,8 +18,7 @@ from gpupickle.files.limits import Budget, Limits
 from gpupickle.files.source import Pulled, Source, Spool, Window
 from gpupickle.format.framing import PIECE
 from gpupickle.format.strides import Array
-from gpupickle.loading.array_files import read_bytes
-from gpupickle.loading.array_reader import ArrayReader
+from gpupickle.loading.array_files import ArrayReader, read_bytes
 from gpupickle.loading.lazy import LazyBytes
 from gpupickle.unpickling.session import Session
 

@@ -12,13 +12,13 @@ from gpupickle.arrays.record import ONLY_JOINS, Record
 from gpupickle.errors import DamagedFileError, LoadError
 from gpupickle.format.index import Index, View
 from gpupickle.format.strides import Array, numpy_dtype, view
-from gpupickle.imports import imported
+from gpupickle.imports import frozen, imported
 from gpupickle.loading.native import run_graph
-from gpupickle.mixin.division import Division
+from gpupickle.mixin.split import Split
+from gpupickle.objects.arrays import ArrayFinder
 from gpupickle.objects.attributes import ATOMS, vars_of
-from gpupickle.objects.find_arrays import ArrayFinder
-from gpupickle.objects.settings import loaded_parts
-from gpupickle.objects.stand_ins import ARGS, Missing
+from gpupickle.objects.device_fields import loaded_parts
+from gpupickle.objects.stubs import ARGS, Missing
 from gpupickle.objects.walk import Holders, live_parts, replace_within
 from gpupickle.registry import Part
 from gpupickle.saving.builder import Graph, Hooks
@@ -41,13 +41,13 @@ _NET = -1
 def pack(net: Any, state: Any) -> dict[str, Any]:
     """Make `state`, which is `net`'s, safe to hand to any pickler. It stands alone."""
     _, _, state = edited(net, (type(net), (), state), Reducer().rule(type(net)))
-    return pack_graph(net, state, Division(net, state), names_arrays=True)[0]
+    return pack_graph(net, state, Split(net, state), names_arrays=True)[0]
 
 
 def pack_graph(
     net: Any,
     value: Any,
-    division: Division,
+    split: Split,
     number_of: Callable[[Any], int | None] = lambda _: None,
     *,
     names_arrays: bool = False,
@@ -62,7 +62,7 @@ def pack_graph(
     def persistent_id(obj: Any) -> int | None:
         if type(obj) in ATOMS:
             return None
-        if division.is_outside(obj) and id(obj) not in numbers:
+        if split.is_outside(obj) and id(obj) not in numbers:
             numbers[id(obj)] = len(outside)
             outside.append(obj)
         if id(obj) in numbers:
@@ -108,7 +108,7 @@ def unpack(net: Any, packed: dict[str, Any]) -> Any:
 
 
 def unpack_sharing(net: Any, packed: dict[str, Any]) -> Any:
-    """The value in a state that `outer` wrote. Its objects are listed for the later ones."""
+    """The value in a state that `sharing` wrote. Its objects are listed for the later ones."""
     with running_or_new() as session:
         if packed["version"] == JOINING_VERSION:
             return _join(packed[KEY], session)
@@ -117,6 +117,12 @@ def unpack_sharing(net: Any, packed: dict[str, Any]) -> Any:
         raise DamagedFileError("a PortableNet state has no list for its objects")
     made += exports
     return value
+
+
+@frozen
+def unpack_values(packed: dict[str, Any]) -> Any:
+    """The same, for a state that is no net's own, such as the arguments with which one is made."""
+    return unpack_sharing(None, packed)
 
 
 def _join(joining: dict[str, Any], session: Session) -> Any:
@@ -166,7 +172,7 @@ def _point(tensor: Any, source: Any) -> None:
 
 
 def _lazy_in(tensor: Any) -> LazyArray | None:
-    """The values of a lazy tensor, which may be inside a stand-in for ``Parameter(values)``."""
+    """The values of a lazy tensor, which may be inside a stub for ``Parameter(values)``."""
     values = (vars_of(tensor).get(ARGS) or [None])[0] if isinstance(tensor, Missing) else tensor
     return values if isinstance(values, LazyArray) else None
 

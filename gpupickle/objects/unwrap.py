@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from gpupickle.objects.attributes import attributes_of
-from gpupickle.objects.markers import RuleFinder
-from gpupickle.objects.stand_ins import Missing
+from gpupickle.objects.stubs import Missing, RuleFinder
 from gpupickle.objects.walk import Holders, live_parts, replace_within
 from gpupickle.registry import Part
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpupickle.objects.attributes import ATOMS, OPAQUE, attributes_of
-from gpupickle.objects.stand_ins import ARGS, EFFECTS, PARTS, STATE, Missing
+from gpupickle.objects.stubs import ARGS, EFFECTS, PARTS, STATE, Missing
 from gpupickle.registry import Part
 
 MOST_VISITS = 2_000_000  # a reducer may invent new objects without end
@@ -194,7 +194,7 @@ def holds_objects(obj: Any) -> bool:
 
 
 def _is_tuple(stub: Missing) -> bool:
-    """Whether a stand-in was made as a named tuple is: by `__new__`, from its items alone."""
+    """Whether a stub was made as a named tuple is: by `__new__`, from its items alone."""
     return stub.__made__[0] == "new" and vars(stub).keys() == {ARGS}
 
 
@@ -219,7 +219,7 @@ def _tuple_items(obj: Any, replace: Callable[[Any], None] | None) -> Iterator[Pa
 
 
 def _recipe(name: str, value: Any) -> Iterator[Part]:
-    """The arguments or state of a stand-in. If only one may hold arrays, it adds no name."""
+    """The arguments or state of a stub. If only one may hold arrays, it adds no name."""
     if name not in (ARGS, STATE) or type(value) is not tuple:
         yield Part("", value, not_a_weight=name == EFFECTS)
         return

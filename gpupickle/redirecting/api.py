@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 from gpupickle.errors import OptionError
 from gpupickle.patching import Scoped
 from gpupickle.redirecting.scope import Enter, Redirection
-from gpupickle.unpickling.placement import AUTO
+from gpupickle.unpickling.options import AUTO
 
 F = TypeVar("F", bound=Callable[..., Any])
 

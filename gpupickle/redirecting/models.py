@@ -18,7 +18,7 @@ from typing import Any
 
 from gpupickle.imports import dotted_name, package_of
 from gpupickle.objects.attributes import OPAQUE, attributes_of
-from gpupickle.objects.stand_ins import Missing
+from gpupickle.objects.stubs import Missing
 from gpupickle.objects.walk import Step, walk
 from gpupickle.redirecting.api import redirected
 from gpupickle.redirecting.scope import Redirection

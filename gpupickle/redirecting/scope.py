@@ -16,7 +16,8 @@ from gpupickle.errors import DeviceError
 from gpupickle.imports import LOCK
 from gpupickle.patching import PLUMBING, Patcher, Scope, Scoped, caller, unwind
 from gpupickle.registry import BACKENDS, REDIRECTED_PACKAGES
-from gpupickle.unpickling.placement import AUTO, REDIRECTION, SCOPE_DEVICE, Placement
+from gpupickle.unpickling.options import AUTO
+from gpupickle.unpickling.placement import REDIRECTION, SCOPE_DEVICE, Placement
 
 Function = Callable[..., Any]
 Enter = Callable[[], contextlib.AbstractContextManager[Any]]

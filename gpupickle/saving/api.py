@@ -11,17 +11,16 @@ import cloudpickle
 from gpupickle.errors import OptionError, warn
 from gpupickle.files.compression import Compress
 from gpupickle.files.open import File, StorageOptions, is_url, locate
-from gpupickle.format.framing import with_example
+from gpupickle.format.framing import PROTOCOL, with_example
 from gpupickle.objects.unwrap import unwrap as without_wrappers
 from gpupickle.saving.background import Pending
 from gpupickle.saving.builder import Graph, Hooks
-from gpupickle.saving.by_value import name_of
 from gpupickle.saving.example import record
-from gpupickle.saving.options import PROTOCOL, BufferCallback, SaveOptions
-from gpupickle.saving.pickler import pickle_graph
-from gpupickle.saving.plain import pickle_plainly
+from gpupickle.saving.options import BufferCallback, SaveOptions
+from gpupickle.saving.pickler import pickle_graph, pickle_plainly
 from gpupickle.saving.sharded import save_gathered
 from gpupickle.saving.writing import write_graph
+from gpupickle.stored_code.save import name_of
 
 
 def dump(

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from gpupickle.arrays.host_buffer import HostBuffer
+from gpupickle.arrays.allocate import HostBuffer
 from gpupickle.arrays.memory import bytes_at
 from gpupickle.arrays.payloads import Packing
 from gpupickle.errors import warn

@@ -8,16 +8,16 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from gpupickle.arrays.record import Record
-from gpupickle.environment.versions import Versions
 from gpupickle.errors import SaveError
-from gpupickle.objects.gc_pause import gc_paused
+from gpupickle.objects.attributes import ATOMS
 from gpupickle.objects.pickled import path_to
 from gpupickle.objects.recipes import Call, DeviceText, DeviceValue, Name
-from gpupickle.objects.stand_ins import Missing, StandIn
-from gpupickle.saving.by_value import Definitions
-from gpupickle.saving.deep import DeepPickler
+from gpupickle.objects.stubs import Missing, StubType
+from gpupickle.patching import gc_paused
 from gpupickle.saving.reducer import Reducer
+from gpupickle.stored_code.save import Definitions
 from gpupickle.unpickling.names import REPLACED_NAMES
+from gpupickle.versions import Versions
 
 # The kinds of value that only our picklers can write, and the `Builder`'s method for each.
 RECIPES = {
@@ -26,7 +26,7 @@ RECIPES = {
     DeviceText: "write_device_text",
     DeviceValue: "write_device_value",
     Call: "write_call",
-    StandIn: "write_stand_in",
+    StubType: "write_stub",
 }
 _HINT = ". Leave it out with __getstate__ or portable_exclude, or call register_reducer for it"
 # Programs catch pickle's failures by these, so ours is also of the kind that caused it.
@@ -61,7 +61,7 @@ class Graph:
     code_path: str = ""  # where the first of that is
     libraries: set[str] = field(default_factory=set)  # of its arrays and of what names a device
     devices: set[str] = field(default_factory=set)
-    has_stand_ins: bool = False  # whether it holds stand-ins
+    has_stubs: bool = False  # whether it holds stubs
     named: list[Any] = field(default_factory=list)  # the classes, functions and modules in it
     inherited: Versions | None = None  # those of the file that its object was read from
     is_plain: bool = False  # whether the opcodes are a whole, ordinary pickle, which has no table
@@ -148,10 +148,10 @@ class Builder:
     def write_call(self, call: Call) -> Any:
         return call.reduced
 
-    def write_stand_in(self, cls: StandIn) -> Any:
+    def write_stub(self, cls: StubType) -> Any:
         if cls is Missing:
             return NotImplemented
-        self.graph.has_stand_ins = True
+        self.graph.has_stubs = True
         return self.reduce(cls.__saved_as__)
 
 
@@ -161,3 +161,70 @@ class _FastPickler(pickle.Pickler):
     ) -> None:
         super().__init__(file, protocol, **options)
         self.reducer_override = reduce  # type: ignore[method-assign]
+
+
+# A pickler for objects that are nested more deeply than the recursion limit allows.
+
+MAX_DEPTH = 1_000_000
+
+_PythonPickler: Any = pickle._Pickler
+_WITH_OPCODES = (ATOMS - {complex}) | {
+    dict,
+    list,
+    tuple,
+    set,
+    frozenset,
+    bytearray,
+    pickle.PickleBuffer,
+}
+
+
+class DeepPickler(_PythonPickler):  # type: ignore[misc]
+    """Python's pickler without its recursion.
+
+    Saving one object only lists its steps: bytes to write, and parts to save. A loop then takes
+    them in order. Raising the recursion limit would affect the whole program.
+    """
+
+    def __init__(
+        self, file: Any, protocol: int, reduce: Callable[[Any], Any], **options: Any
+    ) -> None:
+        super().__init__(file, protocol, **options)
+        self._write_now, self._reduce = file.write, reduce
+        self._steps: list[tuple[Any, ...]] = []
+
+    def dump(self, obj: Any) -> None:
+        if self.proto >= 2:
+            self._write_now(pickle.PROTO + bytes([self.proto]))
+        self.write = self._write_large_bytes = self._write_later
+        pending: list[tuple[int, tuple[Any, ...]]] = [(0, (super().save, obj))]
+        try:
+            while pending:
+                depth, (action, *args) = pending.pop()
+                if depth > MAX_DEPTH:
+                    raise SaveError(f"it is nested more than {MAX_DEPTH:,} levels deep")
+                self._steps = []
+                action(*args)
+                pending += [(depth + 1, step) for step in reversed(self._steps)]
+        finally:
+            del self.write, self._write_large_bytes, self._steps  # which refer back to the pickler
+        self._write_now(pickle.STOP)
+
+    def reducer_override(self, obj: Any) -> Any:
+        """Reduce what C's pickler would ask about. Python's also asks about dicts and lists."""
+        return NotImplemented if type(obj) in _WITH_OPCODES else self._reduce(obj)
+
+    def save(self, obj: Any, save_persistent_id: bool = True) -> None:
+        self._steps.append((super().save, obj, save_persistent_id))
+
+    def memoize(self, obj: Any) -> None:
+        self._steps.append((self._memoize_now, obj))
+
+    def _write_later(self, *chunks: bytes) -> None:
+        self._steps += [(self._write_now, chunk) for chunk in chunks]
+
+    def _memoize_now(self, obj: Any) -> None:
+        if id(obj) in self.memo:  # one of its own parts held it, and has made it already
+            self._write_now(pickle.POP + self.get(self.memo[id(obj)][0]))
+        else:
+            super().memoize(obj)

@@ -17,15 +17,15 @@ from typing import IO, Any
 import numpy as np
 
 from gpupickle import replay
-from gpupickle.arrays.computed import tiles
-from gpupickle.arrays.devices import ADDRESSABLE
-from gpupickle.environment.versions import distributions_of
+from gpupickle.arrays.lazy import tiles
+from gpupickle.arrays.library import ADDRESSABLE
 from gpupickle.errors import OptionError, SaveError, warn
 from gpupickle.format.example import StoredExample, array_of
 from gpupickle.imports import imported
 from gpupickle.objects.attributes import attributes_of
-from gpupickle.objects.markers import RuleFinder
+from gpupickle.objects.stubs import RuleFinder
 from gpupickle.replay.reach import reachable
+from gpupickle.versions import distributions_of
 
 _TILE_BYTES = 1 << 20
 _MOST_IN_MEMORY = 8 << 20  # of the arrays' values; more go to a temporary file

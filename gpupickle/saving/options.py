@@ -8,8 +8,7 @@ from typing import Any
 from gpupickle.errors import OptionError, warn
 from gpupickle.files.compression import Compress, codec_for
 from gpupickle.files.open import File, StorageOptions
-
-PROTOCOL = 5
+from gpupickle.format.framing import PROTOCOL
 
 BufferCallback = Callable[[Any], Any]
 

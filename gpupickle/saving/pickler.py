@@ -1,22 +1,29 @@
-"""Pickle an object graph to memory, with its arrays left out as entries of a table."""
+"""Pickle an object: with its arrays left out as entries of a table, or else plainly."""
 
 import contextlib
+import importlib
 import io
+import operator
 import pickle
 from collections.abc import Callable
 from typing import Any
 
+from gpupickle.arrays.library import is_host, kind_of
 from gpupickle.arrays.record import Record
 from gpupickle.errors import SaveError
 from gpupickle.format import table
+from gpupickle.format.framing import PROTOCOL
+from gpupickle.imports import import_name, imported
 from gpupickle.objects.recipes import DeviceText, DeviceValue, Name, pick
+from gpupickle.registry import PlainSave
 from gpupickle.saving.builder import RECIPES, Builder
 from gpupickle.saving.builder import Graph as Graph
 from gpupickle.saving.builder import Hooks as Hooks
-from gpupickle.saving.options import PROTOCOL
+from gpupickle.saving.options import BufferCallback, SaveOptions
 from gpupickle.saving.reducer import Reducer
-from gpupickle.saving.refills import Refills, TooLateError
-from gpupickle.saving.sharing import settle
+from gpupickle.saving.sharing import Refills, TooLateError, settle
+
+# Pickle an object graph to memory, with its arrays left out as entries of a table.
 
 
 def _entry() -> None:
@@ -102,3 +109,104 @@ class _GraphBuilder(Builder):
         self.graph.libraries.add(value.kind.partition(".")[0])
         self.graph.devices.add(value.device)
         return pick, (tuple(value), 0)
+
+
+# Write an ordinary pickle of any protocol: device-free, but with none of our own parts.
+
+
+def pickle_plainly(obj: Any, hooks: Hooks, options: SaveOptions) -> Graph:
+    """Pickle `obj` with its arrays inline, as they would be on the CPU."""
+    callback = options.buffer_callback and _asking_once(options.buffer_callback)
+    return _PlainBuilder(
+        obj,
+        hooks,
+        options.protocol_number,
+        fix_imports=options.fix_imports,
+        buffer_callback=callback,
+    ).build(obj, obj)
+
+
+def _asking_once(callback: BufferCallback) -> BufferCallback:
+    """Hand over no buffer twice, although a deep object is pickled a second time."""
+    answers: dict[int, tuple[Any, Any]] = {}
+
+    def ask(buffer: Any) -> Any:
+        if id(buffer) not in answers:
+            answers[id(buffer)] = buffer, callback(buffer)
+        return answers[id(buffer)][1]
+
+    return ask
+
+
+class _PlainBuilder(Builder):
+    """Writes each recipe as the value that it has on the CPU."""
+
+    def __init__(self, root: Any, hooks: Hooks, protocol: int, **options: Any) -> None:
+        plain = PlainSave(protocol, {})
+        super().__init__(hooks, Reducer(hooks.reducer_override, hooks.dispatch_table, plain))
+        self._root = root
+        self._protocol = protocol
+        self._options = options
+        self._kinds: set[str] | None = None  # of the devices that hold arrays
+
+    def write(self, obj: Any) -> None:
+        self.new_pickler(buffer := io.BytesIO(), self._protocol, **self._options).dump(obj)
+        self.graph.opcodes, self.graph.is_plain = buffer.getvalue(), True
+
+    def reduce(self, obj: Any) -> Any:
+        reduced = super().reduce(obj)
+        if type(reduced) is tuple and reduced and type(reduced[0]) is Name:
+            return _imported(reduced[0]), *reduced[1:]
+        return reduced
+
+    def write_record(self, record: Record) -> Any:
+        if record.library == "torch":
+            raise SaveError("this tensor can be saved only in our own format: leave protocol out")
+        return self.reduce(record.to_numpy())
+
+    def write_name(self, name: Name) -> Any:
+        code = _imported(name)
+        if code is not self.current:
+            return _as_it_is(code)
+        if imported(code.__module__, code.__qualname__) is code:
+            return NotImplemented  # for the pickler to write by that name
+        return getattr, (importlib.import_module(name.module), name.qualname)
+
+    def write_device_value(self, value: DeviceValue) -> Any:
+        on_host = on_cpu(value, self._holds_arrays)
+        return self.reduce(on_host) if type(on_host) in RECIPES else _as_it_is(on_host)
+
+    def write_device_text(self, text: DeviceText) -> Any:
+        return str, (on_cpu(text, self._holds_arrays),)
+
+    def _holds_arrays(self, kind: str) -> bool:
+        if self._kinds is None:
+            entries = preview_graph(self._root).entries
+            self._kinds = {kind_of(entry.device) for entry in entries if type(entry) is Record}
+        return kind in self._kinds
+
+
+def on_cpu(value: Any, holds_arrays: Callable[[str], bool]) -> Any:
+    """What a value that depends on a device is, in a file whose arrays all load on the CPU.
+
+    A string follows the arrays only if `holds_arrays` says so of its kind of device.
+    """
+    while isinstance(value, DeviceValue):
+        value = value.on_host
+    if not isinstance(value, DeviceText):
+        return value
+    return "cpu" if not is_host(value) and holds_arrays(kind_of(value)) else str(value)
+
+
+def _as_it_is(value: Any) -> Any:
+    return operator.getitem, ((value,), 0)
+
+
+def _imported(name: Name) -> Any:
+    try:
+        return import_name(name.module, name.qualname)
+    except (ImportError, AttributeError) as error:
+        raise SaveError(
+            f"{name.module}.{name.qualname} is missing here, so only our own format can name it: "
+            "leave protocol out"
+        ) from error

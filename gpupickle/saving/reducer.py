@@ -14,14 +14,14 @@ import cloudpickle
 import numpy as np
 
 from gpupickle.arrays.record import Record
+from gpupickle.format.framing import PROTOCOL
 from gpupickle.imports import package_of
 from gpupickle.objects.attributes import has_slots, split_slots
 from gpupickle.objects.device_fields import mark_devices, named_values
 from gpupickle.objects.pickled import container_parts
-from gpupickle.objects.stand_ins import Missing
+from gpupickle.objects.stubs import Missing
 from gpupickle.objects.walk import walk
 from gpupickle.registry import PlainSave, TypeRule, has_backend, rule_for
-from gpupickle.saving.options import PROTOCOL
 
 # `isinstance` recurses through this, which shows whether the stack has room for a `__getstate__`.
 _NESTED = ast.literal_eval("(" * 80 + "()" + ",)" * 80)

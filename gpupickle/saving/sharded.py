@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from gpupickle.arrays.gathering import ACTIVE, Gathering
+from gpupickle.arrays.memory import ACTIVE, Gathering
 from gpupickle.errors import SaveError
 from gpupickle.saving.builder import Graph
 

@@ -8,19 +8,19 @@ from typing import Any
 
 from gpupickle.arrays.payloads import Packing
 from gpupickle.arrays.record import Record
-from gpupickle.environment.versions import Versions
 from gpupickle.files import compression
 from gpupickle.files.open import File, write_all, write_file
 from gpupickle.format.framing import PIECE
 from gpupickle.format.index import Entry, Global, Index
 from gpupickle.format.workers import Progress, progress_bar
 from gpupickle.format.writer import Fetch, Writer
-from gpupickle.objects.gc_pause import gc_paused
 from gpupickle.objects.recipes import Name
-from gpupickle.objects.stand_ins import is_stand_in
+from gpupickle.objects.stubs import is_stub
+from gpupickle.patching import gc_paused
 from gpupickle.saving.background import Pending, write_in_turn
 from gpupickle.saving.builder import Graph
 from gpupickle.saving.options import SaveOptions
+from gpupickle.versions import Versions
 
 _DEFAULTS = SaveOptions()
 
@@ -67,12 +67,12 @@ def index_of(graph: Graph) -> tuple[Index, Packing]:
         else str(entry)
         for entry in graph.entries
     ]
-    return Index(packing.payloads, entries, _versions_of(graph), graph.has_stand_ins), packing
+    return Index(packing.payloads, entries, _versions_of(graph), graph.has_stubs), packing
 
 
 def _versions_of(graph: Graph) -> Versions:
     """The versions to record. What was read from another file keeps those of that file."""
-    named = {id(obj): obj for obj in (*graph.classes, *graph.named) if not is_stand_in(obj)}
+    named = {id(obj): obj for obj in (*graph.classes, *graph.named) if not is_stub(obj)}
     versions = Versions.of({"numpy"}.union(*map(_modules_of, named.values())))
     if graph.inherited and graph.inherited.writer.get("gpupickle"):
         writer = {**graph.inherited.writer, "gpupickle": versions.writer["gpupickle"]}

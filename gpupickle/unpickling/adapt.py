@@ -4,12 +4,11 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from gpupickle.arrays.devices import kind_of
+from gpupickle.arrays.library import kind_of
 from gpupickle.errors import listing, warn
 from gpupickle.objects.attributes import ATOMS
-from gpupickle.objects.markers import RuleFinder
-from gpupickle.objects.settings import gpu_named_by, loaded_parts, path_of
-from gpupickle.objects.stand_ins import is_stand_in
+from gpupickle.objects.device_fields import gpu_named_by, loaded_parts, path_of
+from gpupickle.objects.stubs import RuleFinder, is_stub
 from gpupickle.objects.walk import Step
 from gpupickle.registry import DEVICE_LIBRARIES, present_devices
 from gpupickle.unpickling.placement import REDIRECTION
@@ -43,7 +42,7 @@ def run_after_load(found: Iterable[Step], session: Session) -> list[Step]:
             if type(step.value) in ATOMS:
                 if gpu_named_by(step):
                     settings.append(step)
-            elif not is_stand_in(step.value):
+            elif not is_stub(step.value):
                 for fit in rule_of(step.value).after_load:
                     fit(step.value)
     return settings

@@ -1,7 +1,7 @@
 """The exact names that a safe load may import, and the presets that add to them.
 
 A name belongs here only if, whatever arguments and state a file gives it, it runs no other
-code and touches nothing outside the objects of that load. A `NameRule.guard` narrows
+code and touches nothing outside the objects of that load. A `NameRule.check_call` narrows
 the calls of those that would otherwise not qualify.
 """
 

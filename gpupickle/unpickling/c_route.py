@@ -25,12 +25,11 @@ import numpy as np
 from gpupickle.errors import GPUPickleError, LoadError
 from gpupickle.files.source import Source
 from gpupickle.imports import dotted_name, name_of_code, package_of
-from gpupickle.objects.gc_pause import gc_paused
-from gpupickle.objects.stand_ins import is_stand_in
+from gpupickle.objects.stubs import is_stub
+from gpupickle.patching import gc_paused
 from gpupickle.registry import NAME_RULES, Placeholder, rule_for
 from gpupickle.unpickling.allowed import ALLOWED
-from gpupickle.unpickling.loop import OpcodeLoop, describe
-from gpupickle.unpickling.scanner import Scanner
+from gpupickle.unpickling.loop import OpcodeLoop, Scanner, describe
 
 # An attempt is judged by reference counts, which each Python keeps in its own way.
 _IS_TESTED = (
@@ -179,7 +178,7 @@ class _Attempt:
 
     def _find_class(self, module: str, qualname: str) -> Any:
         found = self._loop.find_class(module, qualname)
-        if is_stand_in(found) or found is operator.getitem:  # for the latter, see `remembered`
+        if is_stub(found) or found is operator.getitem:  # for the latter, see `remembered`
             raise _GiveUp
         if not isinstance(found, type):
             is_ours = str(getattr(found, "__module__", "")).startswith("gpupickle.backends.")

@@ -17,11 +17,11 @@ from gpupickle.objects.device_fields import (
     is_device_text,
     named_values,
 )
-from gpupickle.objects.markers import RuleFinder
 from gpupickle.objects.recipes import DeviceValue
+from gpupickle.objects.stubs import RuleFinder
 from gpupickle.objects.walk import Holders, live_parts, replace_within
 from gpupickle.registry import Path
-from gpupickle.unpickling.placer import ArrayPlacer
+from gpupickle.unpickling.placement import ArrayPlacer
 
 
 class DeviceFollower:

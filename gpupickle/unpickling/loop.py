@@ -21,14 +21,14 @@ import numpy as np
 from gpupickle.arrays.lazy import LazyArray
 from gpupickle.arrays.library import KeyArray
 from gpupickle.errors import DamagedFileError, GPUPickleError, LoadError, TooLargeError, warn
+from gpupickle.files.limits import Budget
 from gpupickle.files.source import Source
 from gpupickle.format import table
 from gpupickle.format.index import Index
 from gpupickle.imports import dotted_name, name_of_code
-from gpupickle.objects import stand_ins
-from gpupickle.objects.markers import RuleFinder
+from gpupickle.objects import stubs
 from gpupickle.objects.recipes import DeviceValue, is_remembered
-from gpupickle.objects.stand_ins import ENTRIES, ITEMS, Missing, StandIn, is_stand_in
+from gpupickle.objects.stubs import ENTRIES, ITEMS, Missing, RuleFinder, StubType, is_stub
 from gpupickle.registry import NAME_RULES, Placeholder, ReplaceWith, TypeRule
 from gpupickle.unpickling import bytecode_version
 from gpupickle.unpickling.session import Session
@@ -58,7 +58,7 @@ class OpcodeLoop(_PythonUnpickler):  # type: ignore[misc]
         self.source = source
         self.session = session
         self._is_ours = index is not None
-        self._repairs = index is None or index.has_stand_ins
+        self._repairs = index is None or index.has_stubs
         self._persistent_load = persistent_load or session.options.persistent_load
         self._rule_of = session.local(RuleFinder)
         self._follower = session.follower
@@ -120,17 +120,17 @@ class OpcodeLoop(_PythonUnpickler):  # type: ignore[misc]
             return self._recall(*args[0])
         if isinstance(function, type):
             function = NAME_RULES.named(dotted_name(function)).call or function
-        if is_stand_in(function):
-            return stand_ins.construct(function, args, None, "call")
+        if is_stub(function):
+            return stubs.construct(function, args, None, "call")
         if function is CodeType and (writer := bytecode_version.foreign_writer(args)):
             return self._refuse_bytecode(writer, args)
         try:
             made = self._attempt(f"calling {describe(function)}", function, *args)
         except LoadError as error:
-            like = next(filter(is_stand_in, args), None)
+            like = next(filter(is_stub, args), None)
             if like is None or type(error) is not LoadError:
                 like = self._instead_of(function, error)
-            return stand_ins.construct(function, args, None, "call", like=like)
+            return stubs.construct(function, args, None, "call", like=like)
         if type(made) is function:
             self._note(made, args)
         elif isinstance(made, tuple) and args and type(made) is args[0]:  # as protocol 0 makes one
@@ -155,25 +155,25 @@ class OpcodeLoop(_PythonUnpickler):  # type: ignore[misc]
         """The ids of the table's entries, among which the device strings are placed already."""
         return set(map(id, self.memo[table.TABLE]))
 
-    def _instead_of(self, code: Any, error: LoadError) -> StandIn:
+    def _instead_of(self, code: Any, error: LoadError) -> StubType:
         """With missing="stub", stand in for code that has failed. Otherwise raise its error."""
         name = name_of_code(code)
         if self.session.options.missing != "stub" or type(error) is not LoadError:
             raise error
         if name is None or name[0].startswith("gpupickle.") or code is np.ndarray:
             raise error  # these fail only over damage
-        warn(f"a stand-in takes the place of an object, because {error}")
-        return stand_ins.stand_in(*name)
+        warn(f"a stub takes the place of an object, because {error}")
+        return stubs.make_stub(*name)
 
     def _refuse_bytecode(self, writer: str, args: tuple[Any, ...]) -> Any:
         name = bytecode_version.function_name(args)
         reason = f"stored as bytecode of {writer}, which {bytecode_version.HERE} cannot run"
         self.session.names.note_missing(f"<code>.{name}", reason)
-        return stand_ins.stand_in("types", "CodeType")(*args)
+        return stubs.make_stub("types", "CodeType")(*args)
 
     def new(self, cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if is_stand_in(cls):
-            return stand_ins.construct(cls, args, kwargs, "new")
+        if is_stub(cls):
+            return stubs.construct(cls, args, kwargs, "new")
         made = self._attempt(f"making {describe(cls)}", lambda: cls.__new__(cls, *args, **kwargs))
         if args or kwargs:
             self._note(made, (*args, *kwargs.values()))
@@ -194,8 +194,8 @@ class OpcodeLoop(_PythonUnpickler):  # type: ignore[misc]
         try:
             self._attempt(what, self.set_state, obj, state)
         except LoadError as error:
-            obj = stand_ins.construct(self._instead_of(type(obj), error), (), None, "new")
-            stand_ins.set_state(obj, state)
+            obj = stubs.construct(self._instead_of(type(obj), error), (), None, "new")
+            stubs.set_state(obj, state)
         is_whole = self.session.is_lazy or not isinstance(obj, Missing)
         if rule.as_device_value and is_whole and not self._is_ours:
             return self.session.placer.bind(self._attempt(what, rule.as_device_value, obj))
@@ -210,8 +210,8 @@ class OpcodeLoop(_PythonUnpickler):  # type: ignore[misc]
 
     def set_state(self, obj: Any, state: Any) -> None:
         if isinstance(obj, Missing):
-            stand_ins.set_state(obj, state)
-        elif not isinstance(obj, StandIn):
+            stubs.set_state(obj, state)
+        elif not isinstance(obj, StubType):
             self.stack += (obj, state)
             try:
                 _PythonUnpickler.load_build(self)
@@ -245,8 +245,8 @@ class OpcodeLoop(_PythonUnpickler):  # type: ignore[misc]
         except Exception as error:
             if (
                 self.session.names.will_fail
-            ):  # most likely over a stand-in; the list of those matters more
-                return stand_ins.stand_in("failed", "call")()
+            ):  # most likely over a stub; the list of those matters more
+                return stubs.make_stub("failed", "call")()
             raise LoadError(f"{what} failed {self.place()}: {error!r}") from error
 
     # Opcodes
@@ -324,7 +324,7 @@ class OpcodeLoop(_PythonUnpickler):  # type: ignore[misc]
         self.source.need(int.from_bytes(self.read(8), "little"))
 
     def load_pop(self) -> None:
-        stand_ins.note_effect(self.stack[-1] if self.stack else None)
+        stubs.note_effect(self.stack[-1] if self.stack else None)
         super().load_pop()
 
     for _name in _OVERRIDDEN:
@@ -351,3 +351,33 @@ def describe(value: Any) -> str:
     if isinstance(value, type):
         return dotted_name(value)
     return str(getattr(value, "__qualname__", f"a {type(value).__name__}"))
+
+
+# Follow a pickle without running it.
+
+
+class Scanner(OpcodeLoop):
+    """Follows a pickle's opcodes, and makes and calls nothing. A name is just its last part."""
+
+    def __init__(
+        self,
+        source: Source,
+        budget: Budget | None = None,
+        on_persistent_id: Callable[[Any], Any] = id,
+    ) -> None:
+        """`budget` is that of the load which this is a part of."""
+        super().__init__(source, Session.lazy(), on_persistent_id)
+        self.session.budget = budget or self.session.budget
+        self.names: dict[tuple[str, str], None] = {}  # those met so far
+
+    def find_class(self, module: str, qualname: str) -> Any:
+        self.names[module, qualname] = None
+        return qualname
+
+    def _ignore(self, *args: Any) -> Any:
+        return object()
+
+    call = new = extend = update = _ignore  # type: ignore[assignment]
+
+    def build(self, obj: Any, state: Any) -> Any:
+        return obj

@@ -8,7 +8,7 @@ from typing import Any
 from gpupickle.errors import MissingCodeError
 from gpupickle.imports import import_name, imported, is_importable, is_present, name_of_code
 from gpupickle.objects.recipes import Name
-from gpupickle.objects.stand_ins import stand_in
+from gpupickle.objects.stubs import make_stub
 from gpupickle.registry import BACKENDS, NAME_RULES
 from gpupickle.unpickling.options import LoadOptions
 
@@ -55,7 +55,7 @@ class Names:
         return function
 
     def find(self, module: str, qualname: str) -> Any:
-        """What a name stands for: renamed, replaced, imported, or else a stand-in."""
+        """What a name stands for: renamed, replaced, imported, or else a stub."""
         if (module, qualname) not in self.resolved:
             renamed = self._renamed(module, qualname)
             if type(renamed) is tuple:
@@ -81,7 +81,7 @@ class Names:
             except Exception as error:
                 self._note_failure(module, name, error)
         found = _noted(NAME_RULES.named(name).fallback, module, qualname)
-        return stand_in(module, qualname) if found is NotImplemented else found
+        return make_stub(module, qualname) if found is NotImplemented else found
 
     def substitute(self, module: str, qualname: str, *, alive: bool) -> Any:
         """What is to be used in place of code that was stored by value, or None.
@@ -112,9 +112,9 @@ class Names:
         self.note_missing(name, reason)
         self.cause = self.cause or error
 
-    def stand_in_for(self, name: str) -> Any:
-        """A stand-in for a dotted name that this load has looked up."""
-        return stand_in(*next((key for key in self.resolved if ".".join(key) == name), ("", name)))
+    def stub_for(self, name: str) -> Any:
+        """A stub for a dotted name that this load has looked up."""
+        return make_stub(*next((key for key in self.resolved if ".".join(key) == name), ("", name)))
 
     def can_import(self, package: str) -> bool:
         """Whether this load may use a library, and it is installed."""
@@ -130,7 +130,7 @@ class Names:
             + (_WITHOUT_CUPY if self._lacked & {"cupy", "cupyx"} else "")
             + f"Make that code importable, or say where it is now with "
             f'rename={{"{min(self.missing)}": ...}}, or pass missing="stub" to get '
-            "stand-ins that still hold the arrays."
+            "stubs that still hold the arrays."
         )  # fmt: skip
 
     def _renamed(self, module: str, qualname: str) -> Any:
@@ -173,7 +173,7 @@ class Names:
         name = name_of_code(chosen) or (module, qualname)
         if self.trust and not self.trust.allows(*name):
             self.trust.refused.setdefault(".".join(name), "")
-            return stand_in(*name)
+            return make_stub(*name)
         return self.allow_call(chosen, ".".join(name))
 
 

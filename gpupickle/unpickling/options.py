@@ -8,13 +8,19 @@ from typing import Any
 
 from gpupickle.errors import OptionError
 from gpupickle.files.limits import Limits
-from gpupickle.unpickling.placement import AUTO
 
 _INSTEAD = {
     "map_location": 'device=, as in device="cpu" or device={"cuda:1": "cuda:0"}',
     "weights_only": "safe=True, or gpupickle.weights(file) for the arrays alone",
     "mmap_mode": "mmap=True",
 }
+
+
+class _Default(str):
+    """The default "auto", which a scope or the environment may replace."""
+
+
+AUTO = _Default("auto")
 
 
 class _UnknownOptionError(OptionError, TypeError):

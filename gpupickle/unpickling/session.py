@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any, Protocol, TypeVar
 
-from gpupickle.environment.versions import Versions
 from gpupickle.errors import GPUPickleError, LoadError
 from gpupickle.files.limits import Budget
 from gpupickle.files.source import Source
@@ -18,7 +17,8 @@ from gpupickle.patching import Patcher, Scope
 from gpupickle.unpickling.follow import DeviceFollower
 from gpupickle.unpickling.names import Names
 from gpupickle.unpickling.options import LoadOptions
-from gpupickle.unpickling.placer import ArrayPlacer
+from gpupickle.unpickling.placement import ArrayPlacer
+from gpupickle.versions import Versions
 
 T = TypeVar("T")
 
@@ -105,7 +105,7 @@ class Session:
 
     @classmethod
     def lazy(cls, **options: Any) -> "Session":
-        """A load that imports nothing: objects are stand-ins, and arrays are left in the file."""
+        """A load that imports nothing: objects are stubs, and arrays are left in the file."""
         return cls(LoadOptions.of(is_lazy=True, **options))
 
     def __enter__(self) -> "Session":

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import gpupickle
-from gpupickle.files import atomic, disk, location
+from gpupickle.files import atomic, location
 from tests.support.workers import script
 
 LARGE = np.arange(3 << 20)
@@ -85,7 +85,7 @@ def test_a_writable_file_in_a_read_only_folder(path, refuse, monkeypatch):
     def create(name, *options):
         if Path(name).parent == path.parent:
             raise OSError(errno.EROFS, "Read-only file system")
-        return disk.NewFile(name, *options)
+        return location.NewFile(name, *options)
 
     gpupickle.dump("old", path)
     monkeypatch.setattr(location, "NewFile", create)
@@ -235,9 +235,9 @@ def test_a_mount_that_cannot_reserve_gets_few_writes_and_in_order(path):
 
 @pytest.mark.parametrize("fsync", [False, True])
 def test_only_a_file_that_will_be_synced_starts_for_the_disk_early(path, monkeypatch, fsync):
-    if disk._LIBC is None:
+    if location._LIBC is None:
         pytest.skip("needs Linux")
-    monkeypatch.setattr(disk, "_LIBC", libc := mock.Mock(wraps=disk._LIBC))
+    monkeypatch.setattr(location, "_LIBC", libc := mock.Mock(wraps=location._LIBC))
     gpupickle.dump(LARGE, path, fsync=fsync)
     sent = sum(call.args[2].value for call in libc.sync_file_range.mock_calls)
     assert sent / LARGE.nbytes == pytest.approx(float(fsync), abs=0.1)

@@ -13,7 +13,7 @@ import gpupickle
 from gpupickle.arrays.memory import address_of
 from gpupickle.format.framing import PIECE
 from gpupickle.format.workers import Workers
-from gpupickle.loading.array_reader import ArrayReader
+from gpupickle.loading.array_files import ArrayReader
 
 SIZES = pytest.mark.parametrize("nbytes", [0, 1, PIECE, PIECE + 1, 5 * PIECE - 3])
 

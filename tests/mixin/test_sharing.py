@@ -62,7 +62,7 @@ def test_the_work_grows_in_step_with_the_number_of_nets(monkeypatch):
     def parts_met(count):
         owner, met = SimpleNamespace(), []
         owner.nets = [Box(weight=np.ones(1), owner=owner) for _ in range(count)]
-        monkeypatch.setattr("gpupickle.mixin.division._needs_us", lambda *args: met.append(1))
+        monkeypatch.setattr("gpupickle.mixin.split._needs_us", lambda *args: met.append(1))
         pickle.dumps(owner)
         return len(met)
 

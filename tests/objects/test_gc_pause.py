@@ -3,7 +3,7 @@ import threading
 
 import pytest
 
-from gpupickle.objects.gc_pause import gc_paused
+from gpupickle.patching import gc_paused
 
 is_enabled_in_pause = gc_paused(gc.isenabled)
 

@@ -86,7 +86,7 @@ def test_stand_ins_show_their_attributes_and_do_nothing(data):
     assert isinstance(net, Missing) and "lost.nets.Net(training=True" in repr(net)
     assert type(net._modules["fc"]) is torch.nn.Linear and net.parts[2].x == 4
     assert list(gpupickle.weights(net)) == ["fc.weight", "fc.bias"]
-    with pytest.raises(gpupickle.MissingCodeError, match="only a stand-in"):
+    with pytest.raises(gpupickle.MissingCodeError, match="only a stub"):
         net(1)
 
 
@@ -137,7 +137,7 @@ def test_with_stubs_an_object_that_its_class_rejects_keeps_its_arrays(dumps):
 
     part = Fragile()
     part.weight = torch.ones(2)
-    with pytest.warns(gpupickle.GPUPickleWarning, match="stand-in.*Fragile failed"):
+    with pytest.warns(gpupickle.GPUPickleWarning, match="stub.*Fragile failed"):
         first, again = gpupickle.loads(dumps([part, part]), missing="stub")
     assert first is again and isinstance(first, Missing) and first.weight.tolist() == [1, 1]
 

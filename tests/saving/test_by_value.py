@@ -5,7 +5,7 @@ import pickle
 import pytest
 
 import gpupickle
-from gpupickle import stored
+from gpupickle.stored_code import load, save
 from tests.support.workers import script
 
 PROGRAM = """
@@ -72,9 +72,9 @@ def test_a_live_or_renamed_class_is_used_instead(saved, monkeypatch):
 def test_bytecode_of_another_python_is_never_run(monkeypatch):
     import torch
 
-    here = stored.PYTHON
+    here = load.PYTHON
     with monkeypatch.context() as patch, pytest.warns(gpupickle.GPUPickleWarning):
-        patch.setattr(stored, "PYTHON", "CPython 3.8")
+        patch.setattr(save, "PYTHON", "CPython 3.8")
         data = gpupickle.dumps([lambda: 1, torch.ones(2)])
     for loads in gpupickle.loads, pickle.loads:
         with pytest.raises(gpupickle.MissingCodeError, match=f"CPython 3.8, which {here}"):

@@ -20,10 +20,10 @@ import gpupickle
 from gpupickle import Example
 from gpupickle.files.source import Source
 from gpupickle.format.reader import Reader
+from gpupickle.inspecting.api import stored_example
 from gpupickle.loading.checkpoint import Checkpoint
 from gpupickle.replay.outputs import flatten
 from gpupickle.saving.example import record
-from gpupickle.tools.inspect import stored_example
 from tests import models
 from tests.estimators import Ridge, X, Y
 from tests.frames import every_kind

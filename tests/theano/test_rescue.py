@@ -10,7 +10,7 @@ import pytest
 import theano
 
 import gpupickle
-from gpupickle.objects.find_arrays import named_arrays
+from gpupickle.objects.arrays import named_arrays
 from tests.support.workers import REAL_CORPUS, ROOT, needs_corpus
 from tests.theano import nets
 

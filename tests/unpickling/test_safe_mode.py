@@ -25,6 +25,7 @@ from torch import nn
 
 import gpupickle.stored
 from gpupickle import UnsafeError
+from gpupickle.stored_code.load import PYTHON
 from tests import models, nets
 from tests.estimators import Ridge, X, Y
 from tests.frames import every_kind
@@ -327,9 +328,7 @@ def test_a_gpu_pipeline_needs_only_a_preset_and_the_users_classes(one_gpu, tmp_p
 
 
 def test_stored_code_cannot_be_coaxed_into_running():
-    definition = Calls(
-        gpupickle.stored.Definition, "a", "b", gpupickle.stored.PYTHON, None, b"", []
-    )
+    definition = Calls(gpupickle.stored.Definition, "a", "b", PYTHON, None, b"", [])
     armed = Calls(setattr, definition, "_building", True)
     refused(pickle.dumps([definition, armed]), "sets an attribute")
 

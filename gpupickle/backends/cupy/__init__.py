@@ -1,5 +1,5 @@
 """CuPy."""
 
-from gpupickle.backends.cupy import arrays, patches, sparse, standin
+from gpupickle.backends.cupy import arrays, standin
 
-__all__ = ["arrays", "patches", "sparse", "standin"]
+__all__ = ["arrays", "standin"]

@@ -5,14 +5,14 @@ import ctypes
 import dataclasses
 import functools
 import itertools
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from gpupickle.arrays.devices import has_peers, is_host
-from gpupickle.arrays.host_buffer import PORTABLE, is_pinned
-from gpupickle.arrays.library import Library, OutOfMemoryError
+from gpupickle.arrays.allocate import PORTABLE, is_pinned
+from gpupickle.arrays.library import Library, OutOfMemoryError, has_peers, is_host
 from gpupickle.arrays.memory import Memory
 from gpupickle.arrays.record import Record
 from gpupickle.errors import SaveError
@@ -20,7 +20,8 @@ from gpupickle.format.framing import PIECE
 from gpupickle.format.strides import Array, Layout, numpy_dtype
 from gpupickle.format.workers import in_own_thread
 from gpupickle.imports import import_real, is_importable
-from gpupickle.objects.recipes import DeviceValue
+from gpupickle.objects.recipes import DeviceValue, Name, remembered
+from gpupickle.objects.stubs import construct, is_stub
 from gpupickle.registry import (
     BACKENDS,
     NAME_RULES,
@@ -29,7 +30,7 @@ from gpupickle.registry import (
     Placeholder,
     present_devices,
 )
-from gpupickle.unpickling.session import active_session, current_session
+from gpupickle.unpickling.session import active_session, current_session, running_or_new
 
 ARRAY_FUNCTIONS = (
     "cupy._core.core.array",
@@ -240,3 +241,95 @@ class _PickledDevice(Placeholder):
 @NAME_RULES.add("use", "cupy.cuda.device.__pyx_unpickle_Device")
 def rebuild_device(cls: Any, checksum: int, state: Any) -> Any:
     return _PickledDevice() if state is None else _PickledDevice().finish(state)
+
+
+# What `portable()` changes in CuPy.
+
+
+@BACKENDS.add("patch", "cupy")
+def patch(patcher: Any) -> None:
+    def rebuild(original: Any, host: Any, *args: Any, **options: Any) -> Any:
+        """Only unpicklers look the function up here: CuPy's own code has it from elsewhere."""
+        if args or options or not isinstance(host, np.ndarray):
+            return original(host, *args, **options)
+        with running_or_new() as session:
+            return session.placer.array(host, "cupy")
+
+    cupy = import_real("cupy")
+    patcher.wrap(sys.modules["cupy._core.core"], "array", rebuild)
+    patcher.reduce(cupy.ndarray, _reduce_array)
+    patcher.reduce(cupy.cuda.device.Device, lambda device: remembered(*reduce_device(device)[:3]))
+
+
+def _reduce_array(array: Any) -> tuple[Any, ...]:
+    record = record_of(array)
+    return remembered(record.to_numpy(), record.library, record.device)
+
+
+# CuPy's sparse matrices, which on the CPU are SciPy's.
+
+_PARTS = {
+    "csr": ("indices", "indptr"),
+    "csc": ("indices", "indptr"),
+    "coo": ("row", "col"),
+    "dia": ("offsets",),
+}
+_CLASSES = [f"{form}_{kind}" for form in _PARTS for kind in ("matrix", "array")]
+_MODULES = ("cupyx.scipy.sparse._{}", "cupyx.scipy.sparse.{}", "cupy.sparse.{}")  # newest first
+
+
+def _arguments(name: str, state: dict[str, Any]) -> tuple[Any, Any]:
+    """What both libraries' constructors take."""
+    data, *rest = (state[part] for part in ("data", *_PARTS[name[:3]]))
+    return (data, tuple(rest)) if name[:3] == "coo" else (data, *rest), tuple(state["_shape"])
+
+
+@TYPE_RULES.add("reduce", *(f"{_MODULES[0].format(name[:3])}.{name}" for name in _CLASSES))
+def reduce_sparse(matrix: Any) -> Any:
+    name = next(cls.__name__ for cls in type(matrix).__mro__ if cls.__name__ in _CLASSES)
+    device = f"cuda:{matrix.data.device.id}"
+    constructor = DeviceValue(Name("scipy.sparse", name), "cupy.sparse", device, name)
+    return constructor, _arguments(name, vars(matrix))
+
+
+@NAME_RULES.add("bind", "cupy.sparse")
+def bind_sparse(on_host: Any, device: str, name: str) -> Any:
+    """Return the constructor for wherever the matrix's arrays went."""
+    target = current_session().placer.follow(device, "cupy")
+    if is_host(target) or name not in _CLASSES:
+        return on_host
+    cls = getattr(import_real("cupyx.scipy.sparse"), name)
+
+    def make(parts: tuple[Any, ...], shape: tuple[int, ...]) -> Any:
+        with on_device(target):
+            if len(parts) == 3 and hasattr(cls, "_from_parts"):  # which runs no kernel
+                return cls._from_parts(*parts, shape)
+            return cls(parts, shape)
+
+    return current_session().names.allow_call(make)
+
+
+class _Pickled(Placeholder):
+    """A sparse matrix in a plain pickle. A subclass for each format bears its name."""
+
+    def finish(self, state: Any) -> Any:
+        session, name = current_session(), type(self).__name__
+        on_host = session.names.find("scipy.sparse", name)
+        make = session.placer.bind(DeviceValue(on_host, "cupy.sparse", "cuda:0", name))
+        args = _arguments(name, state)
+        return construct(make, args, None, "call") if is_stub(make) else make(*args)
+
+
+@NAME_RULES.add("use", "cupy.cusparse.MatDescriptor", "cupyx.cusparse.MatDescriptor")
+class _MatDescriptor:
+    """A handle of cuSPARSE, which a matrix's constructor makes anew."""
+
+    @staticmethod
+    def create() -> None:
+        return None
+
+
+for _name in _CLASSES:
+    NAME_RULES.add("use", *(f"{module.format(_name[:3])}.{_name}" for module in _MODULES))(
+        type(_name, (_Pickled,), {"__module__": __name__})
+    )

@@ -1,5 +1,5 @@
 """Theano, with both of its GPU backends, and Lasagne and nolearn on top of it."""
 
-from gpupickle.backends.theano import arrays, functions, graphs, nets
+from gpupickle.backends.theano import arrays, graphs, nets
 
-__all__ = ["arrays", "functions", "graphs", "nets"]
+__all__ = ["arrays", "graphs", "nets"]

@@ -4,12 +4,10 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from gpupickle.backends.old_defaults import stored_defaults
-from gpupickle.backends.theano.functions import deeply, discard
-from gpupickle.backends.theano.graphs import is_usable, upgrade_nodes
+from gpupickle.backends.theano.graphs import deeply, discard, is_usable, upgrade_nodes
 from gpupickle.errors import warn
 from gpupickle.objects.attributes import attributes_of
-from gpupickle.objects.markers import is_packed
-from gpupickle.objects.stand_ins import ARGS, ENTRIES, Missing, is_stand_in
+from gpupickle.objects.stubs import ARGS, ENTRIES, Missing, is_packed, is_stub
 from gpupickle.objects.walk import parts_of
 from gpupickle.registry import TYPE_RULES, Part, StateHooks
 from gpupickle.unpickling.session import current_session
@@ -62,7 +60,7 @@ def _compile(net: Any) -> None:
 @TYPE_RULES.add("repair", _NET)
 def repair_net(net: Any, state: dict[str, Any]) -> dict[str, Any]:
     session = current_session()
-    if is_stand_in(net) or is_packed(state) or _BUFFERS in state or not is_usable(session):
+    if is_stub(net) or is_packed(state) or _BUFFERS in state or not is_usable(session):
         return state
     state = {**stored_defaults(type(net), "nolearn"), **state}
     for name in "scores_train", "scores_valid", "on_batch_finished", "on_training_started":

@@ -5,8 +5,8 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from gpupickle.arrays.devices import ACCELERATORS, kind_of, normalize
-from gpupickle.backends.torch.locations import for_the_host
+from gpupickle.arrays.library import ACCELERATORS, kind_of, normalize
+from gpupickle.backends.torch.rebuilding import for_the_host
 from gpupickle.backends.torch.script import gpus_in_archive, one_target
 from gpupickle.backends.torch.storage import import_torch
 from gpupickle.backends.torch.tensors import reduce_device

@@ -14,7 +14,7 @@ from gpupickle.format.strides import Layout, itemsize
 from gpupickle.loading import detect
 from gpupickle.loading.archives import export_folder
 from gpupickle.loading.members import Zip
-from gpupickle.objects.find_arrays import CONSTANTS, named_arrays
+from gpupickle.objects.arrays import CONSTANTS, named_arrays
 from gpupickle.unpickling.session import Session
 
 # By the numbers that `torch.export` gives them.

@@ -4,15 +4,16 @@ A storage is a `TypedStorage`, or where torch is not to be had, a flat NumPy arr
 """
 
 import functools
+import pickle
 import re
+import struct
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpupickle.arrays.devices import is_host
 from gpupickle.arrays.lazy import LazyArray, LazyStorage
+from gpupickle.arrays.library import is_host, normalize
 from gpupickle.backends.python import set_attribute
-from gpupickle.backends.torch.locations import as_saved
 from gpupickle.backends.torch.storage import SPARSE, TORCH, import_torch
 from gpupickle.errors import LoadError, SaveError
 from gpupickle.files.source import Source
@@ -20,11 +21,11 @@ from gpupickle.format.strides import Array, Layout, itemsize
 from gpupickle.imports import dotted_name, imported, ours
 from gpupickle.loading import detect
 from gpupickle.objects.recipes import Name
-from gpupickle.objects.stand_ins import EFFECTS, Missing, is_stand_in, stand_in
+from gpupickle.objects.stubs import EFFECTS, Missing, is_stub, make_stub
 from gpupickle.registry import BACKENDS, NAME_RULES, TYPE_RULES, Placeholder, ReplaceWith
 from gpupickle.unpickling.allowed import QUANTIZED, STORAGE_TYPES, TENSOR_TYPES
 from gpupickle.unpickling.loop import raw_bytes
-from gpupickle.unpickling.placer import Block
+from gpupickle.unpickling.placement import Block
 from gpupickle.unpickling.session import current_session
 
 _WHOLE_TENSOR = "backends.torch.rank_files.whole_tensor"
@@ -181,7 +182,7 @@ def rebuild_tensor(
 @NAME_RULES.add("use", "torch._utils._rebuild_tensor_v3")
 def rebuild_tensor_with_dtype(*args: Any) -> Any:
     storage, offset, shape, strides, requires_grad, _, dtype, *flags = args
-    name = dtype.__qualname__ if is_stand_in(dtype) else str(dtype).removeprefix("torch.")
+    name = dtype.__qualname__ if is_stub(dtype) else str(dtype).removeprefix("torch.")
     tensor = _view(storage, offset, shape, strides, name)
     return _flagged(tensor, requires_grad, flags[0] if flags else None)
 
@@ -236,9 +237,9 @@ def rebuild_subclass(function: Any, cls: Any, args: tuple[Any, ...], state: Any)
         return _flagged(whole, requires_grad, None)
     tensor = session.call(function, tuple(args))
     if session.is_lazy:
-        rebuild = stand_in("torch._tensor", "_rebuild_from_type_v2")
-        return rebuild(stand_in("_operator", "getitem"), cls, ((tensor,), 0), state)
-    if is_stand_in(cls) or is_stand_in(tensor) or not session.names.can_import("torch"):
+        rebuild = make_stub("torch._tensor", "_rebuild_from_type_v2")
+        return rebuild(make_stub("_operator", "getitem"), cls, ((tensor,), 0), state)
+    if is_stub(cls) or is_stub(tensor) or not session.names.can_import("torch"):
         return tensor
     tensor = tensor if type(tensor) is cls else _call("torch", "Tensor.as_subclass", tensor, cls)
     if cls.__setstate__ is import_torch().Tensor.__setstate__:
@@ -274,7 +275,7 @@ NAME_RULES.add(
 
 
 @TYPE_RULES.add("repair", *_TENSORS)
-@TYPE_RULES.add("screen", *_TENSORS)
+@TYPE_RULES.add("check_state", *_TENSORS)
 def repair_tensor(tensor: Any, state: Any) -> Any:
     """Make a tensor of its state, which until 0.3 was how it got its storage."""
     if type(state) is tuple and len(state) == 4:
@@ -314,7 +315,7 @@ def resolve(module: str, qualname: str) -> Any:
     if session.is_lazy:
         return NotImplemented
     if module == "torch.nn.parallel.distributed" and qualname.startswith("_"):
-        return stand_in(module, qualname)  # a part of a DDP wrapper, which is left behind
+        return make_stub(module, qualname)  # a part of a DDP wrapper, which is left behind
     if not session.names.can_import("torch"):
         session.names.note_missing("torch")
         is_wrapper = (
@@ -331,9 +332,35 @@ def _mapped(function: Any, array: Any) -> Any:
     return array.mapped(function) if isinstance(array, LazyArray) else function(array)
 
 
-NAME_RULES.add("guard", "torch.storage.UntypedStorage", *_TENSORS, *_STORAGES)(
+NAME_RULES.add("check_call", "torch.storage.UntypedStorage", *_TENSORS, *_STORAGES)(
     lambda *args: all(type(arg) is list for arg in args)  # a number would be a size to allocate
 )
 NAME_RULES.add("fallback", "torch.conj")(lambda array: _mapped(np.conjugate, array))
 NAME_RULES.add("fallback", "torch._neg_view")(lambda array: _mapped(np.negative, array))
-NAME_RULES.add("guard", "torch.conj", "torch._neg_view")(lambda *args: len(args) == 1)
+NAME_RULES.add("check_call", "torch.conj", "torch._neg_view")(lambda *args: len(args) == 1)
+
+
+# The device that a plain-pickled storage was on, which its bytes name as its *location*.
+
+_NOTE = re.compile(
+    rb"\0gpupickle: saved from ([a-z]+:\d+)\Z"
+)  # torch ignores what follows the data
+
+
+def for_the_host(payload: bytes, device: str) -> bytes:
+    """Rewrite a storage so that torch loads it to the CPU, and note its device at the end."""
+    return (
+        payload.replace(_text(device), _text("cpu"), 1)
+        + b"\0gpupickle: saved from "
+        + normalize(device).encode()
+    )
+
+
+def as_saved(payload: bytes) -> bytes:
+    """Undo `for_the_host`, if that was done."""
+    note = _NOTE.search(payload[-64:])
+    return payload.replace(_text("cpu"), _text(note[1].decode()), 1) if note else payload
+
+
+def _text(value: str) -> bytes:
+    return pickle.BINUNICODE + struct.pack("<I", len(value)) + value.encode()

@@ -9,11 +9,11 @@ import zipfile
 from collections.abc import Iterator
 from typing import Any
 
-from gpupickle.arrays.devices import normalize
+from gpupickle.arrays.library import normalize
 from gpupickle.backends.torch.storage import import_torch
 from gpupickle.files.open import is_path
 from gpupickle.objects.recipes import IGNORE, Call, Name
-from gpupickle.objects.stand_ins import ARGS, EFFECTS
+from gpupickle.objects.stubs import ARGS, EFFECTS
 from gpupickle.registry import NAME_RULES, TYPE_RULES, Part
 from gpupickle.unpickling.session import Session
 
@@ -21,7 +21,7 @@ _LOAD = Name("torch.jit", "load")
 _SUBMODULE = Name("torch.nn", "Module.get_submodule")
 _SAVED_DEVICE = re.compile(rb"X[\x04-\x09]\0\0\0((?:cuda|mps|xpu)(?::\d+)?)")  # a pickled string
 
-NAME_RULES.add("guard", "torch.jit.load", "torch.jit._serialization.load")(lambda *args: False)
+NAME_RULES.add("check_call", "torch.jit.load", "torch.jit._serialization.load")(lambda *args: False)
 
 
 def gpus_in_archive(file: Any) -> list[str]:

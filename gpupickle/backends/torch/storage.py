@@ -8,10 +8,15 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from gpupickle.arrays.allocate import SMALL
-from gpupickle.arrays.devices import ADDRESSABLE, has_peers, kind_of, normalize
-from gpupickle.arrays.host_buffer import PORTABLE, is_pinned
-from gpupickle.arrays.library import Library, OutOfMemoryError
+from gpupickle.arrays.allocate import PORTABLE, SMALL, is_pinned
+from gpupickle.arrays.library import (
+    ADDRESSABLE,
+    Library,
+    OutOfMemoryError,
+    has_peers,
+    kind_of,
+    normalize,
+)
 from gpupickle.arrays.memory import HOST, Deferred, Memory, bytes_at
 from gpupickle.arrays.record import Record
 from gpupickle.format.framing import PIECE

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from gpupickle.backends.old_defaults import stored_defaults
-from gpupickle.objects.stand_ins import is_stand_in
+from gpupickle.objects.stubs import is_stub
 from gpupickle.registry import TYPE_RULES
 
 # Where torch is at hand its constructors say the same and more. These also serve `convert`.
@@ -26,7 +26,7 @@ def repair_module(module: Any, state: dict[str, Any]) -> dict[str, Any]:
         return state
     cls = type(module)
     stock = [base.__name__ for base in cls.__mro__ if base.__module__.startswith("torch.nn.")]
-    added = {} if is_stand_in(module) else stored_defaults(cls, "torch.nn")
+    added = {} if is_stub(module) else stored_defaults(cls, "torch.nn")
     for prefix, attributes in _ADDED.items():
         if stock and stock[0].startswith(prefix):
             added.update(attributes)

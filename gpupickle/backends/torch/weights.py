@@ -1,4 +1,4 @@
-"""Name, read and write the tensors in modules, live or made of stand-ins."""
+"""Name, read and write the tensors in modules, live or made of stubs."""
 
 import contextlib
 import copy
@@ -8,16 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from gpupickle.arrays.computed import Box, tiles
-from gpupickle.arrays.lazy import LazyArray, as_lazy, is_raw
+from gpupickle.arrays.lazy import Box, LazyArray, as_lazy, is_raw, tiles
 from gpupickle.backends.torch.storage import import_torch, record_of
 from gpupickle.errors import as_damage
 from gpupickle.format.framing import PIECE
 from gpupickle.format.strides import Array, dtype_name
 from gpupickle.imports import dotted_name
+from gpupickle.objects.arrays import ANY_SHAPE
 from gpupickle.objects.attributes import attributes_of
-from gpupickle.objects.find_arrays import ANY_SHAPE
-from gpupickle.objects.stand_ins import ARGS, Missing, is_stand_in
+from gpupickle.objects.stubs import ARGS, Missing, is_stub
 from gpupickle.objects.walk import parts_of
 from gpupickle.registry import TYPE_RULES, Accessor, Part
 
@@ -115,7 +114,7 @@ def _on_meta(root: Any) -> dict[int, _OnMeta]:
 
 @TYPE_RULES.add("parts", "torch.nn.modules.module.Module", _COMPILED)
 def name_module(module: Any) -> Iterator[Part]:
-    if _holds_stand_ins(module):
+    if _holds_stubs(module):
         yield from name_stored_module(module)
         return
     torch = import_torch()
@@ -142,12 +141,12 @@ def name_module(module: Any) -> Iterator[Part]:
             yield part
 
 
-def _holds_stand_ins(root: Any) -> bool:
+def _holds_stubs(root: Any) -> bool:
     found = {id(root): root}
     for module in (pending := [root]):  # which grows
         children = attributes_of(module).get("_modules", {}).values()
         pending += [found.setdefault(id(c), c) for c in children if id(c) not in found]
-    return any(map(is_stand_in, pending))
+    return any(map(is_stub, pending))
 
 
 def _state_of(module: Any) -> dict[str, Any]:
@@ -183,7 +182,7 @@ def name_stored_module(root: Any) -> Iterator[Part]:
             yield from (part._replace(name=prefix + part.name) for part in parts_of(module))
             continue
         transient = state.pop("_non_persistent_buffers_set", ())
-        transient = next(iter(getattr(transient, "__args__", [transient])))  # a stand-in for set
+        transient = next(iter(getattr(transient, "__args__", [transient])))  # a stub for set
         for name, value in (*parameters.items(), *buffers.items()):
             yield Part(f"{prefix}{name}", value, not_a_weight=name in transient)
         yield from (

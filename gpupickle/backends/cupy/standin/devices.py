@@ -5,7 +5,7 @@ import os
 import sys
 from typing import Any
 
-from gpupickle.arrays.devices import is_host
+from gpupickle.arrays.library import is_host
 from gpupickle.backends.cupy.arrays import CuPy, HostDevice
 from gpupickle.redirecting.host import CAPABILITY, Event, Handle, Stream, ignore, memory_size
 from gpupickle.redirecting.scope import is_redirecting, pretends, target_of

@@ -39,15 +39,15 @@ def is_public(module: str) -> bool:
 
 
 @functools.cache
-def stand_in_for(name: str) -> ModuleType:
+def stub_for(name: str) -> ModuleType:
     """The stand-in for a module. A private one, which pickles name, is taken for its parent."""
     if name.startswith(("cupy.linalg._", "cupy.lib._")):  # which define `cupy.dot` and its like
-        top, parent = stand_in_for("cupy"), stand_in_for(name.partition("._")[0])
+        top, parent = stub_for("cupy"), stub_for(name.partition("._")[0])
         module = ModuleType(name)
         vars(module)["__getattr__"] = lambda key: getattr(top if hasattr(top, key) else parent, key)
         return module
     if not is_public(name):
-        return stand_in_for(name.partition("._")[0])
+        return stub_for(name.partition("._")[0])
     counterpart = _counterpart(name)
     if counterpart is None and name not in _DIFFERENCES:
         raise _NoSuchModule(str(NeedsGPUError.of(name)))
@@ -92,7 +92,7 @@ class _Module(ModuleType):
         if path not in _DIFFERENCES and value is not _ABSENT and not inspect.ismodule(value):
             return _adapted(value, path)
         try:
-            return stand_in_for(path)
+            return stub_for(path)
         except _NoSuchModule as error:
             raise _NoSuchName(str(error)) from None
 
@@ -216,7 +216,7 @@ class PickledUfunc(_Function):
             state = ["cupy_matmul"] if state.get("__name__") == "matmul" else []
         names = (_UFUNC_NAME.fullmatch(field) for field in state if type(field) is str)
         if match := next(filter(None, names), None):
-            for module in map(stand_in_for, ("cupy", "cupyx.scipy.special")):
+            for module in map(stub_for, ("cupy", "cupyx.scipy.special")):
                 if isinstance(found := getattr(module, match[1], None), _Function):
                     vars(self).update(vars(found))
                     return
@@ -234,7 +234,7 @@ def _unchanged(function: Any = None, **options: Any) -> Any:
 def _module_for(name: str, otherwise: str) -> Callable[..., ModuleType]:
     def get_array_module(*args: Any) -> ModuleType:
         on_device = any(map(arrays.is_on_device, args))
-        return stand_in_for(name) if on_device else importlib.import_module(otherwise)
+        return stub_for(name) if on_device else importlib.import_module(otherwise)
 
     return get_array_module
 
@@ -258,7 +258,7 @@ _DIFFERENCES: dict[str, dict[str, Any]] = {
     "cupy.random": {
         "RandomState": RandomState,
         "default_rng": lambda seed=None: Generator(np.random.default_rng(seed)),
-        "get_random_state": lambda: stand_in_for("cupy.random"),
+        "get_random_state": lambda: stub_for("cupy.random"),
     },
     "cupy.cuda": devices.CUDA,
     "cupy.cuda.device": devices.DEVICE,

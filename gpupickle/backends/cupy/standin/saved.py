@@ -8,14 +8,14 @@ import numpy as np
 
 from gpupickle.arrays.library import Library
 from gpupickle.arrays.record import Record
-from gpupickle.backends.cupy import arrays, sparse
+from gpupickle.backends.cupy import arrays
 from gpupickle.backends.cupy.standin.arrays import SparseMatrix, as_cupy, ndarray, sparse_class
 from gpupickle.backends.cupy.standin.devices import Device, MemoryPool, stands_in
 from gpupickle.backends.cupy.standin.modules import Kernel, PickledUfunc
 from gpupickle.format.strides import Layout
 from gpupickle.imports import dotted_name
 from gpupickle.objects.recipes import DeviceValue, Name
-from gpupickle.objects.stand_ins import is_stand_in
+from gpupickle.objects.stubs import is_stub
 from gpupickle.registry import BACKENDS, NAME_RULES, TYPE_RULES
 from gpupickle.unpickling.names import REPLACED_NAMES
 from gpupickle.unpickling.session import current_session
@@ -50,9 +50,9 @@ def bind_device(on_host: str, device: str, extra: None) -> Any:
 @NAME_RULES.add("bind", "cupy.sparse")
 def bind_sparse(on_host: Any, device: str, name: str) -> Any:
     session = current_session()
-    if stands_in() and session.placer.follow(device, "cupy") == "cpu" and not is_stand_in(on_host):
+    if stands_in() and session.placer.follow(device, "cupy") == "cpu" and not is_stub(on_host):
         return session.names.allow_call(sparse_class(on_host))
-    return sparse.bind_sparse(on_host, device, name)
+    return arrays.bind_sparse(on_host, device, name)
 
 
 @BACKENDS.add("resolve", "cupy")
@@ -79,7 +79,7 @@ def reduce_sparse(matrix: Any) -> Any:
     state = {name: as_cupy(getattr(matrix, name)) for name in parts if hasattr(matrix, name)}
     twin = type(type(matrix).__name__, (), {})()
     vars(twin).update(state, _shape=matrix.shape)
-    return sparse.reduce_sparse(twin)
+    return arrays.reduce_sparse(twin)
 
 
 @TYPE_RULES.add("reduce", "cupy.cuda.memory.MemoryPool", dotted_name(MemoryPool))

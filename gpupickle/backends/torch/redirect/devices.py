@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from gpupickle.arrays.devices import ACCELERATORS, kind_of
+from gpupickle.arrays.library import ACCELERATORS, kind_of
 from gpupickle.backends.torch.storage import Torch
 from gpupickle.patching import PLUMBING
 from gpupickle.redirecting.scope import is_redirecting, pretends, target_of

@@ -1,0 +1,1 @@
+"""Try a file in a new process that has no GPU."""

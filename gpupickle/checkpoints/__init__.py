@@ -1,0 +1,1 @@
+"""Read a file's weights by name, and set them on a model."""

@@ -1,0 +1,1 @@
+"""Write a file again in another format."""

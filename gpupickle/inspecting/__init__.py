@@ -1,0 +1,1 @@
+"""Report what a file holds and needs, without running it."""

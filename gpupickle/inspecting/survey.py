@@ -1,0 +1,160 @@
+"""Find what may still need a GPU once the arrays have moved, and what stored code imports."""
+
+import contextlib
+import pickle
+import re
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from gpupickle.arrays.lazy import record_of_host
+from gpupickle.arrays.library import is_host
+from gpupickle.errors import GPUPickleError, as_damage
+from gpupickle.files.source import Source
+from gpupickle.imports import dotted_name
+from gpupickle.loading.checkpoint import Checkpoint
+from gpupickle.objects.attributes import ATOMS, vars_of
+from gpupickle.objects.device_fields import Held, gpu_settings, path_of
+from gpupickle.objects.recipes import Call
+from gpupickle.objects.stubs import ARGS, EFFECTS, STATE, Missing, StubType
+from gpupickle.objects.walk import Step, walk
+from gpupickle.stored_code.load import PYTHON, Definition
+from gpupickle.unpickling.bytecode_version import foreign_writer, function_name
+from gpupickle.unpickling.safe import loop_for
+from gpupickle.unpickling.session import Session
+
+SETTING, MODULE, CODE, NESTED, NATIVE = "setting", "module", "code", "nested file", "native data"
+CUPY = ("cupy", "cupyx")
+
+_GPU_PACKAGES = {
+    *(*CUPY, "apex", "cudf", "cugraph", "cuml", "cuvs", "flash_attn", "pycuda", "pynvml"),
+    *("tensorrt", "torch_tensorrt", "transformer_engine", "triton"),
+}
+_IMPORTERS = ("importlib.import_module", ".subimport", "._import_module")
+_CODE_MAKERS = (".CodeType", "._builtin_type", "._create_code")
+_SHORTEST_BLOB: dict[type, int] = {bytes: 16, bytearray: 16, str: 1000}
+_DEVICE = re.compile(r"cuda(:\d+)?")
+_IN_BYTES = re.compile(rb"(?:cuda(?::\d+)?|gpu_hist|gpu_predictor|CUDAExecutionProvider)(?![a-z])")
+_IN_TEXT = re.compile(r"device(?:_type)?\W{1,4}(cuda(?::\d+)?|gpu)\b")  # as in a model's dump
+
+
+class Survey:
+    """One walk over a file's stubs, and over the code that it stores."""
+
+    def __init__(self, checkpoint: Checkpoint, followed: Collection[str] = ()) -> None:
+        """`followed` has the kinds of device that the file's arrays are on."""
+        self.imports: set[str] = set()  # the modules that a load imports, apart from names
+        self.bytecode: dict[str, str] = {}  # the names of stored code, and the Python for each
+        self._session = checkpoint.session
+        self._found: dict[tuple[str, str, str], None] = {}
+        self._seen: dict[int, Any] = {}
+        root = checkpoint.objects if len(checkpoint.objects) > 1 else checkpoint.objects[0]
+        with as_damage("an object in the file is not put together as one is"):
+            for path, value in gpu_settings(root, followed):
+                self._found[SETTING, path, repr(value)] = None
+            self._walk(root, None)
+
+    @property
+    def gpu_needs(self) -> list[dict[str, str]]:
+        return [dict(zip(("kind", "path", "what"), row, strict=True)) for row in self._found]
+
+    def _walk(self, root: Any, code: Step | None) -> None:
+        """`code` is the way to the stored code that `root` is a part of."""
+
+        def children(step: Step) -> Iterator[Held]:
+            parts = _parts(step.value)
+            return (part for part in parts if type(part.value) not in ATOMS or _is_blob(part.value))
+
+        for step in walk(root, children, seen=self._seen):
+            for kind, what in self._look_at(step.value, code or step, code is not None):
+                self._found[kind, path_of(code or step), what] = None
+
+    def _look_at(self, value: Any, step: Step, is_code: bool) -> Iterable[tuple[str, str]]:
+        if _is_blob(value):
+            return () if is_code else self._blob(value)
+        if type(value) is Definition:
+            self._definition(value, step)
+        if type(value) is StubType:
+            return self._name(value, step, is_code)
+        if isinstance(value, Missing):
+            return self._call(dotted_name(value), vars(value).get(ARGS, ()), is_code)
+        return ()
+
+    def _name(self, cls: StubType, step: Step, is_code: bool) -> Iterable[tuple[str, str]]:
+        if type(cls.__saved_as__) is Call:  # a class or function that is stored by value
+            self._walk(cls.__saved_as__.reduced[1], step)
+        elif is_code or (cls.__module__, cls.__qualname__) in self._session.names.needed:
+            return _gpu_modules([cls.__module__])
+        return ()
+
+    def _call(self, name: str, args: Any, is_code: bool) -> Iterator[tuple[str, str]]:
+        if name.endswith(_IMPORTERS) and args and type(args[0]) is str:
+            self.imports.add(args[0])
+            yield from _gpu_modules(args[:1])
+        elif name.endswith(_CODE_MAKERS) and len(args) > 1:
+            # Bytecode may be another Python's, so this goes by its names and constants alone.
+            words = [
+                word for arg in args if type(arg) is tuple for word in arg if type(word) is str
+            ]
+            yield from _gpu_modules(words)
+            yield from ((CODE, word) for word in words if _DEVICE.fullmatch(word))
+            if not is_code:  # cloudpickle or dill stored it, and dill may put a line table first
+                args = args if type(args[0]) is int else args[1:]
+                self.bytecode[function_name(args)] = foreign_writer(args) or PYTHON
+
+    def _definition(self, definition: Definition, step: Step) -> None:
+        _, (module, qualname, python, _, skeleton, outside), body = definition.__reduce__()
+        self.bytecode[f"{module}.{qualname}"] = str(python)
+        for pickled, referred in (skeleton, outside), *([body] if body else []):
+            session = Session.lazy()
+            session.budget = self._session.budget
+            with contextlib.suppress(GPUPickleError, TypeError), session:
+                self._walk(loop_for(Source.of(pickled), session, lambda _: None).load(), step)
+            self.imports.update(module for module, _ in session.names.needed)
+            self._walk(referred, step)
+
+    def _blob(self, blob: Any) -> Iterator[tuple[str, str]]:
+        if type(blob) is str:
+            if text := _IN_TEXT.search(blob):
+                yield NATIVE, text[1]
+        elif gpus := self._gpus_within(blob):
+            yield NESTED, ", ".join(gpus)
+        elif match := _IN_BYTES.search(blob):
+            yield NATIVE, match[0].decode()
+
+    def _gpus_within(self, blob: bytes | bytearray) -> list[str]:
+        """The GPUs that hold the arrays of a blob, if it is a zip or a pickle with tensors."""
+        if not (blob.startswith((b"PK", pickle.PROTO)) and b"torch" in blob):
+            return []
+        try:
+            limits = self._session.options.limits
+            arrays = Checkpoint(Source.of(bytes(blob)), limits=limits).arrays().values()
+        except GPUPickleError:
+            return []
+        devices = {record_of_host(array).device for array in arrays}
+        return sorted(device for device in devices if not is_host(device))
+
+
+def _is_blob(value: Any) -> bool:
+    return type(value) in _SHORTEST_BLOB and len(value) >= _SHORTEST_BLOB[type(value)]
+
+
+def _gpu_modules(names: Iterable[str]) -> Iterator[tuple[str, str]]:
+    packages = (name.partition(".")[0] for name in names)
+    return ((MODULE, package) for package in packages if package in _GPU_PACKAGES)
+
+
+def _parts(obj: Any) -> Iterator[Held]:
+    """The parts of an object from a load that imports nothing."""
+    if isinstance(obj, dict):
+        yield from (Held(key, value, False) for key, value in obj.items())
+    elif isinstance(obj, list | tuple):
+        yield from (Held(index, item, False) for index, item in enumerate(obj))
+    elif isinstance(obj, np.ndarray) and obj.dtype == object:
+        yield from (Held(index, item, False) for index, item in enumerate(obj.flat))
+    elif isinstance(obj, Missing):
+        yield Held(ARGS, type(obj), True)  # a path leaves out the names of a stub's own notes
+        for name, value in vars_of(obj).items():
+            is_recipe = name in (ARGS, STATE, EFFECTS) and type(value) in (tuple, list)
+            yield from (Held(name, part, True) for part in (value if is_recipe else [value]))

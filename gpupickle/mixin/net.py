@@ -1,0 +1,174 @@
+"""`PortableNet`."""
+
+import contextlib
+import contextvars
+import copy
+import functools
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+from gpupickle.errors import UnsafeError
+from gpupickle.imports import frozen
+from gpupickle.mixin import state as portable_state
+from gpupickle.mixin.sharing import reduce_net
+from gpupickle.objects import stubs
+from gpupickle.objects.attributes import attributes_of, has_slots, split_slots
+from gpupickle.objects.stubs import Missing, is_packed
+from gpupickle.patching import caller
+from gpupickle.registry import TYPE_RULES, rule_for
+from gpupickle.unpickling.session import running_or_new
+
+# The net whose state is wanted as it is, devices and all: by `dump`, or for a copy.
+_AS_IT_IS: contextvars.ContextVar[object] = contextvars.ContextVar("net", default=None)
+# The net that is being restored by an unpickler which leaves its arrays read-only.
+_MAPPED: contextvars.ContextVar[object] = contextvars.ContextVar("mapped", default=None)
+_METHODS = ("__getstate__", "__setstate__")
+
+
+class PortableNet:
+    """Makes a model load on any machine, whichever pickler saves it. List it as the first base.
+
+    Its device arrays are pickled as NumPy arrays, and loading puts them back by the placement
+    rules. A subclass need override nothing, and may override `__getstate__` and `__setstate__` as
+    usual. Called directly, `__getstate__` returns the device-free state, with the arrays under
+    ``"params"``.
+    """
+
+    __module__ = "gpupickle.mixin"  # by which files name it
+    __slots__ = ()
+
+    portable_exclude: Collection[str] = ()
+    """Names of attributes to leave out of the state, such as compiled functions and handles."""
+
+    def portable_rebuild(self) -> None:
+        """Called after loading or copying, to make anew what was left out."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for base in cls.__mro__[: cls.__mro__.index(PortableNet)]:
+            hidden = [name for name in _METHODS if name in vars(base)]
+            if hidden and not issubclass(base, PortableNet):
+                raise TypeError(
+                    f"{base.__name__}.{hidden[0]} would hide PortableNet's. List PortableNet "
+                    f"first: class {cls.__name__}(PortableNet, {_other_bases(cls)})"
+                )
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        is_copying = caller() == "copy"  # which keeps devices
+        if is_copying and _AS_IT_IS.get() is not self:
+            return _reduce_as_it_is(self)
+        # A subclass that has its own may look into the result, and so gets an ordinary one.
+        if _AS_IT_IS.get() is self or self.__class__.__reduce_ex__ is not PortableNet.__reduce_ex__:
+            return super().__reduce_ex__(protocol)
+        return reduce_net(self, functools.partial(_reduce_as_it_is, self), restore_net)
+
+    def __getstate__(self) -> Any:
+        hooks = rule_for(type(self)).state_hooks
+        state = hooks.get(self, _get_base_state) if hooks else _get_base_state(self)
+        return state if _AS_IT_IS.get() is self else portable_state.pack(self, state)
+
+    def __setstate__(self, state: Any) -> None:
+        is_mapped = _MAPPED.get() is self
+        if is_packed(state):
+            state, is_mapped = portable_state.unpack(self, state), portable_state.is_mapped(state)
+        hooks = rule_for(type(self)).state_hooks
+        if hooks:
+            hooks.set(self, state, _set_base_state)
+        else:
+            _set_base_state(self, state)
+        if is_mapped:
+            portable_state.make_writable(self)
+        self.portable_rebuild()
+
+    def __copy__(self) -> Any:
+        inherited = getattr(super(), "__copy__", None)
+        return inherited() if inherited else _reconstruct(self, None, *_reduce_as_it_is(self))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        inherited = getattr(super(), "__deepcopy__", None)
+        return inherited(memo) if inherited else _reconstruct(self, memo, *_reduce_as_it_is(self))
+
+
+_reconstruct: Callable[..., Any] = copy._reconstruct  # type: ignore[attr-defined]
+
+
+@TYPE_RULES.add("reduce", "gpupickle.mixin.PortableNet")
+def _reduce_as_it_is(net: PortableNet) -> Any:
+    with _marking(_AS_IT_IS, net):
+        return net.__reduce_ex__(4)
+
+
+@frozen
+def restore_net(net: Any, packed: dict[str, Any]) -> None:
+    """Unpack a state that `reduce_net` gave, and only then show it to the net's `__setstate__`."""
+    with running_or_new() as session:
+        if not (session.runs_code or isinstance(net, PortableNet | Missing)):
+            raise UnsafeError(
+                f"it is not safe: it restores a {type(net).__name__} as a PortableNet"
+            )
+        state, _ = portable_state.unpack_sharing(net, packed)
+        session.check_change(net, state)
+    if state is None:
+        return
+    if isinstance(net, Missing):
+        stubs.set_state(net, state)
+    elif hasattr(net, "__setstate__"):
+        with _marking(_MAPPED, net if portable_state.is_mapped(packed) else None):
+            net.__setstate__(state)
+    else:  # its class has dropped the mixin since
+        _set_default_state(net, state)
+
+
+@contextlib.contextmanager
+def _marking(variable: contextvars.ContextVar[object], net: object) -> Iterator[None]:
+    token = variable.set(net)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+def _get_base_state(net: PortableNet) -> Any:
+    """What the net would pickle without the mixin, less what it excludes."""
+    excluded = net.portable_exclude
+    excluded = {excluded} if isinstance(excluded, str) else set(excluded)
+    getstate = getattr(super(PortableNet, net), "__getstate__", None)
+    state = getstate() if getstate else _default_state(net)
+    without = functools.partial(_without, excluded=excluded)
+    # Never None, for which `__setstate__` would not be called.
+    return (
+        tuple(map(without, state)) if has_slots(state) else without({} if state is None else state)
+    )
+
+
+def _default_state(net: PortableNet) -> Any:
+    """What `object.__getstate__` gives from Python 3.11 on."""
+    plain = getattr(net, "__dict__", {})
+    slots = {name: value for name, value in attributes_of(net).items() if name not in plain}
+    return (plain, slots) if slots else plain
+
+
+def _set_base_state(net: PortableNet, state: Any) -> None:
+    setstate = getattr(super(PortableNet, net), "__setstate__", None)
+    if setstate:
+        setstate(state)
+    else:
+        _set_default_state(net, state)
+
+
+def _set_default_state(net: Any, state: Any) -> None:
+    plain, slots = split_slots(state)
+    if plain:
+        vars(net).update(plain)
+    for name, value in slots.items():
+        object.__setattr__(net, name, value)
+
+
+def _without(state: Any, excluded: set[str]) -> Any:
+    if type(state) is not dict:
+        return state
+    return {name: value for name, value in state.items() if name not in excluded}
+
+
+def _other_bases(cls: type) -> str:
+    return ", ".join(base.__name__ for base in cls.__bases__ if base is not PortableNet)

@@ -1,1 +1,0 @@
-"""The parts of `inspect`'s report that take a look into the object."""
