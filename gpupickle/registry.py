@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -38,6 +38,7 @@ DEVICE_LIBRARIES = ("torch", "cupy", "jax", "pygpu")  # the packages that have d
 
 Path = tuple[Any, ...]  # the keys and indices that lead into a state
 State = dict[str, Any]
+Change = Callable[[Any, Any], Any]  # (obj, a state) -> a state, or a `ReplaceWith`
 
 
 class StateHooks(NamedTuple):
@@ -73,6 +74,29 @@ class ReplaceWith(NamedTuple):
     """What a repair returns to put another object in the place of the one being loaded."""
 
     value: Any
+
+
+class Upgrade(NamedTuple):
+    """What one release of a library changed in some of its classes, and so in their subclasses.
+
+    Many files do not say which release wrote them. Their states get every row, so a row must
+    look at the state, and leave alone one that does not need it.
+    """
+
+    classes: str  # with spaces between; each is a dotted name or the end of one, as "Tree" is
+    release: str  # such as "1.4". If it is empty, `change` is for any version but the one here.
+    change: Change | None  # for a state from before that release, when it or a later one is here
+    undo: Change | None = None  # for a state from that release on, when an earlier one is here
+
+
+class Upgrades(NamedTuple):
+    """A library's table of upgrades, which `unpickling.upgrades` applies."""
+
+    rows: Sequence[Upgrade]  # in the order in which they are applied, so oldest first
+    proven: tuple[str, str]  # the oldest and the newest release that tests cover
+    goes_back: bool = False  # whether they also cover a newer file on an older release
+    version_in: Callable[[Any], Any] = lambda _: None  # a state -> its writer's version, or None
+    distribution: str = ""  # the library's name for pip, if that is not the package's
 
 
 class PlainSave(NamedTuple):
@@ -145,6 +169,7 @@ class Backend(NamedTuple):
     patch: Callable[[Any], None] | None = None  # (patcher) -> None, for `portable()`
     redirect: Callable[[Any], None] | None = None  # the same, for `redirect()`
     stand_in: Callable[[str], Any] | None = None  # (a module's name) -> what a redirect imports
+    upgrades: Upgrades | None = None
 
 
 class Rules(Generic[R]):

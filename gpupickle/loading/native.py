@@ -134,7 +134,9 @@ def run_graph(
     except (TypeError, ValueError, RuntimeError) as error:
         raise LoadError(f"an array cannot be made here: {error}") from error
     has_stubs = index.has_stubs or names.missing or session.options.missing == "stub"
-    if session.runs_code and not has_stubs:
+    if not index.has_stubs:  # whose states are not those of the writer's versions
+        loop.upgrader.writer.update(index.versions.writer)
+    if session.runs_code and not (has_stubs or loop.upgrader.is_due(index.versions.writer)):
         return run_in_c(loop, graph, persistent_load)
     return loop.load()
 

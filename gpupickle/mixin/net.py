@@ -107,7 +107,7 @@ def restore_net(net: Any, packed: dict[str, Any]) -> None:
                 f"it is not safe: it restores a {type(net).__name__} as a PortableNet"
             )
         state, _ = portable_state.unpack_sharing(net, packed)
-        session.check_change(net, state)
+        state = portable_state.own_state(net, state, session)
     if state is None:
         return
     if isinstance(net, Missing):

@@ -12,7 +12,7 @@ from gpupickle.arrays.record import ONLY_JOINS, Record
 from gpupickle.errors import DamagedFileError, LoadError
 from gpupickle.format.index import Index, View
 from gpupickle.format.strides import Array, numpy_dtype, view
-from gpupickle.imports import frozen, imported
+from gpupickle.imports import dotted_name, frozen, imported
 from gpupickle.loading.native import run_graph
 from gpupickle.mixin.split import Split
 from gpupickle.objects.arrays import ArrayFinder
@@ -20,13 +20,14 @@ from gpupickle.objects.attributes import ATOMS, vars_of
 from gpupickle.objects.device_fields import loaded_parts
 from gpupickle.objects.stubs import ARGS, Missing
 from gpupickle.objects.walk import Holders, live_parts, replace_within
-from gpupickle.registry import Part
+from gpupickle.registry import Part, ReplaceWith
 from gpupickle.saving.builder import Graph, Hooks
 from gpupickle.saving.pickler import pickle_graph
 from gpupickle.saving.reducer import Reducer, edited
 from gpupickle.saving.writing import index_of
 from gpupickle.unpickling.adapt import run_after_load
 from gpupickle.unpickling.session import Session, running_or_new
+from gpupickle.unpickling.upgrades import Upgrader
 
 VERSION = 1
 SHARING_VERSION = 2  # of a state that may refer to those of other nets in the same pickle
@@ -103,8 +104,16 @@ def unpack(net: Any, packed: dict[str, Any]) -> Any:
         state = _run(net, packed, VERSION, session)
         added = {key: packed[key] for key in packed if key not in ("version", "params", KEY)}
         state = {**state, **added} if added and type(state) is dict else state
-        session.check_change(net, state)
-        return state
+        return own_state(net, state, session)
+
+
+def own_state(net: Any, state: Any, session: Session) -> Any:
+    """Upgrade and check a net's unpacked state, which no opcode loop has seen it being given."""
+    state = session.local(Upgrader)(net, state)
+    if type(state) is ReplaceWith:
+        raise LoadError(f"{dotted_name(net)} is a PortableNet whose base class cannot be upgraded")
+    session.check_change(net, state)
+    return state
 
 
 def unpack_sharing(net: Any, packed: dict[str, Any]) -> Any:

@@ -195,7 +195,8 @@ class _Attempt:
         if issubclass(found, enum.Enum | np.generic) or found in (np.ndarray, np.dtype):
             return found  # whose repairs are only for Python 2's bytes
         rule, call = rule_for(found), NAME_RULES.named(dotted_name(found)).call
-        is_watched = rule.repair or rule.device_fields or rule.as_device_value
+        is_mended = rule.repair or self._loop.upgrader.rows_for(found)
+        is_watched = is_mended or rule.device_fields or rule.as_device_value
         is_simple = name_of_code(found) in ALLOWED and (rule.accessor or not _has_attributes(found))
         if is_simple and not (is_watched or call):
             return found

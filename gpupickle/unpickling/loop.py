@@ -32,6 +32,7 @@ from gpupickle.objects.stubs import ENTRIES, ITEMS, Missing, RuleFinder, StubTyp
 from gpupickle.registry import NAME_RULES, Placeholder, ReplaceWith, TypeRule
 from gpupickle.unpickling import bytecode_version
 from gpupickle.unpickling.session import Session
+from gpupickle.unpickling.upgrades import Upgrader
 
 _PythonUnpickler: Any = pickle._Unpickler
 _OVERRIDDEN = (
@@ -62,6 +63,7 @@ class OpcodeLoop(_PythonUnpickler):  # type: ignore[misc]
         self._persistent_load = persistent_load or session.options.persistent_load
         self._rule_of = session.local(RuleFinder)
         self._follower = session.follower
+        self.upgrader = session.local(Upgrader)
         self.read, self.readline = source.read, source.readline
         self.metastack: list[list[Any]] = []
         self.stack: list[Any] = []
@@ -185,13 +187,13 @@ class OpcodeLoop(_PythonUnpickler):  # type: ignore[misc]
         if isinstance(obj, Placeholder):
             return self._attempt(what, obj.finish, state)
         rule = self._rule_of(obj, state)
-        for mend in self.mends(obj, rule):
-            state = self._attempt(what, mend, obj, state)
-            if type(state) is ReplaceWith:
-                return state.value
-        if not self._is_ours:
-            self._attempt(what, self._follower.before_state, obj, state, rule.device_fields)
         try:
+            for mend in self.mends(obj, rule):
+                state = self._attempt(what, mend, obj, state)
+                if type(state) is ReplaceWith:
+                    return state.value
+            if not self._is_ours:
+                self._attempt(what, self._follower.before_state, obj, state, rule.device_fields)
             self._attempt(what, self.set_state, obj, state)
         except LoadError as error:
             obj = stubs.construct(self._instead_of(type(obj), error), (), None, "new")
@@ -202,8 +204,12 @@ class OpcodeLoop(_PythonUnpickler):  # type: ignore[misc]
         return obj
 
     def mends(self, obj: Any, rule: TypeRule) -> tuple[Callable[[Any, Any], Any], ...]:
-        """The functions that a state passes through. What we saved live needs no repair."""
-        return rule.repair if self._repairs or isinstance(obj, Missing) else ()
+        """The functions that a state passes through. What we saved live needs no repair.
+
+        Any file may need upgrades.
+        """
+        repairs = rule.repair if self._repairs or isinstance(obj, Missing) else ()
+        return (*repairs, self.upgrader) if self.upgrader.rows_for(type(obj)) else repairs
 
     def check_change(self, obj: Any, state: Any = None) -> None:
         """Raise if the file may not modify `obj`, or may not give it these attributes."""
