@@ -3,7 +3,6 @@
 import contextlib
 import mmap
 import os
-import sys
 import weakref
 from collections.abc import Callable, Iterable
 
@@ -97,7 +96,7 @@ class HostBuffer:
 
     def __init__(self, nbytes: int) -> None:
         pages = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
-        if sys.platform == "linux":
+        if hasattr(mmap, "MADV_HUGEPAGE"):  # Linux
             for advice in mmap.MADV_HUGEPAGE, _WIPE_ON_FORK:
                 with contextlib.suppress(OSError):  # a kernel that lacks it
                     pages.madvise(advice)
