@@ -19,11 +19,12 @@ import cloudpickle
 import pytest
 
 ROOT = Path(__file__).parents[2]
-CORPUS = Path(os.environ.get("GPUPICKLE_CORPUS", ROOT.parent / "shared" / "corpus"))
+CORPUS = Path(os.environ.get("GPUPICKLE_CORPUS", "absent")).absolute()
 REAL_CORPUS = CORPUS / "real"  # other people's files, which are not ours to ship
-# A folder that was named and is not there fails its tests.
-HAS_CORPUS = "GPUPICKLE_CORPUS" in os.environ or CORPUS.is_dir()
-needs_corpus = pytest.mark.skipif(not HAS_CORPUS, reason="GPUPICKLE_CORPUS names no real files")
+HAS_CORPUS = "GPUPICKLE_CORPUS" in os.environ  # if that folder is not there, its tests fail
+needs_corpus = pytest.mark.skipif(
+    not HAS_CORPUS, reason="needs other people's files: set GPUPICKLE_CORPUS"
+)
 SIMULATOR = ROOT / "tests" / "cudasim" / "run"
 # The tests' own process sees no GPU. This is what it would have seen.
 VISIBLE = os.environ.setdefault("GPUPICKLE_TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "*"))
