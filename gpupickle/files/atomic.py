@@ -26,9 +26,11 @@ from gpupickle.files.location import (
     Location,
     Permissions,
     drop_from_cache,
+    sync,
     sync_file,
     sync_folder,
 )
+from gpupickle.files.open import File, StorageOptions, check_open_file, locate
 
 TEMPORARY = re.compile(
     r"\.(?P<of>.*)\.gpupickle-(?P<machine>[0-9a-f]{8})-(?P<process>[0-9]{1,9})"
@@ -48,6 +50,22 @@ _NOT_SYNCED = "this file system cannot sync, so a power cut soon after a save ma
 
 _warned: set[tuple[str, str]] = set()
 _keeping_mounts: set[int] = set()  # on which a file could be neither renamed nor removed
+
+
+def write_file(
+    file: File, fill: Fill, fsync: bool | None = None, storage_options: StorageOptions = None
+) -> None:
+    """Open a file and have `fill` write it. If that fails, what a path named before stays whole."""
+    if isinstance(file, str | os.PathLike) and os.path.basename(file) in ("", ".", ".."):
+        raise IsADirectoryError(errno.EISDIR, "It names a folder, not a file", os.fspath(file))
+    if isinstance(file, str | os.PathLike):
+        write_atomically(locate(file, storage_options).uncached(), fill, fsync)
+    else:
+        check_open_file(file, "write", "dumps")
+        fill(file)
+        if fsync:
+            file.flush()
+            sync(file.fileno())
 
 
 def write_atomically(

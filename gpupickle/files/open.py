@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import IO, Any
 
 from gpupickle.errors import LoadError, OptionError
-from gpupickle.files.location import Fill, Local, Location, NewFile, sync
+from gpupickle.files.location import Local, Location, NewFile
 from gpupickle.files.source import Source
 
 File = str | os.PathLike[str] | IO[bytes]
@@ -73,7 +73,7 @@ def open_source(file: File | Location, storage_options: StorageOptions = None) -
             folder = os.path.abspath(file.parent().path) if isinstance(file, Local) else None
             source = Source(stack.enter_context(file.open()), file.shown, folder)
         else:
-            _check_open_file(file, "read", "loads")
+            check_open_file(file, "read", "loads")
             source = Source(file, *_whereabouts(file))
         with naming_errors(source.name):
             yield source
@@ -89,25 +89,7 @@ def naming_errors(name: str) -> Iterator[None]:
         raise
 
 
-def write_file(
-    file: File, fill: Fill, fsync: bool | None = None, storage_options: StorageOptions = None
-) -> None:
-    """Open a file and have `fill` write it. If that fails, what a path named before stays whole."""
-    if isinstance(file, str | os.PathLike) and os.path.basename(file) in ("", ".", ".."):
-        raise IsADirectoryError(errno.EISDIR, "It names a folder, not a file", os.fspath(file))
-    if isinstance(file, str | os.PathLike):
-        from gpupickle.files.atomic import write_atomically  # which a load need not wait for
-
-        write_atomically(locate(file, storage_options).uncached(), fill, fsync)
-    else:
-        _check_open_file(file, "write", "dumps")
-        fill(file)
-        if fsync:
-            file.flush()
-            sync(file.fileno())
-
-
-def _check_open_file(file: object, method: str, alternative: str) -> None:
+def check_open_file(file: object, method: str, alternative: str) -> None:
     if isinstance(file, io.TextIOBase):
         raise OptionError(f"the file is open in text mode: open it with '{method[0]}b'")
     if not hasattr(file, method):

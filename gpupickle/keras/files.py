@@ -4,8 +4,9 @@ import contextlib
 from collections.abc import Iterator, Mapping
 
 from gpupickle.errors import LoadError, OptionError, as_damage, warn
+from gpupickle.files.atomic import write_file
 from gpupickle.files.limits import Budget, Limits
-from gpupickle.files.open import File, StorageOptions, open_source, write_file
+from gpupickle.files.open import File, StorageOptions, open_source
 from gpupickle.files.source import Source
 from gpupickle.keras import archive, keras2, keras3, masks, matching, recovery, usercode, writer
 from gpupickle.keras.archive import Archive, Arrays

@@ -9,7 +9,8 @@ from typing import Any
 from gpupickle.arrays.payloads import Packing
 from gpupickle.arrays.record import Record
 from gpupickle.files import compression
-from gpupickle.files.open import File, write_all, write_file
+from gpupickle.files.atomic import write_file
+from gpupickle.files.open import File, write_all
 from gpupickle.format.framing import PIECE
 from gpupickle.format.index import Entry, Global, Index
 from gpupickle.format.workers import Progress, progress_bar
