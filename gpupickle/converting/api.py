@@ -208,6 +208,12 @@ def _converted_example(data: bytes, model: _Casting, rename: Any, limits: Any) -
     casting.floats = {f"example.{name}": x for name, x in casting.floats.items()}
     with casting.checking():
         _as_ours(casting, [None], None, False)(file := io.BytesIO())
+    # Answers are only as exact as the weights that gave them, which `check` can no longer see.
+    largest = max(model.floats.values(), key=lambda array: array.nbytes, default=None)
+    if largest is not None and largest.dtype.itemsize < 4:
+        for output in (example.outputs or {}).values():
+            if isinstance(output, dict) and output.get("dtype") in ("float", "float32", "float64"):
+                output["dtype"] = largest.dtype.name
     return example._replace(arguments=file.getvalue()).encode()
 
 

@@ -1,5 +1,6 @@
 """`set_weights` with checkpoints as training leaves them, and models as large ones are built."""
 
+import gzip
 import io
 import pickle
 from collections import namedtuple
@@ -198,6 +199,22 @@ def test_a_damaged_file_is_refused_before_anything_is_set(tmp_path, save, dtype)
     with pytest.raises(gpupickle.DamagedFileError, match="array 'b' fails"):
         gpupickle.set_weights(model, path)
     assert not any(x.any() for x in model.values())
+
+
+@pytest.mark.parametrize("name", ["a.npz", "a.h5", "a.safetensors.gz"])
+def test_damage_to_other_formats_is_refused_before_anything_is_set(tmp_path, name):
+    state = {key: np.random.default_rng(0).random(50_000) for key in "ab"}
+    path, options = (
+        tmp_path / name.removesuffix(".gz"),
+        {} if "gz" in name else {"compress": "gzip"},
+    )
+    gpupickle.convert(saved(state), path, **options)
+    data = bytearray(path.read_bytes() if options else gzip.compress(path.read_bytes()))
+    data[-20_000] ^= 1
+    path.write_bytes(data)
+    with pytest.raises(gpupickle.DamagedFileError):
+        gpupickle.set_weights(model := {key: np.zeros(50_000) for key in "ab"}, path)
+    assert not model["a"].any()
 
 
 def test_looking_for_damage_keeps_no_array(tmp_path):

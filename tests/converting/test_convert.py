@@ -311,9 +311,15 @@ def test_a_large_value_that_no_array_reaches_is_no_overflow(converted):
     assert torch.load(path).tolist() == [1, 2, 3]
 
 
+class Logits(nn.Linear):
+    def forward(self, x):
+        return (super().forward(x) + 8 - 8).float()
+
+
 @pytest.mark.parametrize(("old", "new"), [("float32", "bfloat16"), ("bfloat16", "float32")])
 def test_a_cast_model_keeps_its_example(converted, old, new):
-    model, x = net().to(getattr(torch, old)), X.to(getattr(torch, old))
+    torch.manual_seed(0)
+    model, x = Logits(4, 4).to(getattr(torch, old)), X.to(getattr(torch, old))
     report = gpupickle.check(converted(gpupickle.dumps(model, example=x), "a.pkl", dtype=new))
     assert report["verdict"] == "it loads, and gives the recorded answers"
 
