@@ -28,7 +28,7 @@ from gpupickle.unpickling.loop import raw_bytes
 from gpupickle.unpickling.placement import Block
 from gpupickle.unpickling.session import current_session
 
-_WHOLE_TENSOR = "backends.torch.rank_files.whole_tensor"
+_WHOLE_TENSOR = "backends.torch.distributed.whole_tensor"
 _SHARDED = re.compile(r"torch\.distributed\..*\.(D|Sharded)Tensor")
 _OLD_TENSORS = [f"{module}.{k}Tensor" for module in ("torch", "torch.cuda") for k in TENSOR_TYPES]
 _TENSORS = ("torch.Tensor", "torch.autograd.variable.Variable", *_OLD_TENSORS)
