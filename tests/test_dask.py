@@ -237,7 +237,7 @@ def test_a_newer_version_can_be_tried(laptop):
 def test_the_manuals_example(laptop):
     def run(client):
         exec(
-            examples("cluster", "Dask"),
+            examples("checkpoints", "Dask"),
             names := {"gpupickle": gpupickle, "train": train, "client": client},
         )
         return describe(*names["model"])

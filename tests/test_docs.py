@@ -12,19 +12,20 @@ from tests.support.workers import ROOT, script
 
 
 @pytest.mark.parametrize(
-    ("page", "gpus"),
+    ("page", "section", "gpus"),
     [
-        ("guide", 0),
-        ("guide", 1),
-        ("security", 0),
-        ("check", 0),
-        ("checkpoints", 0),
-        ("backends", 0),
-        ("pickle", 0),
+        ("guide", "", 0),
+        ("guide", "", 1),
+        ("security", "", 0),
+        ("cli", "", 0),
+        ("checkpoints", "Large checkpoints", 0),
+        ("api", "", 0),
+        ("pickle", "", 0),
     ],
 )
-def test_python_examples_run(page, gpus, tmp_path):
-    assert script(examples(page) + "print('done')", gpus=gpus, cwd=tmp_path).stdout == "done\n"
+def test_python_examples_run(page, section, gpus, tmp_path):
+    source = examples(page, section) + "print('done')"
+    assert script(source, gpus=gpus, cwd=tmp_path).stdout == "done\n"
 
 
 def test_commands_run(tmp_path, monkeypatch):

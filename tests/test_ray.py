@@ -136,7 +136,7 @@ def test_an_untested_version_is_refused(monkeypatch, version):
 def test_the_manuals_example(driver):
     def run(ray, *_):
         names = {"gpupickle": gpupickle, "ray": ray, "train": models.trained, "gpus": 0}
-        exec(examples("cluster", "Ray"), names)
+        exec(examples("checkpoints", "Ray"), names)
         return describe(*names["model"])
 
     assert driver(run) == expected("cpu")

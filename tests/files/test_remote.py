@@ -170,5 +170,5 @@ gpupickle.dump_async(numpy.ones(1 << 20), sys.argv[1], storage_options=json.load
 
 def test_the_manuals_example(options):
     names = {"gpupickle": gpupickle, "model": models.Tied(), "options": options}
-    exec(examples("cluster", "Object stores"), names)
+    exec(examples("checkpoints", "Object stores"), names)
     assert models.outputs(names["model"]) == models.outputs(models.Tied())

@@ -379,7 +379,7 @@ def test_a_model_on_two_gpus_with_work_pending(two_gpus, path):
 
 def test_the_manuals_loop_resumes_bit_for_bit_after_a_kill(tmp_path, monkeypatch):
     pytest.importorskip("torch")
-    source = examples("training", "Saving in the background")
+    source = examples("checkpoints", "Saving in the background")
     (whole := tmp_path / "whole").mkdir()
     (killed := tmp_path / "killed").mkdir()
     with subprocess.Popen([sys.executable, "-c", source], cwd=killed, env=launcher()[1]) as loop:

@@ -121,7 +121,7 @@ def test_the_manuals_example(ranks, tmp_path):
     def run(rank):
         names = dict(zip(("model", "optimizer"), sharded(), strict=True))
         exec(
-            examples("cluster", "Sharded torch models"),
+            examples("checkpoints", "Sharded torch models"),
             {**names, "gpupickle": gpupickle, "path": tmp_path / "file"},
         )
 

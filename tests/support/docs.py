@@ -10,7 +10,10 @@ def examples(page, section="", language="python"):
     """The code blocks of a page, or of one of its sections, as one program."""
     text = (ROOT / ("" if page == "README" else "docs") / f"{page}.rst").read_text()
     if section:
-        text = re.split(r"\n.+\n-{3,}\n", text.partition(f"\n{section}\n-")[2])[0]
+        rule, text = re.search(rf"\n{section}\n([-~])+\n(.*)", text, re.DOTALL).groups()
+        text = re.split(rf"\n.+\n[-{rule}]{{3,}}\n", text)[
+            0
+        ]  # up to a heading that is not below it
     blocks = re.findall(rf"\.\. code-block:: {language}\n((?:\n|   .*\n)+)", text)
     assert blocks
     return "".join(map(textwrap.dedent, blocks))
