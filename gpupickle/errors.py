@@ -59,6 +59,15 @@ class TruncatedError(DamagedFileError):
     """A file ends before it should."""
 
 
+class OtherAnswersError(LoadError):
+    """A model was loaded, but fails its file's example.
+
+    :ivar model: what was loaded, for `check` to report on.
+    """
+
+    model: Any = None
+
+
 class OptionError(GPUPickleError, ValueError):
     """An argument has a value that is not among the choices."""
 

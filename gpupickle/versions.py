@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gpupickle.errors import DamagedFileError, LoadError, UnsafeError
+from gpupickle.errors import DamagedFileError, LoadError, OtherAnswersError, UnsafeError
 from gpupickle.imports import file_of, is_third_party
 from gpupickle.version import __version__
 
@@ -134,7 +134,7 @@ class Versions:
         """Add the versions that differ to the error of a load, since they are often its cause."""
         try:
             yield
-        except (DamagedFileError, UnsafeError):
+        except (DamagedFileError, OtherAnswersError, UnsafeError):
             raise
         except LoadError as error:
             if differing := ", ".join(self.differences()):

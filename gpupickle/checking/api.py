@@ -17,16 +17,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gpupickle.arrays.lazy import record_of_host
-from gpupickle.checking.compare import (
+from gpupickle.checking.report import TIMEOUT_VARIABLE, Facts, Needs, failure_of, verdict_of
+from gpupickle.errors import OptionError
+from gpupickle.files.open import File, open_source, wait_for_saves
+from gpupickle.format.compare import (
     Comparison,
     Precision,
     Tolerance,
     only_nan,
     precision_of_model,
 )
-from gpupickle.checking.report import TIMEOUT_VARIABLE, Facts, Needs, failure_of, verdict_of
-from gpupickle.errors import OptionError
-from gpupickle.files.open import File, open_source, wait_for_saves
 from gpupickle.format.example import StoredExample
 from gpupickle.imports import is_third_party
 from gpupickle.inspecting.api import stored_example
@@ -101,11 +101,13 @@ def check(
 def _attempt(job: _Job, known: _Known, tolerance: Tolerance) -> dict[str, Any]:
     facts = _run(job)
     needs = Needs(facts, known.packages, known.versions)
-    failure = failure_of(facts, job.timeout, needs.is_users)
     comparison = None
     if "outputs" in facts and job.example and job.example.outputs is not None:
         comparison = Comparison(job.example.outputs, facts["outputs"], tolerance)
     mismatches = only_nan(facts.get("outputs", {})) + (comparison.mismatches if comparison else [])
+    if "refusal" in facts and not mismatches:  # it passes by the caller's terms, but not `load`'s
+        facts = {"errors": facts["refusal"], **facts}
+    failure = failure_of(facts, job.timeout, needs.is_users)
     mends = None
     if failure and failure["asks_for_gpu"] and facts.get("can_redirect") and not job.redirect:
         mends = _attempt(job._replace(redirect=True), known, tolerance)["ok"]

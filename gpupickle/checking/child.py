@@ -164,7 +164,13 @@ def main(folder: Path) -> None:
             gpupickle = places["gpupickle"] and importlib.import_module("gpupickle")
         tell(gpupickle=gpupickle and gpupickle.__version__)
         tell(can_redirect=hasattr(gpupickle, "redirect"))
-        model = _load(job["file"], gpupickle or None, job["redirect"])
+        try:
+            model = _load(job["file"], gpupickle or None, job["redirect"])
+        except Exception as error:
+            if type(error).__name__ != "OtherAnswersError":
+                raise
+            model = vars(error)["model"]  # whose call is made again, for a fuller report
+            tell(refusal=_describe(error))
         tell(loaded=True)
         if arguments := (folder / "arguments").read_bytes():
             _share_stored_classes()

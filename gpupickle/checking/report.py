@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterator
 from importlib.machinery import PathFinder
 from typing import Any
 
-from gpupickle.checking.compare import ALL_NAN
+from gpupickle.format.compare import ALL_NAN
 from gpupickle.imports import file_of, is_third_party
 from gpupickle.registry import has_backend
 from gpupickle.versions import Distribution, Versions, distribution_of, installed_by, release_of
@@ -44,6 +44,7 @@ def failure_of(facts: Facts, timeout: float, is_users: Callable[[str], bool]) ->
     """Describe what went wrong, or return None."""
     stage = "call" if "method" in facts else "arguments" if facts.get("loaded") else "load"
     if errors := facts.get("errors"):
+        stage = "load" if errors is facts.get("refusal") else stage
         return {"stage": stage, "kind": "error", **_of_errors(errors, is_users)}
     if facts.get("finished"):
         return None

@@ -158,7 +158,11 @@ def load_source(
                     f"{source.name} holds more after its first object; to get each in turn, "
                     "open it and call load on the file object until EOFError"
                 )
-            return adapt(obj, session, outer)
+            example = session.findings.example_of(obj)
+            obj = adapt(obj, session, outer)
+            if session.findings.doubts and not session.names.will_fail:
+                ours("loading.replaying.settle_doubts")(obj, example, session, outer)
+            return obj
     except OutOfMemoryError as error:
         cause: BaseException | None = error
         while cause is not None:  # the frames that were building the object still hold it

@@ -47,7 +47,10 @@ def load_native(source: Source, session: Session) -> Any:
     graph = reader.finish()
     if damaged := reader.damaged():
         raise _damage(reader, graph, damaged)
-    return run_graph(graph, index, session, array)
+    obj = run_graph(graph, index, session, array)
+    if reader.example is not None:
+        session.findings.examples.append((obj, reader.example))
+    return obj
 
 
 def _leave_arrays(reader: Reader, session: Session) -> Any:

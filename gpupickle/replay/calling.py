@@ -12,7 +12,6 @@ from .outputs import Outputs, flatten
 from .reach import reachable
 
 CALL = "__call__"
-_SEED = 0
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]  # by position, and by keyword
 
 
@@ -31,11 +30,13 @@ def ways_to_pass(argument: Any) -> list[Arguments]:
     return [((argument,), {}), *([((), dict(argument))] if is_keywords else [])]
 
 
-def call(obj: Any, method: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Outputs:
+def call(
+    obj: Any, method: str, args: Sequence[Any], kwargs: Mapping[str, Any], seed: int = 0
+) -> Outputs:
     function = obj
     for step in method.split("."):
         function = _part(function, step)
-    with _inference(obj):
+    with _inference(obj, seed):
         return flatten(function(*args, **kwargs))
 
 
@@ -50,30 +51,30 @@ def _part(obj: Any, step: str) -> Any:
 
 
 @contextlib.contextmanager
-def _inference(model: Any) -> Iterator[None]:
+def _inference(model: Any, seed: int) -> Iterator[None]:
     """In this block `model` is not training, and random numbers are those of a fixed seed."""
     with ExitStack() as undo:
         undo.callback(random.setstate, random.getstate())
-        random.seed(_SEED)
+        random.seed(seed)
         for package, prepare in _LIBRARIES.items():
             if library := sys.modules.get(package):
-                prepare(library, model, undo)
+                prepare(library, model, seed, undo)
         yield
 
 
-def _numpy(numpy: Any, model: Any, undo: ExitStack) -> None:
+def _numpy(numpy: Any, model: Any, seed: int, undo: ExitStack) -> None:
     undo.callback(numpy.random.set_state, numpy.random.get_state(legacy=False))
-    numpy.random.seed(_SEED)
+    numpy.random.seed(seed)
 
 
-def _torch(torch: Any, model: Any, undo: ExitStack) -> None:
+def _torch(torch: Any, model: Any, seed: int, undo: ExitStack) -> None:
     # `torch.manual_seed` would also leave a seed waiting for a CUDA that has not started.
     for generator in torch.default_generator, *torch.cuda.default_generators:
         undo.callback(generator.set_state, generator.get_state())
-        generator.manual_seed(_SEED)
+        generator.manual_seed(seed)
     if torch.backends.mps.is_available():
         undo.callback(torch.mps.set_rng_state, torch.mps.get_rng_state())
-        torch.mps.manual_seed(_SEED)
+        torch.mps.manual_seed(seed)
     # Under `inference_mode`, a tensor that the call left in a cache would break later training.
     undo.enter_context(torch.no_grad())
     undo.enter_context(torch.autocast("cpu", enabled=False))
@@ -85,7 +86,7 @@ def _torch(torch: Any, model: Any, undo: ExitStack) -> None:
             module.training = False  # an `eval` of the model's own may do what cannot be undone
 
 
-def _cupy(cupy: Any, model: Any, undo: ExitStack) -> None:
+def _cupy(cupy: Any, model: Any, seed: int, undo: ExitStack) -> None:
     """Set CuPy's generators aside. Seeding them would start CUDA, so any new one seeds itself."""
     states = getattr(sys.modules.get("cupy.random._generator"), "_random_states", {})
     undo.callback(states.update, dict(states))
@@ -93,10 +94,10 @@ def _cupy(cupy: Any, model: Any, undo: ExitStack) -> None:
     states.clear()
     if "CUPY_SEED" not in os.environ:
         undo.callback(os.environ.pop, "CUPY_SEED")
-        os.environ["CUPY_SEED"] = str(_SEED)
+        os.environ["CUPY_SEED"] = str(seed)
 
 
-def _chainer(chainer: Any, model: Any, undo: ExitStack) -> None:
+def _chainer(chainer: Any, model: Any, seed: int, undo: ExitStack) -> None:
     undo.enter_context(chainer.using_config("train", False))
     undo.enter_context(chainer.no_backprop_mode())
 

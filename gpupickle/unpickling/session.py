@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from types import FunctionType
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from gpupickle.errors import GPUPickleError, LoadError
 from gpupickle.files.limits import Budget
@@ -57,6 +57,14 @@ def as_failure_to_adapt() -> Iterator[None]:
         raise LoadError(f"it was read, but making it work here failed: {error!r}") from error
 
 
+class Doubt(NamedTuple):
+    """A reason why a model may not give its old answers. The file's example settles it."""
+
+    cause: str  # such as "it was saved with shapes 1.0, and 2.0 is here"
+    remedy: str  # whole sentences, for the error if the answers are others
+    warns: bool = True  # whether there is to be a warning if no example can be replayed
+
+
 @dataclass
 class Findings:
     """What the readers have learnt about a file."""
@@ -66,6 +74,7 @@ class Findings:
     examples: list[tuple[Any, bytes]] = field(default_factory=list)  # each after its object
     checksums: list[str] = field(default_factory=list)  # the kinds that cover its arrays
     code: list[str] = field(default_factory=list)  # what it stores as bytecode
+    doubts: list[Doubt] = field(default_factory=list)
 
     def example_of(self, obj: Any) -> bytes | None:
         return next((example for owner, example in self.examples if owner is obj), None)

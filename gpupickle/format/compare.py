@@ -68,9 +68,13 @@ def precision_of_model(arrays: Iterable[Any]) -> Precision | None:
     """The precision of the coarsest floating dtype that a model has much of."""
     counts: Counter[Precision] = Counter()
     for array in arrays:
-        counts[_precision_of(array.dtype.name)] += math.prod(array.shape)
+        counts[_precision_of(_dtype_name(array.dtype))] += math.prod(array.shape)
     del counts[_EXACT]
     return max((p for p, n in counts.items() if n >= _LEAST_SHARE * counts.total()), default=None)
+
+
+def _dtype_name(dtype: Any) -> str:
+    return str(getattr(dtype, "name", dtype)).removeprefix("torch.")
 
 
 def only_nan(outputs: Outputs) -> list[str]:

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from gpupickle.checking.compare import Comparison, Tolerance, only_nan, precision_of_model
+from gpupickle.format.compare import Comparison, Tolerance, only_nan, precision_of_model
 from gpupickle.replay.outputs import flatten
 
 VALUES = np.linspace(-3, 3, 12).reshape(3, 4)
