@@ -37,7 +37,7 @@ def import_ours(name: str) -> ModuleType:
 
 @functools.cache
 def ours(name: str) -> Any:
-    """A function or class of this package, such as "loading.hdf5.read_hdf5", imported late.
+    """A function or class of this package, such as "loading.array_files.read_hdf5", imported late.
 
     A first load so pays only for what its file and its options need.
     """

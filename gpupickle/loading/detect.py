@@ -81,8 +81,8 @@ _KINDS = (
     FileKind("joblib 0.9", _begins(b"ZF0x"), "loading.detect.open_zfile"),
     FileKind("zip", _begins(b"PK\x03\x04", b"PK\x05\x06"), "loading.archives.read_zip"),
     FileKind("npy", _begins(NPY_MAGIC), "loading.array_files.read_npy"),
-    FileKind("HDF5", _asks("files.hdf5.is_hdf5"), "loading.hdf5.read_hdf5"),
-    FileKind("Keras pickle", _asks("files.hdf5.is_keras_pickle"), "loading.hdf5.read_keras"),
+    FileKind("HDF5", _asks("files.hdf5.is_hdf5"), "loading.array_files.read_hdf5"),
+    FileKind("Keras pickle", _asks("files.hdf5.is_keras_pickle"), "loading.array_files.read_keras"),
     FileKind("torch legacy", is_torch_legacy, "backends.torch.files.read_legacy"),
     FileKind("pickle", _asks("loading.pickles.is_pickle"), "loading.pickles.read_pickle"),
 )
