@@ -11,6 +11,7 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 import gpupickle
+from gpupickle.imports import ours
 from tests.support.workers import ROOT, launcher
 
 
@@ -109,3 +110,11 @@ def test_an_engines_extra_admits_the_versions_that_its_setup_does(extra):
     oldest, newest = getattr(gpupickle, extra)._TESTED
     major, minor = Version(newest).release
     assert declared(extra)[0].specifier == f">={oldest},<{major}.{minor + 1}"
+
+
+def test_each_name_that_is_imported_late_exists():
+    """No checker sees these, since they are text."""
+    sources = "".join(path.read_text() for path in (ROOT / "gpupickle").rglob("*.py"))
+    names = set(re.findall(r'\bours\(\s*"([\w.]+)"', sources))
+    assert len(names) > 10
+    assert all(ours(name) is not None for name in names)

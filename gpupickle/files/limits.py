@@ -3,7 +3,7 @@
 import itertools
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, fields
+from typing import NamedTuple
 
 from gpupickle.errors import OptionError, TooLargeError
 
@@ -13,8 +13,7 @@ _FREE_OPCODES = 5_000_000
 _OPCODES_A_BYTE = 10
 
 
-@dataclass(frozen=True)
-class Limits:
+class Limits(NamedTuple):
     """Bounds far above real use, which keep a hostile file from exhausting the machine."""
 
     nesting: int = 32  # of archives, compressed streams and pickles within one another
@@ -25,7 +24,7 @@ class Limits:
     def of(cls, limits: "Mapping[str, int] | Limits | None") -> "Limits":
         if isinstance(limits, Limits):
             return limits
-        names = [limit.name for limit in fields(cls)]
+        names = list(cls._fields)
         if limits is not None and not (
             isinstance(limits, Mapping)
             and all(name in names and type(n) is int and n >= 0 for name, n in limits.items())

@@ -151,7 +151,7 @@ class Permissions(NamedTuple):
     group: int = -1
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(repr=False)
 class Location(abc.ABC):
     """A name on this machine or in a store, which is never taken for a pattern.
 
@@ -257,7 +257,7 @@ class Location(abc.ABC):
         return False
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(eq=False, repr=False)
 class Local(Location):
     """A path on this machine. `makes_folder` is fsspec's ``auto_mkdir``."""
 

@@ -18,7 +18,7 @@ StorageOptions = Mapping[str, Any] | None
 BACKGROUND_SAVES: list[Any] = []  # the futures of this process's last saves, each with its `file`
 
 _SCHEME = "[A-Za-z][A-Za-z0-9+.-]+"
-_URL = re.compile(f"({_SCHEME}::)*{_SCHEME}://|(simplecache|filecache|blockcache|cached)::")
+_URL = f"({_SCHEME}::)*{_SCHEME}://|(simplecache|filecache|blockcache|cached)::"
 
 
 def is_path(file: object) -> bool:
@@ -47,7 +47,7 @@ def wait_for_saves(file: File | Location) -> None:
 
 
 def is_url(file: object) -> bool:
-    return isinstance(file, str) and bool(_URL.match(file))
+    return isinstance(file, str) and ":" in file and bool(re.match(_URL, file))
 
 
 def locate(file: str | os.PathLike[str], storage_options: StorageOptions = None) -> Location:

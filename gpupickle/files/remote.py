@@ -58,7 +58,7 @@ def _protocols(system: Any) -> set[str]:
     return {protocol} if isinstance(protocol, str) else set(protocol)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(eq=False, repr=False)
 class Remote(Location):
     """A path in an fsspec file system.
 

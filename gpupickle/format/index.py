@@ -38,8 +38,10 @@ Entry = View | Global | str  # a string names a device
 _json = json.JSONEncoder(separators=(",", ":")).encode
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Index:
+    """What a file's index says."""
+
     payloads: list[Payload]
     entries: list[Entry]
     versions: Versions = field(default_factory=Versions)  # the writer's

@@ -17,12 +17,12 @@ NUMPY_DTYPES = {
     **{f"complex{8 * n}": f"<c{n}" for n in (8, 16)},
 }
 _NAMES = {np.dtype(code): name for name, code in NUMPY_DTYPES.items()}
-_NUMPY_CODE = re.compile(r"[<>|][biufcSUV]\d{1,9}|[<>][mM]8(\[\d{0,9}[A-Za-z]{1,2}\])?")
+_NUMPY_CODE = r"[<>|][biufcSUV]\d{1,9}|[<>][mM]8(\[\d{0,9}[A-Za-z]{1,2}\])?"
 # The types that NumPy lacks, under the names that torch and ml_dtypes share, by item size.
 _OTHER_DTYPES = {
-    1: re.compile(r"float[468]_e\dm\d\w{0,10}|u?int[1-7]|bits(8|1x8|2x4|4x2)"),
-    2: re.compile(r"bfloat16|bits16"),
-    4: re.compile(r"b?complex32"),
+    1: r"float[468]_e\dm\d\w{0,10}|u?int[1-7]|bits(8|1x8|2x4|4x2)",
+    2: r"bfloat16|bits16",
+    4: r"b?complex32",
 }
 _MAX_DIMENSIONS = 64
 
@@ -89,13 +89,13 @@ def check_bounds(layout: Layout, offset: int, nbytes: int) -> None:
 @functools.lru_cache(maxsize=256)
 def itemsize(dtype: str) -> int:
     """The bytes in one element. Raises `ValueError` for an unknown name."""
-    if dtype in NUMPY_DTYPES or _NUMPY_CODE.fullmatch(dtype):
+    if dtype in NUMPY_DTYPES or re.fullmatch(_NUMPY_CODE, dtype):
         try:
             return np.dtype(dtype).itemsize
         except TypeError:
             pass
     for size, names in _OTHER_DTYPES.items():
-        if names.fullmatch(dtype):
+        if re.fullmatch(names, dtype):
             return size
     raise ValueError(f"unknown dtype {dtype!r}")
 
@@ -111,7 +111,7 @@ def dtype_name(dtype: np.dtype[Any]) -> str:
         return _NAMES[dtype]
     if dtype.type.__module__ == "ml_dtypes":
         return dtype.name
-    return dtype.str if _NUMPY_CODE.fullmatch(dtype.str) else f"|V{dtype.itemsize}"
+    return dtype.str if re.fullmatch(_NUMPY_CODE, dtype.str) else f"|V{dtype.itemsize}"
 
 
 @functools.lru_cache(maxsize=256)

@@ -25,7 +25,7 @@ DISTRIBUTED_INDEX, MLFLOW_INDEX, SHARD_INDEX = ".metadata", "MLmodel", ".index.j
 
 _INDEX_NAME = re.compile(r"\.index(\.\w+)?\.json$", re.IGNORECASE)
 # Any of these could lead out of the folder, here or on Windows, or is no name at all.
-_ESCAPE = re.compile(r"[\0\ud800-\udfff]|^[/\\]|^$|(^|[/\\])\.\.([/\\]|$)")
+_ESCAPE = r"[\0\ud800-\udfff]|^[/\\]|^$|(^|[/\\])\.\.([/\\]|$)"
 
 
 class OneRankError(LoadError):
@@ -120,7 +120,7 @@ class Folder(Source):
         A link may lead to where the index itself really is, as in Hugging Face's cache.
         """
         # A store's server may take %2e for a dot.
-        is_inside = type(name) is str and not _ESCAPE.search(urllib.parse.unquote(name))
+        is_inside = type(name) is str and not re.search(_ESCAPE, urllib.parse.unquote(name))
         if is_inside and isinstance(self._place, Local):
             homes = self._real(""), os.path.dirname(self._real(index))
             is_inside = any(self._real(name).startswith(os.path.join(h, "")) for h in homes)

@@ -156,7 +156,7 @@ def with_devices(code: Any, state: Any, replace: Callable[[str], Any]) -> Any:
 _LARGEST = 2000  # a container with more items is data, such as a vocabulary
 _CONTAINERS = {dict, OrderedDict, list, tuple, set}
 _METHODS = ("forward", "predict", "predict_proba", "transform", "generate", "__call__")
-_WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+_WORDS = r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])"
 _GPU_WORDS = {"cuda", "gpu", "gpus", "ngpu", "ngpus", "gpuid", "usecuda", "usegpu"}
 _DEVICE_WORDS = {"device", "devices", "dev", "accelerator", "location", "ctx", *_GPU_WORDS}
 _SWITCHES = {
@@ -264,7 +264,7 @@ def gpu_named_by(step: Step) -> str | None:
 
 @functools.lru_cache(maxsize=1024)
 def _words_of(name: str) -> frozenset[str]:
-    return frozenset(map(str.lower, _WORDS.findall(name)))
+    return frozenset(map(str.lower, re.findall(_WORDS, name)))
 
 
 def gpu_settings(root: Any, followed: Container[str] = ()) -> Iterator[tuple[str, Any]]:

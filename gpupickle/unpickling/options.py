@@ -34,7 +34,7 @@ def refuse_unknown(options: Iterable[str]) -> None:
         raise _UnknownOptionError(f"gpupickle has no option {name!r}{advice}")
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True, eq=False, repr=False)
 class LoadOptions:
     """What steers a load. `load` describes those that are its arguments."""
 

@@ -65,7 +65,7 @@ class Doubt(NamedTuple):
     warns: bool = True  # whether there is to be a warning if no example can be replayed
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Findings:
     """What the readers have learnt about a file."""
 

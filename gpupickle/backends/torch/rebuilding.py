@@ -29,7 +29,7 @@ from gpupickle.unpickling.placement import Block
 from gpupickle.unpickling.session import current_session
 
 _WHOLE_TENSOR = "backends.torch.distributed.whole_tensor"
-_SHARDED = re.compile(r"torch\.distributed\..*\.(D|Sharded)Tensor")
+_SHARDED = r"torch\.distributed\..*\.(D|Sharded)Tensor"
 _OLD_TENSORS = [f"{module}.{k}Tensor" for module in ("torch", "torch.cuda") for k in TENSOR_TYPES]
 _TENSORS = ("torch.Tensor", "torch.autograd.variable.Variable", *_OLD_TENSORS)
 _STORAGES = [f"{module}.{k}Storage" for module in ("torch", "torch.cuda") for k in STORAGE_TYPES]
@@ -229,7 +229,7 @@ def rebuild_parameter(data: Any, requires_grad: bool, hooks: Any, state: Any) ->
 @NAME_RULES.add("use", "torch._tensor._rebuild_from_type", "torch._tensor._rebuild_from_type_v2")
 def rebuild_subclass(function: Any, cls: Any, args: tuple[Any, ...], state: Any) -> Any:
     session = current_session()
-    is_sharded = _SHARDED.fullmatch(dotted_name(cls))
+    is_sharded = re.fullmatch(_SHARDED, dotted_name(cls))
     if is_sharded and (whole := ours(_WHOLE_TENSOR)(args, state, session)) is not None:
         requires_grad = args[7]
         if type(state[0]) is dict and state[0].get("_is_param"):
@@ -342,9 +342,7 @@ NAME_RULES.add("check_call", "torch.conj", "torch._neg_view")(lambda *args: len(
 
 # The device that a plain-pickled storage was on, which its bytes name as its *location*.
 
-_NOTE = re.compile(
-    rb"\0gpupickle: saved from ([a-z]+:\d+)\Z"
-)  # torch ignores what follows the data
+_NOTE = rb"\0gpupickle: saved from ([a-z]+:\d+)\Z"  # torch ignores what follows the data
 
 
 def for_the_host(payload: bytes, device: str) -> bytes:
@@ -358,7 +356,7 @@ def for_the_host(payload: bytes, device: str) -> bytes:
 
 def as_saved(payload: bytes) -> bytes:
     """Undo `for_the_host`, if that was done."""
-    note = _NOTE.search(payload[-64:])
+    note = re.search(_NOTE, payload[-64:])
     return payload.replace(_text("cpu"), _text(note[1].decode()), 1) if note else payload
 
 

@@ -19,7 +19,7 @@ from gpupickle.unpickling.session import Session
 
 _LOAD = Name("torch.jit", "load")
 _SUBMODULE = Name("torch.nn", "Module.get_submodule")
-_SAVED_DEVICE = re.compile(rb"X[\x04-\x09]\0\0\0((?:cuda|mps|xpu)(?::\d+)?)")  # a pickled string
+_SAVED_DEVICE = rb"X[\x04-\x09]\0\0\0((?:cuda|mps|xpu)(?::\d+)?)"  # a pickled string
 
 NAME_RULES.add("check_call", "torch.jit.load", "torch.jit._serialization.load")(lambda *args: False)
 
@@ -30,7 +30,9 @@ def gpus_in_archive(file: Any) -> list[str]:
     try:
         with zipfile.ZipFile(file) as archive:
             names = [n for n in archive.namelist() if n.endswith(("/data.pkl", "/constants.pkl"))]
-            return [gpu.decode() for n in names for gpu in _SAVED_DEVICE.findall(archive.read(n))]
+            return [
+                gpu.decode() for n in names for gpu in re.findall(_SAVED_DEVICE, archive.read(n))
+            ]
     except (OSError, zipfile.BadZipFile):  # torch will say what is wrong
         return []
     finally:
