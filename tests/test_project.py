@@ -1,6 +1,7 @@
 """The package as a user installs it, and the examples as a user runs them."""
 
 import configparser
+import re
 import shutil
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 import gpupickle
-from gpupickle.imports import ours
+from gpupickle.imports import import_ours, ours
 from tests.support.workers import ROOT, launcher
 
 
@@ -112,9 +113,14 @@ def test_an_engines_extra_admits_the_versions_that_its_setup_does(extra):
     assert declared(extra)[0].specifier == f">={oldest},<{major}.{minor + 1}"
 
 
+def is_module(name):
+    return (ROOT / "gpupickle").joinpath(*name.split(".")).with_suffix(".py").exists()
+
+
 def test_each_name_that_is_imported_late_exists():
     """No checker sees these, since they are text."""
     sources = "".join(path.read_text() for path in (ROOT / "gpupickle").rglob("*.py"))
-    names = set(re.findall(r'\bours\(\s*"([\w.]+)"', sources))
-    assert len(names) > 10
-    assert all(ours(name) is not None for name in names)
+    names = set(re.findall(r'"((?:backends|loading|redirecting|objects)(?:\.\w+){2,})"', sources))
+    names |= set(re.findall(r'\bours\(\s*"([\w.]+)"', sources))
+    assert len(names) > 20
+    assert all(import_ours(name) if is_module(name) else ours(name) for name in names)

@@ -43,15 +43,15 @@ def _has(*members: str) -> Callable[[Sequence[str]], bool]:
     return lambda names: {*members} <= {*names}
 
 
-# For each kind of archive: a tool's name for it, how to tell it, and its reader in `backends`.
+# For each kind of archive: a tool's name for it, how to tell it, and its reader.
 _TOOLS: dict[str, list[tuple[str, Callable[[Sequence[str]], Any], str]]] = {
     "zip": [
-        ("torch zip", torch_folder, "torch.files.read_zip"),
-        ("Theano zip", _has("pkl"), "theano.archives.read_theano"),
+        ("torch zip", torch_folder, "backends.torch.files.read_zip"),
+        ("Theano zip", _has("pkl"), "backends.theano.arrays.read_theano"),
     ],
     "tar": [
-        ("torch tar", _has("storages", "tensors", "pickle"), "torch.files.read_tar"),
-        ("Blocks tar", _has("_pkl"), "theano.archives.read_blocks"),
+        ("torch tar", _has("storages", "tensors", "pickle"), "backends.torch.files.read_tar"),
+        ("Blocks tar", _has("_pkl"), "backends.theano.arrays.read_blocks"),
     ],
 }
 
@@ -71,11 +71,11 @@ def _read_archive(kind: str, source: Source, session: Session) -> Any:
     tool = next((tool for tool in _TOOLS[kind] if tool[1](archive.names)), None)
     is_export = kind == "zip" and export_folder(archive.names) is not None
     if is_export and session.is_lazy:
-        tool = "torch export", export_folder, "torch.programs.read_export"
+        tool = "torch export", export_folder, "backends.torch.programs.read_export"
     if tool:
         name, _, reader = tool
         session.found("containers", name, instead_of=kind)
-        result = ours(f"backends.{reader}")(archive, session)
+        result = ours(reader)(archive, session)
     elif is_export:
         raise LoadError(
             "it is an archive of torch.export: open the program with torch.export.load, "
