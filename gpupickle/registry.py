@@ -104,6 +104,7 @@ class PlainSave(NamedTuple):
 
     protocol: int
     copies: dict[Any, Any]  # a backend's copies on the host
+    arrays: Callable[[], list[Record]]  # those that are sure to be saved, met yet or not
 
 
 class Placeholder:

@@ -154,4 +154,9 @@ def test_a_route_gives_what_pickle_gives(route, tmp_path, monkeypatch):
         assert values(found) == values(expected), seed
         _, live = survey(generate(seed))
         for number in range(len(found)):
-            assert reach(found, number) in (reach(expected, number), reach(live, number)), seed
+            got, *allowed = (reach(each, number) for each in (found, expected, live))
+            if route == "protocol 4" and None not in (got, *allowed):
+                # A view that only a `__getstate__` gives may be a copy beside others that are tied.
+                assert all(one in others for one, *others in zip(got, *allowed, strict=True)), seed
+            else:
+                assert got in allowed, seed

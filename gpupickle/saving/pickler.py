@@ -1,6 +1,7 @@
 """Pickle an object: with its arrays left out as entries of a table, or else plainly."""
 
 import contextlib
+import functools
 import importlib
 import io
 import operator
@@ -126,6 +127,13 @@ def pickle_plainly(obj: Any, hooks: Hooks, options: SaveOptions) -> Graph:
     ).build(obj, obj)
 
 
+def _certain_arrays(root: Any, hooks: Hooks) -> list[Record]:
+    """The arrays under `root` that no user's code could leave out of a save."""
+    reducer = Reducer(dispatch_table=hooks.dispatch_table)
+    graph = preview_graph(root, lambda part: 0 if reducer.is_users(type(part)) else None)
+    return [entry for entry in graph.entries if type(entry) is Record]
+
+
 def _asking_once(callback: BufferCallback) -> BufferCallback:
     """Hand over no buffer twice, although a deep object is pickled a second time."""
     answers: dict[int, tuple[Any, Any]] = {}
@@ -142,7 +150,7 @@ class _PlainBuilder(Builder):
     """Writes each recipe as the value that it has on the CPU."""
 
     def __init__(self, root: Any, hooks: Hooks, protocol: int, **options: Any) -> None:
-        plain = PlainSave(protocol, {})
+        plain = PlainSave(protocol, {}, functools.cache(lambda: _certain_arrays(root, hooks)))
         super().__init__(hooks, Reducer(hooks.reducer_override, hooks.dispatch_table, plain))
         self._root = root
         self._protocol = protocol

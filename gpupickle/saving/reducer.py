@@ -111,6 +111,11 @@ class Reducer:
             self.rules[cls] = rule._replace(reduce=own)
         return self.rules[cls]
 
+    def is_users(self, cls: type) -> bool:
+        """Whether a user's code pickles a class's instances."""
+        self.rule(cls)
+        return cls in self._users
+
     def _reducers(self, rule: TypeRule) -> tuple[Callable[[Any], Any], ...]:
         plain, reduce_plainly = self._plain, rule.reduce_plainly
         if plain and reduce_plainly and not rule.is_users:

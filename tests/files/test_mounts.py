@@ -82,10 +82,12 @@ def test_a_mount_that_cannot_delete_gets_only_one_temporary_file(path, refuse, m
 
 
 def test_a_writable_file_in_a_read_only_folder(path, refuse, monkeypatch):
+    new_file = location.NewFile
+
     def create(name, *options):
         if Path(name).parent == path.parent:
             raise OSError(errno.EROFS, "Read-only file system")
-        return location.NewFile(name, *options)
+        return new_file(name, *options)
 
     gpupickle.dump("old", path)
     monkeypatch.setattr(location, "NewFile", create)

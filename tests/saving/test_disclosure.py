@@ -83,6 +83,15 @@ def test_views_that_overlap_still_share_across_many_pieces():
         assert second[-1, 0] == -1
 
 
+def test_they_share_after_an_ordinary_pickle_too():
+    import torch
+
+    values = torch.from_numpy(table())
+    first, second = gpupickle.loads(gpupickle.dumps([values[:, 1:3], values[:, 2:]], 4))
+    first[0, 1] = -1
+    assert second[0, 0] == -1
+
+
 def test_two_columns_of_a_wide_table_make_a_small_file():
     values = np.zeros((1000, 500))
     assert len(gpupickle.dumps([values[:, 1], values[:, 2]])) < 20_000

@@ -211,6 +211,11 @@ def _copy_of(storage: Any, view: Any, save: PlainSave) -> Any:
     if storage._cdata not in save.copies:
         is_whole = view.is_cpu and is_gapless(reaches, start, start + nbytes)
         save.copies[storage._cdata] = storage, storage if is_whole else _zeros(nbytes)
+        # Pickle writes the storage again for each view, and a load ties those that are equal.
+        others = () if is_whole else save.arrays()
+        reaches += (
+            each for other in others if other.memory == record.memory for each in reaches_of(other)
+        )
     _, copy = save.copies[storage._cdata]
     if copy is not storage:
         record.memory.synchronize()
