@@ -283,10 +283,14 @@ class _ClassSite(_Site):
                 return dispatch(*args, **kwargs)
             return type.__call__(kind, *args, **kwargs)  # a subclass, defined inside a scope
 
-        def is_instance(kind: type, obj: Any) -> bool:
-            return (cls if kind is self._patch else kind) in type(obj).__mro__
+        def is_subclass(kind: type, other: type) -> bool:
+            return (cls if kind is self._patch else kind) in other.__mro__
 
-        methods = {"__call__": construct, "__instancecheck__": is_instance}
+        methods = {
+            "__call__": construct,
+            "__instancecheck__": lambda kind, obj: is_subclass(kind, type(obj)),
+            "__subclasscheck__": is_subclass,
+        }
         metaclass = type("Patched", (type(cls),), methods)
         return metaclass(cls.__name__, (cls,), {"__module__": self._owner.__name__})
 

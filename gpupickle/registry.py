@@ -137,6 +137,8 @@ class TypeRule(NamedTuple):
     check_state: tuple[Callable[[Any, Any], Any], ...] = ()
     # obj -> None. Called when a whole load is done, to fit a live object to this machine.
     after_load: tuple[Callable[[Any], None], ...] = ()
+    # obj -> None. Called in a redirect for each part of a model that it is attached to.
+    count_as_on_gpu: Callable[[Any], None] | None = None
     # obj or its stub -> its parts, named as its users know them.
     parts: Callable[[Any], Iterable[Part]] | None = None
     accessor: Accessor | None = None

@@ -1,10 +1,11 @@
 """The names of devices, and how bytes become the arrays of one library on one of them."""
 
 import ctypes
+import functools
 import re
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -12,6 +13,8 @@ from gpupickle.arrays.memory import address_of
 from gpupickle.errors import DeviceError
 from gpupickle.format.strides import Array, Layout, view
 from gpupickle.imports import imported
+
+T = TypeVar("T")
 
 # The names of devices, such as "cpu" and "cuda:1".
 
@@ -34,6 +37,28 @@ def normalize(device: str) -> str:
     if device in ("cpu", "cpu:0"):
         return "cpu"
     return device if ":" in device else f"{device}:0"
+
+
+# A value that names the host in place of a GPU equals any other that names the host, so that code
+# sees the real device. A redirect tells it by its identity, and so can tell a transfer.
+_IN_PLACE_OF: dict[int, tuple[object, str]] = {}
+
+
+def standing_for(gpu: str, host: T) -> T:
+    """Note for good that `host`, a new object that names the host, is there in place of a GPU."""
+    _IN_PLACE_OF[id(host)] = host, gpu
+    return host
+
+
+def stands_for(device: object) -> str | None:
+    """The GPU in whose place this very object names the host, if any."""
+    return _IN_PLACE_OF.get(id(device), (None, None))[1]
+
+
+@functools.cache
+def host_for(gpu: str) -> str:
+    """The string "cpu" that stands for a GPU."""
+    return standing_for(gpu, b"cpu".decode())
 
 
 def has_peers() -> bool:

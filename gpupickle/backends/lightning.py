@@ -21,6 +21,12 @@ _KINDS = {"gpu": "cuda", "cuda": "cuda", "mps": "mps", "auto": "cuda", **_GPU_KI
 _MIXED = ("16", "bf16", "16-mixed", "bf16-mixed")
 _FOR_SEVERAL_DEVICES = ("strategy", "num_nodes", "sync_batchnorm")
 
+
+def _keeps(precision: Any, kind: str) -> bool:
+    """Whether a precision stays. Only CUDA's is mixed: a redirect's `autocast` lowers none."""
+    return kind == "cuda" or str(precision) not in _MIXED
+
+
 # In a redirect: the settings of a `Trainer` or a `Fabric`
 
 
@@ -47,7 +53,7 @@ def settings_here(settings: dict[str, Any]) -> dict[str, Any]:
     targets = list(dict.fromkeys(normalize(each) for each in targets if kind_of(each) == kind))
     devices = [int(each.partition(":")[2]) for each in targets] if kind == "cuda" else 1
     dropped = list(_FOR_SEVERAL_DEVICES if len(targets) == 1 else ())
-    if kind != "cuda" and str(settings.get("precision")) in _MIXED:  # as for `torch.autocast`
+    if not _keeps(settings.get("precision"), kind):
         dropped.append("precision")
     kept = {name: value for name, value in settings.items() if name not in dropped}
     return {**kept, "accelerator": kind, "devices": devices}
@@ -89,7 +95,7 @@ def fit_trainer(trainer: Any) -> None:
     trainer._accelerator_connector = type(connector)(
         accelerator=devices[0].type,
         devices=[device.index or 0 for device in devices] if on_cuda else 1,
-        precision=precision if on_cuda or "mixed" not in precision else "32-true",
+        precision=precision if _keeps(precision, devices[0].type) else "32-true",
         use_distributed_sampler=connector.use_distributed_sampler,
     )
     new = trainer.strategy

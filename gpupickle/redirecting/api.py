@@ -7,6 +7,8 @@ from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any, TypeVar, cast
 
 from gpupickle.errors import OptionError
+from gpupickle.objects.device_fields import loaded_parts
+from gpupickle.objects.stubs import RuleFinder, is_stub
 from gpupickle.patching import Scoped
 from gpupickle.redirecting.scope import Enter, Redirection
 from gpupickle.unpickling.options import AUTO
@@ -33,6 +35,19 @@ class redirect(Scoped):
 
     def __call__(self, function: F) -> F:
         return cast(F, redirected(function, lambda: self))
+
+
+def count_as_on_gpu(model: Any, redirection: Redirection) -> None:
+    """Mark a loaded model's weights as being on the pretended GPU, so that ``.cuda()`` copies none.
+
+    The load has marked whatever it took off a GPU. This adds the weights that were saved from
+    the host, or that another tool's loader placed, since the model's code expects them on a GPU.
+    """
+    rule_of = RuleFinder()
+    with redirection.resume():
+        for step in loaded_parts(model):
+            if not is_stub(step.value) and (mark := rule_of(step.value).count_as_on_gpu):
+                mark(step.value)
 
 
 def redirected(function: Callable[..., Any], enter: Enter) -> Callable[..., Any]:

@@ -6,6 +6,8 @@ from typing import Any
 
 # High enough for code that refuses old GPUs, and too low for most that picks special kernels.
 CAPABILITY = (7, 0)
+# Flips a seed for the pretended GPU, which from the host's seed would draw the host's numbers.
+SEED_MASK = 0x5BD1E995
 
 
 def memory_size() -> int:
@@ -55,7 +57,8 @@ class Event(_Finished):
 
 
 class Stream(_Finished):
-    cuda_stream, device = 0, "cpu"
+    cuda_stream = stream_id = device_index = 0
+    device = "cpu"
     wait_event = wait_stream = __exit__ = ignore
 
     def __enter__(self) -> "Stream":

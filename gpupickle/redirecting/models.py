@@ -20,7 +20,7 @@ from gpupickle.imports import dotted_name, package_of
 from gpupickle.objects.attributes import OPAQUE, attributes_of
 from gpupickle.objects.stubs import Missing
 from gpupickle.objects.walk import Step, walk
-from gpupickle.redirecting.api import redirected
+from gpupickle.redirecting.api import count_as_on_gpu, redirected
 from gpupickle.redirecting.scope import Redirection
 from gpupickle.redirecting.subclasses import (
     disguised_subclass,
@@ -57,6 +57,7 @@ def loading_redirected(device: Any) -> Iterator[Callable[[Any], Any]]:
 def attach(redirection: Redirection, obj: Any) -> Any:
     """Return `obj`, with it or the models that it holds now entering `redirection` when called."""
     redirection.covers_threads = True
+    count_as_on_gpu(obj, redirection)
     if isinstance(obj, FunctionType | MethodType | functools.partial):
         return _Function(obj, redirection)
     _Attacher(redirection).add(_outermost(obj))

@@ -120,7 +120,7 @@ class RedirectPatcher(Patcher):
 
     def catch_up(self) -> None:
         """Patch the libraries that have been imported since this was last called."""
-        for package in filter(_is_imported, list(self._awaited)):
+        for package in filter(_is_imported, self._awaited.keys() & sys.modules.keys()):
             with LOCK:
                 if install := self._awaited.pop(package, None):
                     install(self)

@@ -13,6 +13,7 @@ from gpupickle.arrays.library import (
     DEVICE_NAME,
     NUMPY,
     Library,
+    host_for,
     is_host,
     kind_of,
     normalize,
@@ -125,7 +126,9 @@ class Placement:
 
     def _target(self, device: str, library: Library) -> str:
         if (device, library) not in self._targets:
-            self._targets[device, library] = self._decide(self._saved_on(device), library)
+            target = self._decide(source := self._saved_on(device), library)
+            left_a_gpu = target == "cpu" and kind_of(source) in ACCELERATORS
+            self._targets[device, library] = host_for(source) if left_a_gpu else target
         return self._targets[device, library]
 
     def _decide(self, device: str, library: Library) -> str:

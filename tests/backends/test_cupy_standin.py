@@ -165,7 +165,7 @@ SPELLINGS = {
     "cp.add.reduce(W)": "W.sum(0)",
     "cp.fuse()(lambda x: x + 1)(w)": "W + 1",
     "cp.fromDlpack(w.toDlpack())": "W",
-    "cp.random.seed(1) or cp.random.randn(2, dtype=cp.float32)": (
+    "cp.random.RandomState(1).randn(2, dtype=cp.float32)": (
         "np.random.RandomState(1).randn(2).astype('float32')"
     ),
     "cp.random.RandomState(1).randint(9, size=3)": "np.random.RandomState(1).randint(9, size=3)",

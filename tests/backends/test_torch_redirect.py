@@ -3,6 +3,7 @@
 import contextlib
 import enum
 import io
+import re
 import warnings
 
 import pytest
@@ -11,9 +12,11 @@ import torch.utils.checkpoint
 from torch import nn
 from torch.autograd import Variable  # noqa: F401
 from torch.cuda import Event, FloatTensor, Stream, current_device, is_available, synchronize
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import gpupickle
 from gpupickle import DeviceError, redirect
+from gpupickle.backends.torch.redirect.transfers import Process
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:This overload of cuda")
 
@@ -56,20 +59,20 @@ SPELLINGS = {
     "torch.arange(3, device=current_device())": "torch.arange(3)",
     "torch.as_tensor([1], device='cuda')": "torch.tensor([1])",
     "torch.fft.fftfreq(4, device='cuda')": "torch.fft.fftfreq(4)",
-    "torch.randn(3, device='cuda')": "torch.randn(3)",
+    "torch.randn(3, device='cuda') * 0": "torch.zeros(3)",
     "torch.rand(3, device=0, generator=torch.Generator('cuda').manual_seed(5))": (
         "torch.rand(3, generator=torch.Generator().manual_seed(5))"
     ),
-    "torch.cuda.manual_seed(7) or torch.rand(3).cuda()": "torch.manual_seed(7) and torch.rand(3)",
     "torch.cuda.FloatTensor([1, 2])": "torch.tensor([1.0, 2.0])",
     "torch.cuda.FloatTensor(X.double().numpy())": "X",
     "torch.cuda.LongTensor(2, 3, device=1).fill_(4)": "torch.full((2, 3), 4)",
-    "FloatTensor(X.size()).normal_()": "torch.empty(2, 3).normal_()",
+    "FloatTensor(X.size()).fill_(1)": "torch.ones(2, 3)",
     "nn.Linear(3, 2).cuda()(X)": "nn.Linear(3, 2)(X)",
     "nn.Linear(3, 2).to(1)(X)": "nn.Linear(3, 2)(X)",
     "nn.Linear(3, 2).to('cuda', torch.double)(X.double())": "nn.Linear(3, 2).double()(X.double())",
     "nn.Linear(3, 2).type(torch.cuda.FloatTensor)(X)": "nn.Linear(3, 2)(X)",
-    "nn.LSTM(3, 2, device='cuda')(X)[0]": "nn.LSTM(3, 2)(X)[0]",
+    "nn.LSTM(3, 2).cuda()(X)[0]": "nn.LSTM(3, 2)(X)[0]",
+    "nn.LayerNorm(3, device='cuda')(X)": "nn.LayerNorm(3)(X)",
     "nn.DataParallel(nn.Linear(3, 2), device_ids=[0, 1]).cuda()(X)": "nn.Linear(3, 2)(X)",
     "nn.parallel.data_parallel(nn.Linear(3, 2), X, range(2))": "nn.Linear(3, 2)(X)",
     "nn.utils.rnn.pack_sequence([X]).cuda().data": "X",
@@ -143,6 +146,7 @@ def test_training_with_mixed_precision_matches_the_cpu(old_spelling, pretend_gpu
         net = to(nn.Linear(3, 1))
         optimizer = torch.optim.Adam(net.parameters())
         for batch in torch.utils.data.DataLoader(X):
+            optimizer.zero_grad()
             with autocast():
                 loss = net(to(batch)).square().sum()
             scaler.scale(loss).backward()
@@ -264,6 +268,122 @@ def test_the_transformer_fast_path_is_kept():
         assert torch.allclose(scripted(x), layer(x), atol=1e-6)
     assert not found[1, 2:].any()  # only the fast path gives zeros there
     assert torch.equal(found, expected)
+
+
+@pytest.mark.slow
+def test_a_function_that_asks_for_a_gpu_compiles_as_one_graph():
+    def shifted(x):
+        return x.cuda().add_(torch.ones(3, device="cuda")).to(torch.half).type_as(x).cpu()
+
+    with redirect():
+        found = torch.compile(shifted, backend="aot_eager", fullgraph=True)(x := X.clone())
+    assert torch.equal(found, X + 1) and torch.equal(x, X)
+
+
+# The pretended GPU
+
+
+def test_two_pretended_gpus_share_no_memory(one_gpu):
+    def run():
+        with redirect():
+            second = torch.ones(2).to("cuda:1")
+            return second.to("cuda:1") is second, second.cuda(2) is second
+
+    assert run() == one_gpu(run) == (True, False)
+
+
+def test_code_that_takes_its_own_cpu_path_is_left_as_it_is(monkeypatch):
+    def run():
+        torch.manual_seed(0)
+        y = X * 2
+        with torch.autocast("cpu"):
+            return y.cpu() is y, (y @ y.T).dtype, nn.functional.dropout(y).tolist()
+
+    monkeypatch.setattr(Process, "has_used_gpu", False)
+    assert redirect()(run)() == run()
+
+
+def test_a_default_tensor_type_puts_new_tensors_on_the_pretended_gpu():
+    with redirect():
+        torch.set_default_tensor_type(torch.cuda.FloatTensor)
+        try:
+            first = torch.ones(1)
+        finally:
+            torch.set_default_tensor_type(torch.FloatTensor)
+        second = torch.ones(1)
+        assert first.cuda() is first and second.cuda() is not second
+
+
+def test_a_seed_that_is_set_outside_the_scope_reaches_the_pretended_gpu(one_gpu):
+    def run():
+        if torch.cuda.is_available():
+            torch.cuda.init()  # after which torch keeps no requests for a seed
+        noise = redirect("cpu")(lambda: torch.rand(3, device="cuda").tolist())
+        first, again, other = [(torch.manual_seed(seed), noise())[1] for seed in (1, 1, 2)]
+        return first == again != other != noise()
+
+    assert run() and one_gpu(run)
+
+
+# Half precision
+
+
+class Kernels(TorchDispatchMode):
+    """Notes the dtype and the size of the largest operand of each product that is computed."""
+
+    def __init__(self):
+        super().__init__()
+        self.products = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if re.search("mm|mv|conv|attention|rnn", function.__name__):
+            largest = max(filter(torch.is_tensor, args), key=torch.numel)
+            self.products.append((largest.dtype, largest.numel()))
+        return function(*args, **kwargs or {})
+
+
+PRODUCTS = {
+    "linear": lambda x, w: nn.functional.linear(x, w.view(700, 900), w[:700]),
+    "linear of a batch": lambda x, w: nn.functional.linear(x.view(2, 2, 900), w.view(700, 900)),
+    "addmm": lambda x, w: torch.addmm(w[:700], x, w.view(900, 700)),
+    "matmul of a vector": lambda x, w: x[0] @ w.view(900, 700),
+    "matmul with gaps": lambda x, w: x[:, :899] @ w.view(900, 700)[1:, 1:],
+    "small": lambda x, w: torch.addmm(w[:4], x, x.T, alpha=2),
+    "einsum": lambda x, w: torch.einsum("ij,kj->ik", x, x),
+    "convolution": lambda x, w: nn.functional.conv1d(x, w[:24].view(2, 4, 3)),
+    "attention": lambda x, w: nn.functional.scaled_dot_product_attention(*[x[None, None]] * 3),
+}
+
+
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_half_precision_is_computed_in_float32_and_keeps_its_dtype(name, dtype, trains):
+    x, w = torch.randn(4, 900).to(dtype).requires_grad_(trains), torch.randn(630_000).to(dtype)
+    with redirect(), Kernels() as kernels:
+        found = PRODUCTS[name](x, w)
+    expected = PRODUCTS[name](x.double(), w.double()).to(dtype)
+    torch.testing.assert_close(found, expected, atol=1e-3, rtol=0.01)
+    assert {dtype for dtype, _ in kernels.products} == {torch.float32}
+    if trains:
+        torch.testing.assert_close(
+            *(torch.autograd.grad(y.sum(), x) for y in (found, expected)), atol=1e-3, rtol=0.01
+        )
+    else:  # a large weight is never held in float32 as a whole
+        assert max(size for _, size in kernels.products) < 600_000
+
+
+def test_a_product_of_the_wrong_shape_is_still_an_error():
+    with redirect(), pytest.raises(RuntimeError, match="shapes"):
+        torch.ones(1, 901).half() @ torch.ones(900, 700).half()
+
+
+def test_a_write_of_another_precision_is_never_lost():
+    with redirect(), torch.autocast("cuda"):
+        target = torch.zeros(2).cuda().half()
+        target.index_add_(0, torch.tensor([0]), torch.ones(1))
+        target[torch.tensor([1])] = torch.full((1,), 2.0)
+    assert target.tolist() == [1, 2]
 
 
 # Files

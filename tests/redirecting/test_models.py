@@ -47,7 +47,7 @@ def test_every_kind_of_call_is_redirected():
     assert doubles(net.cuda().eval().predict)
     assert doubles(net.predict_on_a_thread)
     assert doubles(lambda x: torch.stack(list(net.generate(x))))
-    assert net.prepare(X) is X
+    assert torch.equal(net.prepare(X), X)
     assert net.zero == 0
 
 

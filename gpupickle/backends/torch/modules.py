@@ -112,13 +112,13 @@ def bind_capturable(on_host: bool, device: str, extra: None) -> bool:
 
 @TYPE_RULES.add("device_fields", "torch.amp.autocast_mode.autocast")
 def autocast_fields(state: State) -> dict[Path, DeviceValue]:
-    """Switch a GPU's `autocast` off elsewhere, as `capturable` is, or the CPU would use half.
+    """Keep a GPU's `autocast` for that GPU. If it followed the arrays, the CPU would use half.
 
     One is saved with each function that it decorates, when that is stored by value.
     """
-    if state.get("_enabled") is not True or state.get("device") not in _FULL_GPUS:
+    if (kind := state.get("device")) not in _FULL_GPUS:
         return {}
-    return {("_enabled",): DeviceValue(False, "torch.capturable", state["device"])}
+    return {("device",): DeviceValue(kind, "torch.autocast", kind)}
 
 
 @TYPE_RULES.add("after_load", "builtins.dict")

@@ -15,7 +15,7 @@ from gpupickle.format.framing import begins_ours
 from gpupickle.imports import package_of
 from gpupickle.loading.api import first_bytes, load_and_follow, load_instead
 from gpupickle.objects.recipes import remembered
-from gpupickle.registry import BACKENDS
+from gpupickle.registry import BACKENDS, TYPE_RULES
 from gpupickle.unpickling.session import Session, active_session, current_session
 
 _TRUE = ("1", "y", "yes", "true")
@@ -26,10 +26,24 @@ _TENSOR_MODULES = ("torch", "torch.nn", "_operator")
 
 @BACKENDS.add("redirect", "torch")
 def redirect(patcher: Any) -> None:
-    from gpupickle.backends.torch.redirect import cuda, helpers, mode, scripts, tensor_types
+    from gpupickle.backends.torch.redirect import (
+        cuda,
+        helpers,
+        mode,
+        precision,
+        scripts,
+        tensor_types,
+    )
 
-    for part in (mode, cuda, tensor_types, helpers, scripts):
+    for part in (mode, cuda, tensor_types, helpers, precision, scripts):
         part.install(patcher)
+
+
+@TYPE_RULES.add("count_as_on_gpu", "torch.nn.modules.module.Module")
+def count_as_on_gpu(module: Any) -> None:
+    from gpupickle.backends.torch.redirect import transfers
+
+    transfers.count_as_on_gpu(module)
 
 
 @BACKENDS.add("patch", "torch")

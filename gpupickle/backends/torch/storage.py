@@ -16,6 +16,8 @@ from gpupickle.arrays.library import (
     has_peers,
     kind_of,
     normalize,
+    standing_for,
+    stands_for,
 )
 from gpupickle.arrays.memory import HOST, Deferred, Memory, bytes_at
 from gpupickle.arrays.record import Record
@@ -26,6 +28,7 @@ from gpupickle.registry import BACKENDS
 # MPS cannot make the compressed layouts, and an older one not even COO. A file's index does not
 # tell them apart.
 SPARSE = "a sparse layout"
+MARK = "_pretended_device"  # an attribute of a storage, which its views share and no file gets
 _SPARE_STAGES: defaultdict[Any, list[Any]] = defaultdict(list)  # by device
 
 
@@ -156,6 +159,9 @@ class Torch(Library):
     def supports(self, device: str, need: str) -> bool:
         return kind_of(device) != "mps" or need not in ("float64", "complex128", SPARSE)
 
+    def for_device(self, device: str) -> Library:
+        return _in_place_of(gpu) if (gpu := stands_for(device)) else self
+
     def streams_to(self, device: str) -> bool:
         return device != "cpu"
 
@@ -214,6 +220,38 @@ class Torch(Library):
             getattr(import_torch(), kind).empty_cache()
 
 
+class _InPlaceOf(Torch):
+    """Marks the storages that it makes on the host with the GPU that they were on."""
+
+    def __init__(self, gpu: str) -> None:
+        self._gpu = gpu
+
+    def adopt(self, host: Array) -> Any:
+        return self._marked(super().adopt(host))
+
+    def empty(self, nbytes: int, device: str) -> Any:
+        return self._marked(super().empty(nbytes, device))
+
+    def empty_arrays(self, layout: Layout, nbytes: int, count: int) -> tuple[list[Any], list[int]]:
+        tensors, addresses = super().empty_arrays(layout, nbytes, count)
+        for tensor in tensors:
+            self._marked(tensor.untyped_storage())
+        return tensors, addresses
+
+    def _marked(self, storage: Any) -> Any:
+        setattr(storage, MARK, self._gpu)
+        return storage
+
+
+_in_place_of = functools.cache(_InPlaceOf)
+
+
+@functools.cache
+def host_device(gpu: str) -> Any:
+    """The ``torch.device("cpu")`` that stands for a GPU."""
+    return standing_for(gpu, import_torch().device("cpu"))
+
+
 @contextlib.contextmanager
 def _room_on(device: str, nbytes: int) -> Iterator[None]:
     try:
@@ -228,7 +266,7 @@ def _room_on(device: str, nbytes: int) -> Iterator[None]:
 
 @functools.cache
 def _device(name: str) -> Any:
-    return import_torch().device(name)
+    return import_torch().device(normalize(name))  # which makes "cpu" stand for no GPU
 
 
 @functools.lru_cache(maxsize=4096)

@@ -6,10 +6,16 @@ from typing import Any
 import numpy as np
 
 from gpupickle.arrays.lazy import LazyArray
-from gpupickle.arrays.library import ACCELERATORS, kind_of, normalize
+from gpupickle.arrays.library import ACCELERATORS, kind_of, normalize, stands_for
 from gpupickle.arrays.memory import ACTIVE, Deferred, Gathering
 from gpupickle.arrays.record import Reached, Record, is_gapless, reaches_of
-from gpupickle.backends.torch.storage import bytes_of, host_bytes, import_torch, record_of
+from gpupickle.backends.torch.storage import (
+    bytes_of,
+    host_bytes,
+    host_device,
+    import_torch,
+    record_of,
+)
 from gpupickle.errors import SaveError
 from gpupickle.format.strides import Layout
 from gpupickle.objects.recipes import IGNORE, Call, DeviceValue, Name
@@ -125,7 +131,8 @@ def rebuild_device(kind: str, index: int | None = None) -> Any:
 
 @NAME_RULES.add("bind", "torch.device")
 def bind_device(on_host: Any, device: str, extra: None) -> Any:
-    return import_torch().device(current_session().placer.follow(device, "torch"))
+    target = current_session().placer.follow(device, "torch")
+    return host_device(gpu) if (gpu := stands_for(target)) else import_torch().device(target)
 
 
 @TYPE_RULES.add("reduce", "torch._C.Generator")

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from gpupickle.arrays.library import standing_for, stands_for
 from gpupickle.backends.cupy.standin.devices import Device
 
 _SPARSE_METHODS = (
@@ -15,6 +16,7 @@ _SPARSE_METHODS = (
     *("tocsr", "tocsc", "tocoo", "todia", "transpose", "multiply", "reshape", "__getitem__"),
     *("__matmul__", "__rmatmul__", "__mul__", "__rmul__", "__add__", "__radd__", "__sub__"),
 )
+SPARSE_PARTS = ("data", "indices", "indptr", "row", "col", "offsets")
 
 
 def as_cupy(value: Any) -> Any:
@@ -44,7 +46,7 @@ def returning_cupy(function: Callable[..., Any]) -> Callable[..., Any]:
 class ndarray(np.ndarray[Any, Any]):
     """Stands in for `cupy.ndarray`."""
 
-    device: Any = Device()
+    device: Any = standing_for("cuda:0", Device())
 
     def get(
         self, stream: Any = None, order: Any = "C", out: Any = None, blocking: bool = True
@@ -59,6 +61,38 @@ class ndarray(np.ndarray[Any, Any]):
 
     def toDlpack(self) -> Any:
         return self.__dlpack__()
+
+    # CuPy's sort is always stable.
+
+    def sort(self, axis: Any = -1, *args: Any, **options: Any) -> None:
+        super().sort(axis, kind="stable")
+
+    def argsort(self, axis: Any = -1, *args: Any, **options: Any) -> Any:
+        return super().argsort(axis, kind="stable")
+
+    # An array of indices wraps around, since a kernel cannot raise an error.
+
+    def __getitem__(self, key: Any) -> Any:
+        try:
+            return as_cupy(super().__getitem__(key))
+        except IndexError:
+            return as_cupy(super().__getitem__(wrapped(key, self.shape)))
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        try:
+            super().__setitem__(key, value)
+        except IndexError:
+            super().__setitem__(wrapped(key, self.shape), value)
+
+    def take(self, indices: Any, axis: Any = None, out: Any = None, mode: Any = None) -> Any:
+        if self.size:  # NumPy's own wrapping takes a step for each turn
+            indices = np.asarray(indices, np.intp) % (
+                self.size if axis is None else self.shape[axis]
+            )
+        return as_cupy(super().take(indices, axis, out))
+
+    def put(self, indices: Any, values: Any, mode: Any = "wrap") -> None:
+        super().put(indices, values, mode)
 
     def __array_wrap__(self, array: Any, *args: Any, **kwargs: Any) -> Any:
         return as_cupy(array)
@@ -77,25 +111,50 @@ class ndarray(np.ndarray[Any, Any]):
         return np.asarray(self).__reduce_ex__(protocol)
 
 
-for _name in (
-    "__getitem__",
-    "argmax",
-    "argmin",
-    "dot",
-    "mean",
-    "nonzero",
-    "searchsorted",
-    "take",
-    "trace",
-):
+for _name in ("argmax", "argmin", "dot", "mean", "nonzero", "searchsorted", "trace"):
     setattr(ndarray, _name, returning_cupy(getattr(np.ndarray, _name)))
 
 
+def wrapped(key: Any, shape: tuple[int, ...]) -> tuple[Any, ...]:
+    """An index with each of its arrays of integers brought within the axis that it is for."""
+    parts = [
+        np.asarray(part) if isinstance(part, list | tuple) else part
+        for part in (key if isinstance(key, tuple) else (key,))
+    ]
+    widths = [_axes_taken(part) for part in parts]
+    axis = 0
+    for number, (part, width) in enumerate(zip(parts, widths, strict=True)):
+        is_integers = isinstance(part, np.ndarray) and part.dtype.kind in "iu"
+        if is_integers and axis < len(shape) and shape[axis]:
+            parts[number] = np.asarray(part, np.intp) % shape[axis]
+        axis += max(0, len(shape) - sum(widths)) if part is Ellipsis else width
+    return tuple(parts)
+
+
+def _axes_taken(part: Any) -> int:
+    if part is None or part is Ellipsis:
+        return 0
+    return int(np.ndim(part)) if np.asarray(part).dtype == bool else 1
+
+
+def scattering(function: np.ufunc) -> Callable[..., None]:
+    return lambda a, slices, value: function.at(a, wrapped(slices, a.shape), value)
+
+
 def asarray(a: Any, dtype: Any = None, order: Any = None, *, blocking: bool = False) -> Any:
-    """What was on the host is copied, as it would be to a GPU."""
+    """What was on the host is copied, as it would be to a GPU. A tensor on the GPU is shared."""
     if isinstance(a, ndarray):
         return np.asanyarray(a, dtype, order)
-    return np.array(a, dtype, order=order or "K").view(ndarray)
+    convert = np.asarray if stands_for(getattr(a, "device", None)) else np.array
+    return convert(a, dtype, order=order or "K").view(ndarray)
+
+
+def array(
+    obj: Any, dtype: Any = None, copy: Any = True, order: Any = "K", *args: Any, **options: Any
+) -> Any:
+    ndmin = args[1] if len(args) > 1 else options.get("ndmin", 0)
+    made = np.array(obj, dtype, order=order) if copy else asarray(obj, dtype, order)
+    return as_cupy(made[(None,) * (ndmin - made.ndim)] if made.ndim < ndmin else made)
 
 
 def asnumpy(a: Any, stream: Any = None, order: Any = "C", out: Any = None, **options: Any) -> Any:
@@ -124,9 +183,17 @@ class SparseMatrix:
     on_host: type
     device = Device()
 
+    def __init__(self, arg1: Any, *args: Any, **options: Any) -> None:
+        is_from_host = is_sparse(arg1) and not isinstance(arg1, SparseMatrix)
+        super().__init__(arg1.copy() if is_from_host else arg1, *args, **options)  # type: ignore[call-arg]
+
+    def __getattribute__(self, name: str) -> Any:
+        value = super().__getattribute__(name)
+        return as_cupy(value) if name in SPARSE_PARTS else value
+
     def get(self, stream: Any = None) -> Any:
         matrix = _with_class(self, self.on_host)
-        vars(matrix).update({k: v.get() for k, v in vars(self).items() if isinstance(v, ndarray)})
+        vars(matrix).update({name: _on_host(value) for name, value in vars(self).items()})
         return matrix.copy()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -134,6 +201,12 @@ class SparseMatrix:
 
     def __deepcopy__(self, memo: Any) -> Any:
         return as_cupy(self.get())
+
+
+def _on_host(value: Any) -> Any:
+    if type(value) is tuple:
+        return tuple(map(_on_host, value))
+    return np.asarray(value) if isinstance(value, ndarray) else value
 
 
 @functools.cache

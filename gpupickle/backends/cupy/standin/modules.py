@@ -17,7 +17,7 @@ import numpy as np
 
 from gpupickle.backends.cupy.standin import arrays, devices
 from gpupickle.errors import DeviceError, require
-from gpupickle.redirecting.host import Handle, ignore
+from gpupickle.redirecting.host import SEED_MASK, Handle, ignore
 from gpupickle.redirecting.scope import NeedsGPUError, pretends
 
 PACKAGES = ("cupy", "cupyx")
@@ -39,15 +39,15 @@ def is_public(module: str) -> bool:
 
 
 @functools.cache
-def stub_for(name: str) -> ModuleType:
+def stand_in_for(name: str) -> ModuleType:
     """The stand-in for a module. A private one, which pickles name, is taken for its parent."""
     if name.startswith(("cupy.linalg._", "cupy.lib._")):  # which define `cupy.dot` and its like
-        top, parent = stub_for("cupy"), stub_for(name.partition("._")[0])
+        top, parent = stand_in_for("cupy"), stand_in_for(name.partition("._")[0])
         module = ModuleType(name)
         vars(module)["__getattr__"] = lambda key: getattr(top if hasattr(top, key) else parent, key)
         return module
     if not is_public(name):
-        return stub_for(name.partition("._")[0])
+        return stand_in_for(name.partition("._")[0])
     counterpart = _counterpart(name)
     if counterpart is None and name not in _DIFFERENCES:
         raise _NoSuchModule(str(NeedsGPUError.of(name)))
@@ -92,7 +92,7 @@ class _Module(ModuleType):
         if path not in _DIFFERENCES and value is not _ABSENT and not inspect.ismodule(value):
             return _adapted(value, path)
         try:
-            return stub_for(path)
+            return stand_in_for(path)
         except _NoSuchModule as error:
             raise _NoSuchName(str(error)) from None
 
@@ -110,9 +110,40 @@ def _adapted(value: Any, path: str) -> Any:
     if isinstance(value, type):
         is_matrix = value.__module__.startswith("scipy.sparse.") and hasattr(value, "_format")
         return arrays.sparse_class(value) if is_matrix and value._format != "und" else value  # type: ignore[attr-defined]
+    if path in ("cupy.r_", "cupy.c_", "cupy.mgrid", "cupy.ogrid"):
+        return _Items(value)
     if not callable(value):
         return value
-    return _Function(_with_dtype(value) if path.startswith("cupy.random.") else value, path)
+    if path.startswith("cupy.random."):
+        return _Function(functools.partial(_draw, path.rpartition(".")[2]), path)
+    return _Function(value, path)
+
+
+class _Items:
+    """Gives the items of one of NumPy's makers of arrays, or of an ``.npz`` file, as CuPy's."""
+
+    def __init__(self, source: Any) -> None:
+        self._source = source
+
+    def __getitem__(self, key: Any) -> Any:
+        return arrays.as_cupy(self._source[key])
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_source"), name)
+
+    def __iter__(self) -> Any:
+        return iter(self._source)
+
+    def __enter__(self) -> "_Items":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._source.close()
+
+
+def _load(*args: Any, **options: Any) -> Any:
+    loaded = np.load(*args, **options)
+    return _Items(loaded) if isinstance(loaded, np.lib.npyio.NpzFile) else arrays.as_cupy(loaded)
 
 
 class _Function:
@@ -178,6 +209,18 @@ class RandomState(Generator):
         self._generator = np.random.RandomState(int(state.get("_rk_seed", 0)) % 2**32)
 
 
+_STATE = [RandomState()]  # the pretended GPU's, which is apart from NumPy's own
+
+
+def _draw(name: str, /, *args: Any, **options: Any) -> Any:
+    method = "random_sample" if name in ("ranf", "sample") else name
+    return getattr(_STATE[0], method)(*args, **options)
+
+
+def _seed(seed: Any = None) -> None:
+    _STATE[0].seed(None if seed is None else (int(seed) ^ SEED_MASK) % 2**32)
+
+
 # What has no CPU form
 
 
@@ -216,7 +259,7 @@ class PickledUfunc(_Function):
             state = ["cupy_matmul"] if state.get("__name__") == "matmul" else []
         names = (_UFUNC_NAME.fullmatch(field) for field in state if type(field) is str)
         if match := next(filter(None, names), None):
-            for module in map(stub_for, ("cupy", "cupyx.scipy.special")):
+            for module in map(stand_in_for, ("cupy", "cupyx.scipy.special")):
                 if isinstance(found := getattr(module, match[1], None), _Function):
                     vars(self).update(vars(found))
                     return
@@ -234,7 +277,7 @@ def _unchanged(function: Any = None, **options: Any) -> Any:
 def _module_for(name: str, otherwise: str) -> Callable[..., ModuleType]:
     def get_array_module(*args: Any) -> ModuleType:
         on_device = any(map(arrays.is_on_device, args))
-        return stub_for(name) if on_device else importlib.import_module(otherwise)
+        return stand_in_for(name) if on_device else importlib.import_module(otherwise)
 
     return get_array_module
 
@@ -247,6 +290,11 @@ _DIFFERENCES: dict[str, dict[str, Any]] = {
         **dict.fromkeys(["fuse", "memoize"], _unchanged),
         "__version__": "13.0.0",
         "ndarray": arrays.ndarray,
+        "array": arrays.array,
+        "ascontiguousarray": lambda a, dtype=None: arrays.array(a, dtype, False, "C", ndmin=1),
+        "asfortranarray": lambda a, dtype=None: arrays.array(a, dtype, False, "F", ndmin=1),
+        "put": lambda a, ind, v, mode="wrap": a.put(ind, v, mode),
+        "load": _load,
         "asnumpy": arrays.asnumpy,
         "get_array_module": _module_for("cupy", "numpy"),
         "get_default_memory_pool": devices.MemoryPool,
@@ -258,7 +306,9 @@ _DIFFERENCES: dict[str, dict[str, Any]] = {
     "cupy.random": {
         "RandomState": RandomState,
         "default_rng": lambda seed=None: Generator(np.random.default_rng(seed)),
-        "get_random_state": lambda: stub_for("cupy.random"),
+        "seed": _seed,
+        "get_random_state": lambda: _STATE[0],
+        "set_random_state": lambda rs: _STATE.__setitem__(0, rs),
     },
     "cupy.cuda": devices.CUDA,
     "cupy.cuda.device": devices.DEVICE,
@@ -267,9 +317,9 @@ _DIFFERENCES: dict[str, dict[str, Any]] = {
     "cupy.cuda.runtime": devices.RUNTIME,
     "cupy.cuda.nvtx": dict.fromkeys(["RangePush", "RangePop", "Mark"], ignore),
     "cupyx": {
-        "scatter_add": np.add.at,
-        "scatter_max": np.maximum.at,
-        "scatter_min": np.minimum.at,
+        "scatter_add": arrays.scattering(np.add),
+        "scatter_max": arrays.scattering(np.maximum),
+        "scatter_min": arrays.scattering(np.minimum),
         "rsqrt": lambda x: 1 / np.sqrt(x),
         "empty_pinned": np.empty,
         "zeros_pinned": np.zeros,

@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from gpupickle.backends.cupy.standin.devices import gpu_index, stands_in
-from gpupickle.backends.cupy.standin.modules import PACKAGES, is_public, stub_for
+from gpupickle.backends.cupy.standin.modules import PACKAGES, is_public, stand_in_for
 from gpupickle.errors import DeviceError
 from gpupickle.imports import REAL_IMPORT
 from gpupickle.patching import PLUMBING, caller
@@ -26,7 +26,7 @@ def find_stand_in(name: str) -> ModuleType | None:
     """The stand-in for a module, unless the import is ours, CuPy's own or the import system's."""
     if REAL_IMPORT.get() in PACKAGES or caller().partition(".")[0] in (*PACKAGES, "importlib"):
         return None
-    return stub_for(name) if stands_in() else None
+    return stand_in_for(name) if stands_in() else None
 
 
 @BACKENDS.add("redirect", "cupy")
@@ -37,7 +37,7 @@ def install(patcher: RedirectPatcher) -> None:
         with contextlib.suppress(DeviceError):  # what has no stand-in fails as it would have
             if stands_in():  # asked only now, since asking starts the driver
                 module, *attribute = names[id(real)]
-                return functools.reduce(getattr, attribute, stub_for(module))
+                return functools.reduce(getattr, attribute, stand_in_for(module))
         return real
 
     patcher.replace(aliases.replaced(stand_in))

@@ -9,7 +9,7 @@ import numpy as np
 from gpupickle.arrays.library import Library
 from gpupickle.arrays.record import Record
 from gpupickle.backends.cupy import arrays
-from gpupickle.backends.cupy.standin.arrays import SparseMatrix, as_cupy, ndarray, sparse_class
+from gpupickle.backends.cupy.standin.arrays import SPARSE_PARTS, SparseMatrix, ndarray, sparse_class
 from gpupickle.backends.cupy.standin.devices import Device, MemoryPool, stands_in
 from gpupickle.backends.cupy.standin.modules import Kernel, PickledUfunc
 from gpupickle.format.strides import Layout
@@ -75,8 +75,7 @@ def reduce_device(device: Device) -> DeviceValue:
 
 @TYPE_RULES.add("reduce", dotted_name(SparseMatrix))
 def reduce_sparse(matrix: Any) -> Any:
-    parts = ("data", "indices", "indptr", "row", "col", "offsets")
-    state = {name: as_cupy(getattr(matrix, name)) for name in parts if hasattr(matrix, name)}
+    state = {name: getattr(matrix, name) for name in SPARSE_PARTS if hasattr(matrix, name)}
     twin = type(type(matrix).__name__, (), {})()
     vars(twin).update(state, _shape=matrix.shape)
     return arrays.reduce_sparse(twin)

@@ -1,4 +1,4 @@
-"""Redirect the functions and classes of `torch.cuda`."""
+"""Redirect the functions and classes of `torch.cuda`, and their twins for any accelerator."""
 
 import collections
 import contextlib
@@ -10,7 +10,9 @@ from typing import Any
 
 import torch
 
-from gpupickle.backends.torch.redirect.devices import TORCH, gpu, has_cuda, is_pretending
+from gpupickle.arrays.library import stands_for
+from gpupickle.backends.torch.redirect import generators
+from gpupickle.backends.torch.redirect.devices import TORCH, gpu, has_cuda, is_pretending, name_of
 from gpupickle.patching import caller
 from gpupickle.redirecting.host import CAPABILITY, Event, Stream, ignore, memory_size
 from gpupickle.redirecting.scope import NeedsGPUError, RedirectPatcher
@@ -40,19 +42,12 @@ def _properties() -> Any:
 
 
 def _seed(original: Function, seed: int) -> None:
-    """Random numbers that were asked of the GPU now come from another device's generator."""
-    # `torch.manual_seed` seeds that itself, and must not start the driver by looking for GPUs.
-    if caller() == "torch.random" or has_cuda():
+    """Seed the kind of GPU that stands for CUDA. The pretended one follows CUDA's own seeds."""
+    # `torch.manual_seed` seeds them all, and must not start the driver by looking for GPUs.
+    if caller() == "torch.random" or gpu().type in ("cpu", "cuda"):
         original(seed)
-    elif gpu().type == "cpu":
-        torch.default_generator.manual_seed(int(seed))
     else:
         getattr(torch, gpu().type).manual_seed(seed)
-
-
-def _set_rng_state(new_state: Any, device: Any = None) -> None:
-    if new_state.shape == torch.get_rng_state().shape:  # that of a real GPU is of no use
-        torch.set_rng_state(new_state)
 
 
 def _apply_in_turn(modules: Any, inputs: Any, kwargs_tup: Any = None, devices: Any = None) -> Any:
@@ -83,15 +78,26 @@ _OF_A_DEVICE: dict[str, Callable[[], Any]] = {
     "memory_stats": lambda: collections.defaultdict(int),
     "memory_summary": str,
     "utilization": int,
-    "get_rng_state": torch.get_rng_state,
+    "get_rng_state": generators.get_rng_state,
+}
+
+# The same for the compiled functions beneath `torch.accelerator`, which take a device's number.
+_OF_AN_ACCELERATOR: dict[str, Callable[[], Any]] = {
+    **dict.fromkeys(["setDeviceIndex", "resetPeakStats", "resetAccumulatedStats"], ignore),
+    **dict.fromkeys(["exchangeDevice", "maybeExchangeDevice"], int),
+    "getStream": Stream,
+    "synchronizeDevice": _synchronize,
+    "getMemoryInfo": _OF_A_DEVICE["mem_get_info"],
+    "getDeviceStats": dict,
+    "getDefaultGenerator": generators.generator,
 }
 
 # What is called in place of the other functions, where there is no CUDA.
 _WITHOUT_CUDA: dict[str, Function] = {
     **dict.fromkeys(["init", "ipc_collect", "set_stream"], ignore),
     "set_per_process_memory_fraction": ignore,
-    "initial_seed": torch.initial_seed,
-    "set_rng_state": _set_rng_state,
+    "initial_seed": generators.initial_seed,
+    "set_rng_state": generators.set_rng_state,
     "current_device": int,
     "stream": lambda stream: contextlib.nullcontext(),
     "is_bf16_supported": lambda *args, **kwargs: True,
@@ -107,7 +113,9 @@ _ELSEWHERE: list[tuple[Any, str, Function]] = [
     (torch.cuda.Event, "__new__", _Event),
     (torch.cuda.CUDAGraph, "__new__", _refuse_graph),
     (torch.Tensor, "record_stream", ignore),
-    (getattr(torch, "accelerator", None), "synchronize", lambda device=None: _synchronize()),
+    (torch._C, "_accelerator_getDeviceIndex", int),
+    (torch._C, "_accelerator_setStream", ignore),
+    (torch._C, "_accelerator_emptyHostCache", ignore),
     # The steps of `DataParallel`, as they would be for one device.
     (torch.nn.parallel, "replicate", lambda network, *args, **kwargs: [network]),
     (torch.nn.parallel, "scatter", lambda inputs, *args, **kwargs: [inputs]),
@@ -148,6 +156,26 @@ def _device_count(original: Function) -> Any:
     return original() or int(is_pretending())
 
 
+def _current_accelerator(original: Function, /, *args: Any, **options: Any) -> Any:
+    return original(*args, **options) or (torch.device("cuda") if is_pretending() else None)
+
+
+def _any_stream(original: Function, /, *args: Any, **options: Any) -> Any:
+    if "stream_id" in options or len(args) == 3:  # which names one that exists
+        return original(*args, **options)
+    return _on_accelerator(Stream, original, *args, **options)
+
+
+def _on_accelerator(
+    instead: Function, original: Function, /, device: Any = None, *args: Any, **options: Any
+) -> Any:
+    """Make a `torch.Stream` or a `torch.Event`, which by default is for the accelerator."""
+    target = gpu(device)
+    if target.type == "cpu" and (device is None or name_of(device) or stands_for(device)):
+        return instead()
+    return original(target, *args, **options)
+
+
 def _init_device_context(original: Function, context: Any, device: Any) -> None:
     target = gpu(device)
     original(context, _numbered(target) if target.type == "cuda" else -1)  # -1 does nothing
@@ -166,14 +194,18 @@ def _new_stream(
     return original(cls, device, *args, **options)  # which enters `torch.cuda.device(device)`
 
 
+_ACCELERATOR = getattr(torch, "accelerator", None)
 _INSTEAD = [(torch.cuda, name, each) for name, each in _WITHOUT_CUDA.items()] + _ELSEWHERE
 _PATCHES: list[tuple[Any, str, Function]] = [
     *((torch.cuda, name, partial(_of_a_device, each)) for name, each in _OF_A_DEVICE.items()),
     *(
-        (owner, name, partial(_without_cuda, each))
-        for owner, name, each in _INSTEAD
-        if hasattr(owner, name)  # older versions of torch lack some
+        (torch._C, f"_accelerator_{name}", partial(_of_a_device, each))
+        for name, each in _OF_AN_ACCELERATOR.items()
     ),
+    *((owner, name, partial(_without_cuda, each)) for owner, name, each in _INSTEAD),
+    (_ACCELERATOR, "is_available", _is_available),
+    (_ACCELERATOR, "device_count", _device_count),
+    (_ACCELERATOR, "current_accelerator", _current_accelerator),
     (torch.cuda, "_lazy_init", _start_cuda),
     (torch.cuda, "manual_seed", _seed),
     (torch.cuda, "manual_seed_all", _seed),
@@ -188,4 +220,7 @@ _PATCHES: list[tuple[Any, str, Function]] = [
 
 def install(patcher: RedirectPatcher) -> None:
     for owner, name, wrapper in _PATCHES:
-        patcher.wrap_everywhere(owner, name, wrapper)
+        if hasattr(owner, name):  # older versions of torch lack some
+            patcher.wrap_everywhere(owner, name, wrapper)
+    patcher.wrap_class(torch, "Stream", _any_stream)
+    patcher.wrap_class(torch, "Event", partial(_on_accelerator, _Event))

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from gpupickle.arrays.library import ACCELERATORS, kind_of
-from gpupickle.backends.torch.storage import Torch
+from gpupickle.backends.torch.storage import Torch, host_device
 from gpupickle.patching import PLUMBING
 from gpupickle.redirecting.scope import is_redirecting, pretends, target_of
 
@@ -45,12 +45,15 @@ def moved(device: Any) -> Any:
     if name is None or not is_redirecting():
         return device
     target = target_of(name, TORCH)
+    if target == "cpu" and not torch.compiler.is_dynamo_compiling():  # which traces this
+        return host_device(name)
     return device if target in (device, str(device)) else torch.device(target)
 
 
 def gpu(device: Any = None) -> Any:
     """The same where torch expects a CUDA device, so that None means the current one."""
-    return torch.device(moved("cuda" if device is None else device))
+    target = moved("cuda" if device is None else device)
+    return target if isinstance(target, torch.device) else torch.device(target)
 
 
 def has_cuda() -> bool:
@@ -60,6 +63,13 @@ def has_cuda() -> bool:
 
 def is_pretending() -> bool:
     return pretends(except_to=_TOLD_THE_TRUTH)
+
+
+def named(names: str) -> set[Any]:
+    """The functions and the methods of tensors that have these names, in this version of torch."""
+    owners = torch, torch.Tensor, torch.nn.functional, torch.nn.init, torch.linalg, torch.special
+    found = (inspect.getattr_static(o, name, None) for o in owners for name in names.split())
+    return set(filter(inspect.isroutine, found))
 
 
 def with_arguments(change: Callable[[dict[str, Any]], None]) -> Callable[..., Any]:

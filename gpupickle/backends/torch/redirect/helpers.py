@@ -1,20 +1,15 @@
 """Redirect the parts of torch that take a device and are not operations on tensors."""
 
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch.utils._device import DeviceContext
+from torch.utils._pytree import tree_map_only
 
-from gpupickle.backends.torch.redirect.devices import (
-    TORCH,
-    gpu,
-    has_cuda,
-    moved,
-    name_of,
-    with_arguments,
-)
+from gpupickle.arrays.library import normalize, stands_for
+from gpupickle.backends.torch.redirect import generators, transfers
+from gpupickle.backends.torch.redirect.devices import TORCH, gpu, has_cuda, moved
+from gpupickle.backends.torch.storage import MARK
 from gpupickle.redirecting.scope import RedirectPatcher
 
 Function = Callable[..., Any]
@@ -22,12 +17,9 @@ Function = Callable[..., Any]
 
 def install(patcher: RedirectPatcher) -> None:
     patcher.wrap_class(torch, "Generator", _generator)
+    patcher.wrap_everywhere(torch.random.fork_rng, "__wrapped__", generators.fork_rng)
     patcher.wrap_everywhere(torch, "set_default_device", _set_default_device)
-    patcher.wrap(DeviceContext, "__torch_function__", _apply_default_device)
-    patcher.wrap(torch.autocast, "__init__", _init_autocast)
-    patcher.wrap(
-        getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler), "__init__", _init_scaler
-    )
+    patcher.wrap_everywhere(torch, "from_dlpack", transfers.from_dlpack)
     patcher.wrap(torch.nn.DataParallel, "__init__", _init_data_parallel)
     patcher.wrap(torch.nn.DataParallel, "forward", _forward_data_parallel)
     patcher.wrap_everywhere(torch.nn.parallel, "data_parallel", _data_parallel)
@@ -47,35 +39,8 @@ def _add_param_group(original: Function, optimizer: Any, param_group: Any) -> No
         param_group["capturable"] = False
 
 
-# The default device
-
-
 def _set_default_device(original: Function, device: Any) -> None:
     original(moved(device))
-
-
-def _apply_default_device(original: Function, context: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A default that was set before the scope is filled in after our own mode has had its turn."""
-    return original(SimpleNamespace(device=moved(context.device)), *args, **kwargs)
-
-
-# Mixed precision, which is switched off so that the results are those of code for the CPU
-
-
-@with_arguments
-def _init_autocast(arguments: dict[str, Any]) -> None:
-    if name_of(arguments["device_type"]) and not _keeps_kind(arguments["device_type"]):
-        arguments["enabled"] = False
-
-
-@with_arguments
-def _init_scaler(arguments: dict[str, Any]) -> None:
-    if not _keeps_kind(arguments.get("device", "cuda")):
-        arguments["enabled"] = False
-
-
-def _keeps_kind(device: Any) -> bool:
-    return bool(gpu(device).type == torch.device(device).type)
 
 
 # DataParallel
@@ -111,9 +76,17 @@ def _init_data_parallel(
 
 def _forward_data_parallel(original: Function, self: Any, /, *args: Any, **kwargs: Any) -> Any:
     """One that torch itself has unpickled still lists the GPUs that it was saved with."""
-    if _gpus(self.device_ids) == list(self.device_ids):
+    if self.device_ids and _gpus(self.device_ids) == list(self.device_ids):
         return original(self, *args, **kwargs)
-    return self.module(*args, **kwargs)
+    return _call_on_gpu(self.module, args, kwargs)
+
+
+def _call_on_gpu(module: Any, args: Any, kwargs: Any) -> Any:
+    """Call a module with its inputs moved to it, as scattering them would."""
+    weight = next(module.parameters(), None)
+    device = gpu() if weight is None else weight.device
+    args, kwargs = tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), (args, kwargs))
+    return module(*args, **kwargs)
 
 
 def _data_parallel(
@@ -129,14 +102,18 @@ def _data_parallel(
         return original(module, inputs, gpus, _output(output_device), dim, module_kwargs)
     if not isinstance(inputs, tuple):
         inputs = () if inputs is None else (inputs,)
-    return module(*inputs, **module_kwargs or {})
+    return _call_on_gpu(module, inputs, module_kwargs or {})
 
 
 # Loading
 
 
 def _restore_location(original: Function, storage: Any, location: str) -> Any:
-    return original(storage, str(moved(location)))
+    target = moved(location)
+    restored = original(storage, str(target))
+    if name := stands_for(target):
+        setattr(restored, MARK, normalize(name))
+    return restored
 
 
 def _storage_to_gpu(
@@ -145,4 +122,9 @@ def _storage_to_gpu(
     target = gpu(device)
     if target.type == "cuda":
         return original(storage, target.index, non_blocking)
-    return torch.serialization.default_restore_location(storage.cpu(), str(target))
+    return (
+        torch.empty(0, dtype=torch.uint8, device=storage.device)
+        .set_(storage)
+        .to(target)
+        .untyped_storage()
+    )

@@ -1,24 +1,27 @@
 """Redirect the operations on tensors, all of which a `TorchFunctionMode` is shown."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._C import (
+    _is_torch_function_mode_enabled,
+    _pop_torch_function_stack,
+    _push_on_torch_function_stack,
+)
+from torch.compiler import is_dynamo_compiling
 from torch.jit._builtins import _register_builtin
 from torch.overrides import (
     TorchFunctionMode,
-    _get_current_function_mode,
     _get_current_function_mode_stack,
 )
-from torch.utils._pytree import tree_flatten, tree_map_only
+from torch.utils._device import DeviceContext, _device_constructors
 
-from gpupickle.backends.torch.redirect.devices import gpu, has_cuda, is_pretending, moved, name_of
-from gpupickle.backends.torch.redirect.tensor_types import on_host
+from gpupickle.backends.torch.redirect import generators, precision, tensor_types, transfers
 from gpupickle.redirecting.scope import RedirectPatcher
 
 Function = Callable[..., Any]
-
-_HALVES = {torch.float16, torch.bfloat16}
 
 
 def install(patcher: RedirectPatcher) -> None:
@@ -26,41 +29,65 @@ def install(patcher: RedirectPatcher) -> None:
     patcher.replace([(torch.nn.functional, "handle_torch_function", handle_torch_function)])
     patcher.wrap(torch.overrides, "has_torch_function", _has_torch_function)
     _register_builtin(torch.overrides.has_torch_function, "aten::has_torch_function")
-    if hasattr(torch.autograd, "_engine_run_backward"):  # from torch 2.3
-        patcher.wrap(torch.autograd, "_engine_run_backward", _run_backward)
+    patcher.wrap(torch.autograd, "_engine_run_backward", _run_backward)
+    patcher.wrap(DeviceContext, "__torch_function__", _apply_default_device)
+
+
+_MOVES = {**transfers.MOVES, **tensor_types.MOVES}
+_HANDLERS = {**transfers.HANDLERS, **_MOVES}
+_HANDLERS |= {
+    function: functools.partial(generators.draw, _HANDLERS.get(function, precision.call))
+    for function in generators.ALWAYS
+}
+_SOMETIMES_DRAW, _FOR_HALVES, _FLOAT32 = generators.SOMETIMES, precision.HANDLERS, torch.float32
+_WATCHED = {*_HANDLERS, *_SOMETIMES_DRAW, *_FOR_HALVES}
 
 
 class _Mode(TorchFunctionMode):  # type: ignore[misc]
     def __torch_function__(
         self, function: Function, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if function in _HANDLERS:
-            return _HANDLERS[function](function, *args, **kwargs or {})
-        if kwargs and ("device" in kwargs or "pin_memory" in kwargs):
-            kwargs = _moved_options(kwargs)
+        """This runs for every operation, so most must pass through it with no further call."""
+        if is_dynamo_compiling():
+            return _compiled(function, args, kwargs or {})
+        if function in _WATCHED:
+            kwargs = kwargs or {}
+            if function in _HANDLERS:
+                return _HANDLERS[function](function, *args, **kwargs)
+            if function in _SOMETIMES_DRAW and _SOMETIMES_DRAW[function](args, kwargs):
+                call = _FOR_HALVES.get(function, precision.call)
+                return generators.draw(call, function, *args, **kwargs)
+            if function in _FOR_HALVES and args and getattr(args[0], "dtype", 0) is not _FLOAT32:
+                return _FOR_HALVES[function](function, *args, **kwargs)
+        elif kwargs and ("device" in kwargs or "pin_memory" in kwargs):
+            return transfers.make(function, *args, **kwargs)
         try:
             return function(*args, **kwargs) if kwargs else function(*args)
-        except RuntimeError:
-            if not _needs_autocast(function, (args, kwargs)):
-                raise
-        args, kwargs = tree_map_only(torch.Tensor, _widened, (args, kwargs or {}))
-        return function(*args, **kwargs)
+        except RuntimeError as error:
+            return precision.call_again(error, function, args, kwargs or {})
 
 
 _MODE = _Mode()
 
 
+def _compiled(function: Function, args: Any, kwargs: Any) -> Any:
+    """Do only the transfers. `torch.compile` traces the mode too, and cannot trace the rest."""
+    if function in _MOVES:
+        return _MOVES[function](function, *args, **kwargs)
+    return function(*args, **transfers.moved_options(kwargs))
+
+
 def _enter_mode() -> None:
-    torch._C._push_on_torch_function_stack(_MODE)
+    _push_on_torch_function_stack(_MODE)
 
 
 def _leave_mode() -> None:
     """Unlike torch's own `with`, this leaves alone a mode that was entered later and is open."""
-    modes = [torch._C._pop_torch_function_stack() for _ in _get_current_function_mode_stack()]
+    modes = [_pop_torch_function_stack() for _ in _get_current_function_mode_stack()]
     if _MODE in modes:
         modes.remove(_MODE)
     for mode in reversed(modes):
-        torch._C._push_on_torch_function_stack(mode)
+        _push_on_torch_function_stack(mode)
 
 
 def handle_torch_function(function: Function, tensors: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -68,13 +95,15 @@ def handle_torch_function(function: Function, tensors: Any, /, *args: Any, **kwa
 
     That takes a quarter off what the mode adds to a small transformer.
     """
-    if not torch._C._is_torch_function_mode_enabled() or _get_current_function_mode() is not _MODE:
+    mode = _pop_torch_function_stack() if _is_torch_function_mode_enabled() else None
+    if mode is not _MODE:
+        if mode is not None:
+            _push_on_torch_function_stack(mode)
         return torch.overrides.handle_torch_function(function, tensors, *args, **kwargs)
-    torch._C._pop_torch_function_stack()
     try:
         return _MODE.__torch_function__(function, (), args, kwargs)
     finally:
-        torch._C._push_on_torch_function_stack(_MODE)
+        _push_on_torch_function_stack(_MODE)
 
 
 def _has_torch_function(original: Function, tensors: Any) -> Any:
@@ -94,85 +123,16 @@ def _run_backward(original: Function, /, *args: Any, **kwargs: Any) -> Any:
         _leave_mode()
 
 
-def _moved_options(options: dict[str, Any]) -> dict[str, Any]:
-    options = dict(options)
-    if "device" in options:
-        options["device"] = moved(options["device"])
-    if options.get("pin_memory") and not has_cuda():
-        options["pin_memory"] = False
-    return options
-
-
-def _needs_autocast(function: Function, arguments: Any) -> bool:
-    """Whether an operation mixes precisions, as the autocast that it is in would have let it."""
-    torch.autocast_increment_nesting()
-    in_autocast = torch.autocast_decrement_nesting() > 0
-    if not in_autocast or has_cuda() or getattr(function, "__name__", "_").endswith("_"):
-        return False
-    dtypes = {each.dtype for each in tree_flatten(arguments)[0] if torch.is_tensor(each)}
-    return torch.float32 in dtypes and bool(dtypes & _HALVES)
-
-
-def _widened(tensor: Any) -> Any:
-    return tensor.float() if tensor.dtype in _HALVES else tensor
-
-
-def _cuda(
-    original: Function, tensor: Any, device: Any = None, non_blocking: bool = False, **options: Any
+def _apply_default_device(
+    original: Function,
+    context: Any,
+    function: Function,
+    types: Any,
+    args: Any = (),
+    kwargs: Any = None,
 ) -> Any:
-    non_blocking = options.pop("async", non_blocking)
-    target = gpu(device)
-    if target.type == "cuda":
-        return original(tensor, target, non_blocking, **options)
-    return tensor.to(target, non_blocking=non_blocking and tensor.is_cpu, **options)
-
-
-def _to(original: Function, tensor: Any, /, *args: Any, **options: Any) -> Any:
-    return original(tensor, *map(moved, args[:1]), *args[1:], **_moved_options(options))
-
-
-def _parse_to(original: Function, /, *args: Any, **options: Any) -> Any:
-    return original(*map(moved, args[:1]), *args[1:], **_moved_options(options))
-
-
-def _type(original: Function, tensor: Any, dtype: Any = None, *args: Any, **options: Any) -> Any:
-    host_type = on_host(dtype)
-    if host_type is None or (gpu() == torch.device("cuda") and not tensor.is_cuda):
-        return original(tensor, dtype, *args, **options)
-    return tensor.to(tensor.device if tensor.is_cuda else gpu(), host_type.dtype)
-
-
-def _pin_memory(original: Function, tensor: Any, *args: Any, **options: Any) -> Any:
-    return original(tensor, *args, **options) if has_cuda() else tensor
-
-
-def _device(original: Function, /, *args: Any, **options: Any) -> Any:
-    """A device stays the name that it is, but is made even from what a CPU gives for an index."""
-    try:
-        return original(*args, **options)
-    except RuntimeError:
-        name = name_of(args[0] if len(args) == 1 else ":".join(map(str, args)))
-        if name is None:
-            raise
-        return original(name)
-
-
-def _is_cuda(original: Function, tensor: Any) -> Any:
-    return original(tensor) or (is_pretending() and not has_cuda())
-
-
-def _get_device(original: Function, tensor: Any) -> Any:
-    return max(original(tensor), 0) if is_pretending() and not has_cuda() else original(tensor)
-
-
-_HANDLERS: dict[Any, Function] = {
-    torch.Tensor.cuda: _cuda,
-    torch.Tensor.to: _to,
-    torch.Tensor.type: _type,
-    torch.Tensor.pin_memory: _pin_memory,
-    torch.Tensor.is_cuda.__get__: _is_cuda,
-    torch.Tensor.get_device: _get_device,
-    torch.get_device: _get_device,
-    torch.device: _device,
-    torch._C._nn._parse_to: _parse_to,
-}
+    """The default device is filled in after our own mode has had its turn, so it gets another."""
+    if function not in _device_constructors() or (kwargs or {}).get("device") is not None:
+        return original(context, function, types, args, kwargs)
+    options = {**(kwargs or {}), "device": context.device}
+    return _MODE.__torch_function__(function, types, args, options)

@@ -6,7 +6,14 @@ from typing import Any
 
 import torch
 
-from gpupickle.backends.torch.redirect.devices import gpu, has_cuda, is_pretending
+from gpupickle.backends.torch.redirect.devices import gpu, has_cuda
+from gpupickle.backends.torch.redirect.transfers import (
+    Process,
+    arrive,
+    destination,
+    like,
+    passes_for_cuda,
+)
 from gpupickle.redirecting.aliases import Aliases
 from gpupickle.redirecting.scope import RedirectPatcher, is_redirecting
 
@@ -25,12 +32,13 @@ class _TensorType(str):
         target = gpu(device)
         if target.type == "cuda":
             return self.real(*args, device=target, **options)
-        args = tuple(each.cpu() if torch.is_tensor(each) else each for each in args)
+        args = tuple(
+            each.cpu() if torch.is_tensor(each) and not each.is_cpu else each for each in args
+        )
         return on_host(self)(*args, **options).to(target)
 
     def __instancecheck__(self, obj: Any) -> bool:
-        pretended = is_pretending() and not has_cuda()
-        return isinstance(obj, on_host(self) if pretended else self.real)
+        return isinstance(obj, on_host(self) if passes_for_cuda(obj) else self.real)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") and name != "__name__":
@@ -79,9 +87,30 @@ def on_host(kind: Any) -> Any:
 
 
 def _set_default_tensor_type(original: Callable[[Any], None], t: Any) -> None:
+    Process.default_device = "cpu" if on_host(t) is None else destination("cuda")
     if on_host(t) is None or has_cuda():
         original(t)
         return
     original(on_host(t))
     if gpu().type != "cpu":
         torch.set_default_device(gpu())
+
+
+def _type(
+    original: Callable[..., Any], tensor: Any, dtype: Any = None, *args: Any, **options: Any
+) -> Any:
+    host_type = on_host(dtype)
+    if host_type is None or (gpu() == torch.device("cuda") and not tensor.is_cuda):
+        result = original(tensor, dtype, *args, **options)
+        if dtype is None:  # the type's name, which agrees with `is_cuda`
+            return result.replace("torch.", "torch.cuda.") if passes_for_cuda(tensor) else result
+        return (
+            like(tensor, result)
+            if isinstance(dtype, torch.dtype)
+            else arrive(tensor, result, "cpu")
+        )
+    result = tensor.to(tensor.device if tensor.is_cuda else gpu(), host_type.dtype)
+    return arrive(tensor, result, destination("cuda"))
+
+
+MOVES = {torch.Tensor.type: _type}
