@@ -18,13 +18,15 @@ F = TypeVar("F")
 
 # The module in `gpupickle.backends` for each top-level package.
 _BACKEND_OF = {
-    **{name: name for name in ("accelerate", "chainer", "cuml", "gnumpy")},
+    **{name: name for name in ("accelerate", "chainer", "cudf", "gnumpy")},
     **dict.fromkeys(("cloudpickle", "dill"), "cloudpickle"),
     **{name: name for name in ("implicit", "joblib", "sklearn", "skorch", "thinc")},
     "pandas": "pandas",
     **dict.fromkeys(("numpy", "ml_dtypes"), "numpy"),
     **dict.fromkeys(("torch", "torch_utils"), "torch"),
     **dict.fromkeys(("cupy", "cupyx"), "cupy"),
+    **dict.fromkeys(("cuml", "_pickle"), "cuml"),  # `cuml.accel` names only `pickle.loads`
+    **dict.fromkeys(("catboost", "lightgbm", "xgboost"), "boosters"),
     **dict.fromkeys(("lightning", "pytorch_lightning", "lightning_fabric"), "lightning"),
     **dict.fromkeys(("jax", "jaxlib"), "jax"),
     **dict.fromkeys(("keras", "tf_keras", "tensorflow"), "keras"),
@@ -35,6 +37,9 @@ _BACKEND_OF = {
 # The packages of the backends that have a part in `redirect()`.
 REDIRECTED_PACKAGES = [p for p, its in _BACKEND_OF.items() if its in ("torch", "cupy", "lightning")]
 DEVICE_LIBRARIES = ("torch", "cupy", "jax", "pygpu")  # the packages that have device arrays
+BOOSTERS = ("catboost", "lightgbm", "xgboost")  # which have no arrays, and find their own GPUs
+# The packages whose objects, where they cannot run, load as their twins in another library.
+TWINS_IN = {"cuml": "scikit-learn", "cudf": "pandas"}
 
 Path = tuple[Any, ...]  # the keys and indices that lead into a state
 State = dict[str, Any]

@@ -136,8 +136,6 @@ def test_old_skorch_nets_predict_and_train(name):
     assert not np.allclose(net.predict_proba(x), before)
 
 
-def test_cuml_says_that_there_is_no_converter_and_keeps_the_centres():
-    path = REAL_CORPUS / "cuml-kmeans_plain_attributes.pkl"
-    with pytest.raises(gpupickle.MissingCodeError, match="no converter"):
-        gpupickle.load(path)
-    assert gpupickle.load(path, missing="stub")._cluster_centers_.ndim == 2
+def test_a_kmeans_of_cuml_0_15_predicts():
+    model = gpupickle.load(REAL_CORPUS / "cuml-kmeans_plain_attributes.pkl")
+    assert model.predict(model.cluster_centers_.astype(float)).tolist() == [0, 1, 2, 3, 4]

@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from gpupickle.backends import joblib
+from gpupickle.backends import joblib, sklearn_input
 from gpupickle.backends.old_defaults import stored_defaults
 from gpupickle.imports import imported
 from gpupickle.registry import BACKENDS, TYPE_RULES
@@ -22,7 +22,7 @@ def resolve(module: str, qualname: str) -> Any:
                 return getattr(importlib.import_module(candidate), qualname)
             except (ImportError, AttributeError):
                 continue
-    return NotImplemented
+    return sklearn_input.resolve(module, qualname)
 
 
 @TYPE_RULES.add("repair", "sklearn.base.BaseEstimator")

@@ -91,7 +91,8 @@ def convert(
                 return
         if isinstance(rename or {}, Mapping):
             rename = {**_PURE_PATHS, **(rename or {})}
-        checkpoint = Checkpoint(source, rename=rename, limits=limits)
+        keeps_objects = extension in _PICKLES or EXPORTS[extension] is TORCH
+        checkpoint = Checkpoint(source, rename=rename, limits=limits, makes_twins=keeps_objects)
         if isinstance(source, Folder):
             target.sources = source.paths
             target.check()

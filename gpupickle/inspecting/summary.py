@@ -17,6 +17,7 @@ from gpupickle.inspecting.survey import CODE, CUPY, MODULE, NATIVE, NESTED, SETT
 from gpupickle.loading.array_files import Named
 from gpupickle.objects.attributes import ATOMS, vars_of
 from gpupickle.objects.stubs import ARGS, ENTRIES, Missing
+from gpupickle.registry import TWINS_IN
 from gpupickle.stored_code.load import PYTHON
 
 _LONGEST_TEXT = 60
@@ -108,8 +109,8 @@ _OR_STUB = 'or for its arrays load it with missing="stub"'
 def verdict(report: dict[str, Any]) -> str:
     if any(name.startswith("Keras") for name in report["containers"]):
         return "a Keras model; open it with gpupickle.keras.load_model, or run gpupickle convert"
-    clauses = *_of_arrays(report), *_of_gpu_needs(report), *_of_code(report), _of_check(report)
-    return "; ".join(clauses)
+    clauses = *_of_arrays(report), *_of_twins(report), *_of_gpu_needs(report), *_of_code(report)
+    return "; ".join((*clauses, _of_check(report)))
 
 
 def _of_arrays(report: dict[str, Any]) -> Iterator[str]:
@@ -121,7 +122,20 @@ def _of_arrays(report: dict[str, Any]) -> Iterator[str]:
     else:
         yield f"needs {', '.join(gpus)}"
         yield f"{_loader(report['containers'])} will fail without a GPU"
-        yield "run gpupickle convert"
+        if not _without_twins(report):
+            yield "run gpupickle convert"
+
+
+def _without_twins(report: dict[str, Any]) -> set[str]:
+    """Which of cuML and cuDF the file needs themselves, even after a conversion."""
+    return {need["what"] for need in report["may_need_gpu"] if need["kind"] == MODULE} & {*TWINS_IN}
+
+
+def _of_twins(report: dict[str, Any]) -> Iterator[str]:
+    named = {name.partition(".")[0] for name in report["names"]}
+    for package in sorted(named & TWINS_IN.keys() - _without_twins(report)):
+        twin = TWINS_IN[package]
+        yield f"without a GPU, load and convert turn its {package} objects into those of {twin}"
 
 
 def _of_gpu_needs(report: dict[str, Any]) -> Iterator[str]:

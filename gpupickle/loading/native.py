@@ -28,6 +28,7 @@ from gpupickle.format.workers import progress_bar
 from gpupickle.objects.arrays import named_arrays
 from gpupickle.objects.recipes import DeviceText, DeviceValue
 from gpupickle.patching import gc_paused
+from gpupickle.registry import TWINS_IN
 from gpupickle.unpickling.c_route import run_in_c
 from gpupickle.unpickling.options import LoadOptions
 from gpupickle.unpickling.safe import loop_for
@@ -137,6 +138,8 @@ def run_graph(
     except (TypeError, ValueError, RuntimeError) as error:
         raise LoadError(f"an array cannot be made here: {error}") from error
     has_stubs = index.has_stubs or names.missing or session.options.missing == "stub"
+    # Twins are made of stubs too.
+    has_stubs = has_stubs or any(package.encode() in graph for package in TWINS_IN)
     if not index.has_stubs:  # whose states are not those of the writer's versions
         loop.upgrader.writer.update(index.versions.writer)
     if session.runs_code and not (has_stubs or loop.upgrader.is_due(index.versions.writer)):

@@ -248,7 +248,7 @@ def gpu_named_by(step: Step) -> str | None:
     is_listed = type(step.key) is int and not isinstance(holder.value, dict)
     name = holder.key if is_listed else step.key
     words = _words_of(name) if type(name) is str else frozenset()
-    if not words & _DEVICE_WORDS:
+    if not words & _DEVICE_WORDS or name == "is-cuda":  # cuDF's note of where a buffer was
         return None
     if isinstance(value, str):
         text = re.sub("^gpu", "cuda", value.lower())

@@ -6,11 +6,12 @@ from typing import Any
 
 from gpupickle.arrays.library import kind_of
 from gpupickle.errors import listing, warn
+from gpupickle.imports import package_of
 from gpupickle.objects.attributes import ATOMS
 from gpupickle.objects.device_fields import gpu_named_by, loaded_parts, path_of
 from gpupickle.objects.stubs import RuleFinder, is_stub
 from gpupickle.objects.walk import Step
-from gpupickle.registry import DEVICE_LIBRARIES, present_devices
+from gpupickle.registry import BOOSTERS, DEVICE_LIBRARIES, present_devices
 from gpupickle.unpickling.placement import REDIRECTION
 from gpupickle.unpickling.session import Session, as_failure_to_adapt
 
@@ -40,12 +41,17 @@ def run_after_load(found: Iterable[Step], session: Session) -> list[Step]:
     with as_failure_to_adapt():
         for step in found:
             if type(step.value) in ATOMS:
-                if gpu_named_by(step):
+                if gpu_named_by(step) and not _is_in_booster(step):
                     settings.append(step)
             elif not is_stub(step.value):
                 for fit in rule_of(step.value).after_load:
                     fit(step.value)
     return settings
+
+
+def _is_in_booster(setting: Step) -> bool:
+    """Whether a setting is one that has been placed already, by the GPUs that its library sees."""
+    return any(package_of(type(step.value)) in BOOSTERS for step in setting.trail())
 
 
 def _warn_of_absent_gpus(settings: list[Step], is_cpu_only: bool) -> None:

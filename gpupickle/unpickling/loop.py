@@ -120,8 +120,9 @@ class OpcodeLoop(_PythonUnpickler):  # type: ignore[misc]
     def call(self, function: Any, args: tuple[Any, ...]) -> Any:
         if function is operator.getitem and args and is_remembered(args[0]):
             return self._recall(*args[0])
-        if isinstance(function, type):
-            function = NAME_RULES.named(dotted_name(function)).call or function
+        if isinstance(function, type) or function is pickle.loads:
+            name = f"{function.__module__}.{function.__qualname__}"
+            function = NAME_RULES.named(name).call or function
         if is_stub(function):
             return stubs.construct(function, args, None, "call")
         if function is CodeType and (writer := bytecode_version.foreign_writer(args)):

@@ -59,6 +59,7 @@ class LoadOptions:
     persistent_load: Callable[[Any], Any] | None = None
     saved_on: Callable[[str], str] = str  # see `Placement`; this is torch's ``map_location``
     keeps_shards: bool = False  # True gives one rank's part of a tensor, as ``torch.load`` does
+    makes_twins: bool = False  # whether even a lazy load makes twins, such as cuML's, to save them
     uses_backends: bool = True  # False takes the backends' replacements for names away
 
     @classmethod

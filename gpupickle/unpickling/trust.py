@@ -115,6 +115,8 @@ _INDEX_MAKERS = {
 _PARTS = {
     **_INDEX_MAKERS,
     "pandas.core.internals.managers": "BlockManager SingleBlockManager",
+    "pandas.core.indexes.frozen": "FrozenList",
+    "pandas.api.typing": "FrozenList",
     "pandas._libs.arrays": "__pyx_unpickle_NDArrayBacked",
     "pandas._libs.internals": "_unpickle_block",
     "pandas._libs.interval": "__pyx_unpickle_IntervalMixin",
