@@ -11,8 +11,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gpupickle.errors import DamagedFileError, LoadError, OtherAnswersError, UnsafeError
-from gpupickle.imports import file_of, is_third_party
+from gpupickle.errors import (
+    DamagedFileError,
+    DeviceError,
+    LoadError,
+    OtherAnswersError,
+    TooLargeError,
+    UnsafeError,
+)
+from gpupickle.imports import file_of, is_present, is_third_party
 from gpupickle.version import __version__
 
 # Find the distribution that installed a module, without importing it.
@@ -86,16 +93,38 @@ def _described(package: str, found: Any) -> Distribution | None:
 
 # The versions that a file records, and how they differ from those here.
 
-_distribution_of = functools.cache(distribution_of)  # what is imported stays as it was
+ENV_ADVICE = "To use it as it was saved, build the writer's environment: gpupickle env FILE DIR"
+
+_NOT_PACKAGES = ("gpupickle", "python", "pickle protocol")  # among a writer's versions
+# What a library's models use without naming it, and what an environment should therefore match.
+_COMPANIONS = {"sklearn": ("scipy", "pandas")}
+
+_installed_by = functools.cache(installed_by)  # what is imported stays as it was
+
+
+class Difference(NamedTuple):
+    """A package that has another version here than the writer's."""
+
+    package: str
+    name: str  # for pip, if that is known
+    writer: str
+    here: str | None
+    is_installed: bool  # by a distribution, and so is not the user's own
+
+    def __str__(self) -> str:
+        here = f"here {self.here}" if self.here else "not installed here"
+        return _as_text(f"{self.name:.100} {self.writer:.100} ({here})")
 
 
 @dataclass
 class Versions:
     writer: dict[str, str] = field(default_factory=dict)  # by the names that are imported
     distributions: list[Distribution] = field(default_factory=list)
+    classes: list[str] = field(default_factory=list)  # the packages whose classes it uses
+    companions: list[Distribution] = field(default_factory=list)  # others that the writer had
 
     @classmethod
-    def of(cls, modules: Iterable[str]) -> "Versions":
+    def of(cls, modules: Iterable[str], of_classes: Iterable[str] = ()) -> "Versions":
         """The versions of Python, of gpupickle, and of those modules that have been imported."""
         modules = set(filter(is_third_party, modules))
         distributions = distributions_of(modules)
@@ -104,48 +133,80 @@ class Versions:
         for package in sorted({module.partition(".")[0] for module in modules}):
             if version := _stated_version(package) or installed.get(package):
                 writer[package] = version
-        return cls(writer, distributions)
+        classes = sorted({module.partition(".")[0] for module in of_classes} & installed.keys())
+        companions = [
+            Distribution(name, name, version)
+            for package in classes
+            for name in _COMPANIONS.get(package, ())
+            if name not in writer and (version := _stated_version(name))
+        ]
+        return cls(writer, distributions, classes, companions)
 
     def update(self, other: "Versions") -> None:
         self.writer.update(other.writer)
         self.distributions[:] = sorted({*self.distributions, *other.distributions})
+        self.classes[:] = sorted({*self.classes, *other.classes})
+        self.companions[:] = sorted({*self.companions, *other.companions})
+
+    def packages(self) -> list[str]:
+        return [package for package in self.writer if package not in _NOT_PACKAGES]
+
+    def difference(self, package: str) -> Difference | None:
+        """How one of the writer's packages differs here, if it does. Nothing is imported."""
+        written, here = self.writer[package], _stated_version(package)
+        if here and release_of(here) == release_of(written):
+            return None  # which is known without the slow look at what is installed
+        recorded = next((each for each in self.distributions if each.package == package), None)
+        file = file_of(package)
+        found = installed_by(package, file) if file else None
+        if recorded and not file and is_present(package, "__name__"):
+            found = _named(recorded)
+        if found and not here:  # a package may state another version than its distribution does
+            written, here = recorded.version if recorded else written, found.version
+        if release_of(here) == release_of(written) if here else file or package in sys.modules:
+            return None
+        known = recorded or found
+        return Difference(package, known.name if known else package, written, here, bool(found))
 
     def differences(self) -> Iterator[str]:
-        """Describe each version that is another here. Nothing is imported."""
+        """Describe each version that is another here."""
         python = self.writer.get("python", platform.python_version())
         if python.split(".")[:2] != list(platform.python_version_tuple()[:2]):
-            yield f"Python {python} (here {platform.python_version()})"
-        recorded = {name: Distribution(name, name, v) for name, v in self.writer.items()}
-        recorded |= {each.package: each for each in self.distributions}
-        for package, name, version in recorded.values():
-            if package in ("python", "pickle protocol"):
-                continue
-            found = distribution_of(package, file_of(package))
-            here = _stated_version(package)
-            if found and (here is None or recorded[package] in self.distributions):
-                here = found.version
-            if here is not None and release_of(here) != release_of(version):
-                yield f"{name} {version} (here {here})"
-            elif not file_of(package) and package not in sys.modules:
-                yield f"{name} {version} (not installed here)"
+            yield str(Difference("python", "Python", python, platform.python_version(), True))
+        yield from map(str, filter(None, map(self.difference, self.packages())))
 
     @contextlib.contextmanager
     def explaining_errors(self) -> Iterator[None]:
         """Add the versions that differ to the error of a load, since they are often its cause."""
         try:
             yield
-        except (DamagedFileError, OtherAnswersError, UnsafeError):
+        except (DamagedFileError, DeviceError, OtherAnswersError, TooLargeError, UnsafeError):
             raise
         except LoadError as error:
             if differing := ", ".join(self.differences()):
-                error.args = (f"{error}\nIt was written with other versions: {differing}.",)
+                advice = "" if ENV_ADVICE in str(error) else f"\n{ENV_ADVICE}"
+                error.args = (f"{error}{advice}\nIt was written with other versions: {differing}.",)
             raise
 
 
+def _as_text(words: str) -> str:
+    """Escape whatever in a file's words a terminal would act on."""
+    return words if words.isprintable() else ascii(words)
+
+
+def _named(recorded: Distribution) -> Distribution | None:
+    """The same distribution here, for a namespace package, which has no file to tell by."""
+    named = _distributions(name=recorded.name) if recorded.name else ()
+    return next((_described(recorded.package, found) for found in named), None)
+
+
 def distributions_of(modules: Iterable[str]) -> list[Distribution]:
-    """The distributions of those modules that have been imported."""
+    """The distributions of those modules that have been imported.
+
+    An editable one is the user's own, and on an index its name may well be a stranger's.
+    """
     owners = filter(None, map(_owner, filter(is_third_party, modules)))
-    return sorted({found for owner in set(owners) if (found := _distribution_of(*owner))})
+    return sorted({found for owner in set(owners) if (found := _installed_by(*owner))})
 
 
 def _owner(module: str) -> tuple[str, str] | None:

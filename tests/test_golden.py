@@ -18,6 +18,8 @@ from tests.support.workers import ROOT, fresh
 
 GOLDEN = ROOT / "tests" / "data" / "golden"
 GRID = np.arange(12.0).reshape(3, 4)
+# The files stay as they are while the libraries move on, and here their answers are compared.
+pytestmark = pytest.mark.filterwarnings("ignore:it was saved with .* is unproven")
 RELEASES = "0.1.0", "0.2.0"
 EACH_RELEASE = pytest.mark.parametrize("release", RELEASES)
 

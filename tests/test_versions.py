@@ -1,9 +1,12 @@
 """The versions that a file records, and what a failed load says of them."""
 
 import io
+import json
+import pickle
 import sys
 from importlib import metadata
 
+import numpy as np
 import pytest
 import scipy.special
 from sklearn.metrics import accuracy_score
@@ -11,6 +14,7 @@ from sklearn.metrics import accuracy_score
 import gpupickle
 from tests.estimators import Ridge
 from tests.support.packages import install
+from tests.support.workers import ROOT
 
 
 def recorded(obj):
@@ -94,3 +98,106 @@ def test_a_module_that_fails_on_cupy_names_it_and_keeps_the_cause(folder, monkey
     ) as caught:
         gpupickle.loads(data)
     assert caught.value.__cause__.name == "cupy"
+
+
+def test_a_failed_load_names_the_command_that_mends_it(folder):
+    data = saved_square(folder, name="nice-shapes", version="1.0")
+    install(folder, "shapes", "", "nice-shapes", "2.0")
+    with pytest.raises(gpupickle.MissingCodeError, match="gpupickle env FILE DIR"):
+        gpupickle.loads(data)
+    with pytest.raises(gpupickle.MissingCodeError, match="gpupickle env FILE DIR"):
+        gpupickle.load(ROOT / "tests" / "data" / "bytecode" / "cloudpickle-3.9.pkl")
+
+
+def test_an_editable_project_is_no_distribution_to_install(folder):
+    install(folder, "shapes", "class Square: pass", "nice-shapes")
+    info = folder / "nice_shapes.dist-info"
+    (info / "RECORD").write_text("nice_shapes.pth,,\n")
+    origin = {"url": folder.as_uri(), "dir_info": {"editable": True}}
+    (info / "direct_url.json").write_text(json.dumps(origin))
+    assert recorded(__import__("shapes").Square()).keys() == {"numpy"}
+
+
+SHAPES = """
+def area(side): return {}
+
+class Square:
+    def predict(self, side): return area(side)
+"""
+UNPROVEN = r"saved with nice-shapes 1.0 \(here 1.1\)(?s:.*)gpupickle env FILE DIR"
+
+
+def moved_on(folder, version, area="side**2", make=lambda shapes: shapes.Square(), **options):
+    """Save a model under version 1.0 of its library, and then install another."""
+    install(folder, "shapes", SHAPES.format("side**2"), "nice-shapes", "1.0")
+    data = options.pop("dumps", gpupickle.dumps)(make(__import__("shapes")), **options)
+    del sys.modules["shapes"]
+    install(folder, "shapes", SHAPES.format(area), "nice-shapes", version)
+    return data
+
+
+def unproven(data):
+    return gpupickle.inspect(io.BytesIO(data))["unproven"]
+
+
+def test_another_minor_version_warns_once_and_inspect_agrees(folder):
+    data = moved_on(folder, "1.1", make=lambda shapes: [shapes.Square(), shapes.Square()])
+    assert unproven(data) == [{"name": "nice-shapes", "writer": "1.0", "here": "1.1"}]
+    assert "nice-shapes 1.0 (here 1.1)" in gpupickle.inspect(io.BytesIO(data))["verdict"]
+    with pytest.warns(gpupickle.GPUPickleWarning, match=UNPROVEN) as caught:
+        assert gpupickle.loads(data)[0].predict(3) == 9
+    assert len(caught) == 1
+
+
+def test_a_patch_release_is_no_cause(folder):
+    data = moved_on(folder, "1.0.7", "side**3", example=3)
+    assert unproven(data) == []
+    assert gpupickle.loads(data).predict(3) == 27
+
+
+def test_the_example_clears_another_version_or_refuses_it(folder):
+    assert gpupickle.loads(moved_on(folder, "1.1", example=3)).predict(4) == 16
+    with pytest.raises(gpupickle.LoadError, match=UNPROVEN):
+        gpupickle.loads(moved_on(folder, "1.1", "side**3", example=3))
+
+
+class Holder(gpupickle.PortableNet):
+    def __init__(self, part):
+        self.part = part
+
+    def predict(self, side):
+        return self.part(side)
+
+
+def test_a_library_that_lends_only_a_function_is_replayed_but_not_warned_of(folder):
+    make = lambda shapes: Holder(shapes.area)  # noqa: E731
+    data = moved_on(folder, "1.1", make=make, by_value=False)
+    assert (unproven(data), gpupickle.loads(data).predict(3)) == ([], 9)
+    with pytest.raises(gpupickle.LoadError, match=UNPROVEN):
+        gpupickle.loads(moved_on(folder, "1.1", "0", make, example=3, by_value=False))
+
+
+def test_the_mixins_state_has_its_versions_too():
+    data = pickle.dumps(Holder(np.ones(2)))
+    assert gpupickle.inspect(io.BytesIO(data))["writer"]["numpy"] == np.__version__
+
+
+def saved_with(monkeypatch, library, version, obj):
+    with monkeypatch.context() as patch:
+        patch.setattr(library, "__version__", version)
+        return gpupickle.dumps(obj)
+
+
+def test_only_an_older_torch_is_a_cause_and_not_for_tensors(monkeypatch):
+    import torch
+
+    net = torch.nn.Linear(2, 2)
+    for data in (
+        saved_with(monkeypatch, torch, "2.0.0", net),
+        saved_with(monkeypatch, torch, "99.0.0", [net.weight, net.state_dict()]),
+        saved_with(monkeypatch, np, "1.0.0", np.random.RandomState(0)),
+    ):
+        assert unproven(data) == []
+        gpupickle.loads(data)
+    with pytest.warns(gpupickle.GPUPickleWarning, match="saved with torch 99.0.0"):
+        gpupickle.loads(saved_with(monkeypatch, torch, "99.0.0", net))

@@ -1,7 +1,6 @@
 """`check`: load a file where there is no GPU, and see that it still gives its answers."""
 
 import contextlib
-import io
 import json
 import math
 import numbers
@@ -12,33 +11,23 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gpupickle.arrays.lazy import record_of_host
+from gpupickle.checking.known import Known, local_path, read_known
 from gpupickle.checking.report import TIMEOUT_VARIABLE, Facts, Needs, failure_of, verdict_of
 from gpupickle.errors import OptionError
-from gpupickle.files.open import File, open_source, wait_for_saves
+from gpupickle.files.open import File
 from gpupickle.format.compare import (
     Comparison,
-    Precision,
     Tolerance,
     only_nan,
-    precision_of_model,
 )
 from gpupickle.format.example import StoredExample
-from gpupickle.imports import is_third_party
-from gpupickle.inspecting.api import stored_example
-from gpupickle.inspecting.survey import Survey
-from gpupickle.loading.checkpoint import Checkpoint
-from gpupickle.loading.folder import open_checkpoint
 from gpupickle.saving.api import dumps
 from gpupickle.saving.example import unrecorded
-from gpupickle.versions import Versions
 
 _SECONDS, _SECONDS_PER_GIB = 300, 120
-_CHUNK = 1 << 24
 _WITHOUT_GPUS = {
     **dict.fromkeys(("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"), "-1"),
     "JAX_PLATFORMS": "cpu",
@@ -48,20 +37,11 @@ _GRACE = 5  # seconds, in which the child is to say where it hung and stop by it
 _LOG_TAIL = 8000
 
 
-class _Known(NamedTuple):
-    """What a file says of itself, without being run."""
-
-    example: StoredExample | None
-    packages: set[str]
-    versions: Versions
-    bytecode: dict[str, str]
-    precision: Precision | None
-
-
 class _Job(NamedTuple):
     file: str
     example: StoredExample | None
     packages: list[str]  # to be looked for, even if the load never gets to them
+    loader: str  # the module whose `load` opens it where there is no gpupickle
     python: str | None
     redirect: bool
     timeout: float
@@ -90,17 +70,18 @@ def check(
     """
     _check_tolerances(rtol=rtol, atol=atol)
     interpreter = None if python is None else _interpreter(python)
-    with _local_path(file) as (name, path):
-        known = _read(path, name, None if example is None else unrecorded(example, dumps))
-        timeout = _timeout(os.path.getsize(path))
-        job = _Job(path, known.example, sorted(known.packages), interpreter, redirect, timeout)
+    with local_path(file) as (name, path):
+        known = read_known(path, name, None if example is None else unrecorded(example, dumps))
+        timeout = _timeout(known.nbytes)
+        packages = sorted(known.packages)
+        job = _Job(path, known.example, packages, known.loader, interpreter, redirect, timeout)
         report = _attempt(job, known, Tolerance(rtol, atol, known.precision))
     return {"file": name, **report, "verdict": verdict_of(report)}
 
 
-def _attempt(job: _Job, known: _Known, tolerance: Tolerance) -> dict[str, Any]:
+def _attempt(job: _Job, known: Known, tolerance: Tolerance) -> dict[str, Any]:
     facts = _run(job)
-    needs = Needs(facts, known.packages, known.versions)
+    needs = Needs(facts, known)
     comparison = None
     if "outputs" in facts and job.example and job.example.outputs is not None:
         comparison = Comparison(job.example.outputs, facts["outputs"], tolerance)
@@ -115,7 +96,7 @@ def _attempt(job: _Job, known: _Known, tolerance: Tolerance) -> dict[str, Any]:
         "ok": not (failure or mismatches),
         "interpreter": job.python or sys.executable,
         "python": {"writer": known.versions.writer.get("python"), "here": facts.get("python")},
-        "loader": "gpupickle" if facts.get("gpupickle", True) else "pickle",
+        "loader": "gpupickle" if facts.get("gpupickle", True) else job.loader,
         "redirect": job.redirect,
         "loaded": "loaded" in facts,
         "method": facts.get("method"),
@@ -128,48 +109,6 @@ def _attempt(job: _Job, known: _Known, tolerance: Tolerance) -> dict[str, Any]:
         **needs.report(),
         "bytecode": known.bytecode,
     }
-
-
-def _read(path: str, name: str, given: StoredExample | None) -> _Known:
-    """Test the file's checksums, which plain pickle would not, and see what it names."""
-    with open_checkpoint(path) as source:
-        source.name = name
-        checkpoint = Checkpoint(source)
-        checkpoint.check()
-        example, versions = (
-            given or stored_example(checkpoint),
-            checkpoint.session.findings.versions,
-        )
-        survey = Survey(checkpoint)
-        packages = _packages(checkpoint, survey)
-        precision = precision_of_model(checkpoint.arrays().values())
-    if example:
-        with open_source(io.BytesIO(example.arguments)) as source:
-            arguments = Checkpoint(source)
-            packages |= _packages(arguments, Survey(arguments))
-        versions.update(Versions({}, example.distributions))
-    return _Known(example, packages, versions, survey.bytecode, precision)
-
-
-def _packages(checkpoint: Checkpoint, survey: Survey) -> set[str]:
-    modules = {module for module, _ in checkpoint.session.names.needed} | survey.imports
-    for array in checkpoint.arrays().values():  # those of other libraries load as NumPy's
-        modules |= {"numpy", *{record_of_host(array).library} & {"torch", "jax"}}
-    return {module.partition(".")[0] for module in filter(is_third_party, modules)}
-
-
-@contextlib.contextmanager
-def _local_path(file: File) -> Iterator[tuple[str, str]]:
-    """A file's name, and a path at which another process finds it."""
-    wait_for_saves(file)
-    if isinstance(file, str | os.PathLike) and (os.path.isfile(file) or os.path.isdir(file)):
-        yield os.fsdecode(file), os.path.abspath(file)
-        return
-    with tempfile.TemporaryDirectory(prefix="gpupickle-") as folder:
-        with open_source(file) as source, open(path := os.path.join(folder, "copy"), "wb") as copy:
-            while data := source.read_some(_CHUNK):
-                copy.write(data)
-        yield source.name, path
 
 
 def _interpreter(python: str | os.PathLike[str]) -> str:
@@ -203,7 +142,7 @@ def _run(job: _Job) -> Facts:
     with tempfile.TemporaryDirectory(prefix="gpupickle-", ignore_cleanup_errors=True) as name:
         folder = Path(name)
         orders = {key: getattr(job, key) for key in ("file", "packages", "redirect", "timeout")}
-        orders |= {"method": job.example and job.example.method}
+        orders |= {"method": job.example and job.example.method, "loader": job.loader}
         orders |= {"is_our_interpreter": job.python is None}
         (folder / "job").write_text(json.dumps(orders))
         (folder / "arguments").write_bytes(job.example.arguments if job.example else b"")

@@ -2,16 +2,19 @@
 
 It loads the file as a program there would: with that interpreter's gpupickle, or else with pickle.
 What it learns goes to a file as lines of JSON, each at once, so that a crash loses none of it.
+Up to the example's call it runs on Python 3.8, which may be all that an old model works on.
 """
+
+from __future__ import annotations
 
 import builtins
 import faulthandler
 import importlib
 import importlib.util
+import inspect
 import io
 import json
 import os
-import pickle
 import platform
 import sys
 import traceback
@@ -19,6 +22,7 @@ from pathlib import Path
 from typing import Any
 
 PACKAGE = Path(__file__).parents[1]
+_STANDARD = getattr(sys, "stdlib_module_names", ())  # from 3.10 on; `check` leaves them out anyway
 
 
 class Imports:
@@ -62,7 +66,7 @@ def _file(module: str) -> str | None:
 def _owner(module: str) -> str | None:
     parts = module.split(".")
     prefixes = (".".join(parts[:length]) for length in range(1, len(parts) + 1))
-    return None if parts[0] in sys.stdlib_module_names else next(filter(_file, prefixes), None)
+    return None if parts[0] in _STANDARD else next(filter(_file, prefixes), None)
 
 
 def _place_of(package: str) -> str | None:
@@ -83,7 +87,7 @@ def _import_folder(name: str, folder: Path) -> Any:
     return module
 
 
-def _load(file: Any, gpupickle: Any, redirect: bool) -> Any:
+def _load(file: Any, gpupickle: Any, redirect: bool, loader: str = "pickle") -> Any:
     if gpupickle is not None and not redirect:
         return gpupickle.load(file)
     if hasattr(gpupickle, "redirect"):
@@ -91,7 +95,9 @@ def _load(file: Any, gpupickle: Any, redirect: bool) -> Any:
     if redirect:
         raise ImportError("this interpreter has no gpupickle that can redirect")
     with open(file, "rb") if isinstance(file, str) else file as stream:
-        return pickle.load(stream)
+        load = importlib.import_module(loader).load
+        is_wary = loader == "torch" and "weights_only" in inspect.signature(load).parameters
+        return load(stream, **({"weights_only": False} if is_wary else {}))
 
 
 def _call(replay: Any, model: Any, method: str, ways: list[Any]) -> Any:
@@ -129,16 +135,16 @@ def _describe(error: BaseException) -> list[dict[str, Any]]:
 
 
 def _frames(error: BaseException) -> list[dict[str, Any]]:
-    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     return [
         {
-            "module": str(frame.f_globals.get("__name__")),
+            "module": str(frames[number].f_globals.get("__name__")),
             "file": step.filename,
             "line": step.lineno,
             "function": step.name,
             "code": step.line,
         }
-        for frame, step in zip(frames, traceback.extract_tb(error.__traceback__), strict=True)
+        for number, step in enumerate(traceback.extract_tb(error.__traceback__))
         if step.filename != __file__ and not step.filename.startswith("<frozen ")
     ]
 
@@ -156,23 +162,26 @@ def main(folder: Path) -> None:
         sys.path[0] = os.getcwd()
     places = {package: _place_of(package) for package in (*job["packages"], "gpupickle")}
     tell(python=platform.python_version(), search_path=sys.path, places=places)
-    replay, imports = _import_folder("_gpupickle_replay", PACKAGE / "replay"), Imports()
+    arguments = (folder / "arguments").read_bytes()
+    replay: Any = arguments and _import_folder("_gpupickle_replay", PACKAGE / "replay")
+    imports = Imports()
     try:
         if job["is_our_interpreter"]:  # which may have found us only by its working folder
             gpupickle = sys.modules.get("gpupickle") or _import_folder("gpupickle", PACKAGE)
         else:
-            gpupickle = places["gpupickle"] and importlib.import_module("gpupickle")
+            is_usable = places["gpupickle"] and _STANDARD  # PYTHONPATH may show it to any Python
+            gpupickle = None if not is_usable else importlib.import_module("gpupickle")
         tell(gpupickle=gpupickle and gpupickle.__version__)
         tell(can_redirect=hasattr(gpupickle, "redirect"))
         try:
-            model = _load(job["file"], gpupickle or None, job["redirect"])
+            model = _load(job["file"], gpupickle or None, job["redirect"], job["loader"])
         except Exception as error:
             if type(error).__name__ != "OtherAnswersError":
                 raise
             model = vars(error)["model"]  # whose call is made again, for a fuller report
             tell(refusal=_describe(error))
         tell(loaded=True)
-        if arguments := (folder / "arguments").read_bytes():
+        if arguments:
             _share_stored_classes()
             args, kwargs = _load(io.BytesIO(arguments), gpupickle or None, job["redirect"])
             method, imports.stage = replay.method_for(model, job["method"]), "call"

@@ -5,14 +5,16 @@ import linecache
 import os
 import re
 import signal
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from importlib.machinery import PathFinder
 from typing import Any
 
+from gpupickle.checking.known import Known
+from gpupickle.checking.requirements import requirement, upper_bounds
 from gpupickle.format.compare import ALL_NAN
 from gpupickle.imports import file_of, is_third_party
 from gpupickle.registry import has_backend
-from gpupickle.versions import Distribution, Versions, distribution_of, installed_by, release_of
+from gpupickle.versions import Distribution, distribution_of, installed_by, release_of
 
 Facts = dict[str, Any]  # what `child.main` tells, and "seconds", "status" and "log"
 
@@ -105,8 +107,12 @@ def _last_line(log: str) -> dict[str, Any] | None:
 class Needs:
     """The packages that a file names, and those that the user's code imports."""
 
-    def __init__(self, facts: Facts, named: Collection[str], recorded: Versions) -> None:
-        self._facts, self._named, self._recorded = facts, named, recorded
+    def __init__(self, facts: Facts, known: Known) -> None:
+        self._facts, self._named, self._recorded = facts, known.packages, known.versions
+        self._frames = known.frames
+        # Only a header that `dump` wrote lists every distribution that the file names.
+        is_dumped = "gpupickle" in known.containers and "python" in known.versions.writer
+        self._lists_all = is_dumped and bool(known.versions.distributions)
         self._files: dict[str, str | None] = {**facts.get("places", {}), **facts.get("files", {})}
         for error in facts.get("errors", ()):  # a module that failed is no longer among the files
             for frame in error["frames"]:
@@ -125,7 +131,7 @@ class Needs:
         errors = self._facts.get("errors", ())
         named = {*self._named, *(e["lacks"].partition(".")[0] for e in errors if e["lacks"])}
         imported = self._facts.get("files", {})
-        found = {module for module in imported if module in named}
+        found = {module for module in imported if module in named} | {*self._frames}
         if errors or "finished" not in self._facts:  # the load may never have come to the others
             found |= {package for package in named if self._files.get(package) != ""}
         imports = self._facts.get("imports", ())
@@ -162,7 +168,8 @@ class Needs:
     def _written_with(self, module: str, name: str | None = None) -> Distribution | None:
         """The writer's distribution. A namespace has several, so the one called `name` is best."""
         package = module.partition(".")[0]
-        candidates = [each for each in self._recorded.distributions if each.package == package]
+        recorded = *self._recorded.distributions, *self._recorded.companions
+        candidates = [each for each in recorded if each.package == package]
         return min(candidates, key=lambda each: each.name != name, default=None)
 
     def _was_local(self, module: str) -> bool:
@@ -170,7 +177,7 @@ class Needs:
         if self._written_with(module) or distribution_of(module, file_of(module)):
             return False
         is_beside_us = file_of(module) or PathFinder.find_spec(module, [os.getcwd()])
-        return bool(is_beside_us or (self._recorded.distributions and module in self._named))
+        return bool(is_beside_us or (self._lists_all and module in self._named))
 
     def _row(self, module: str, here: Distribution | None) -> dict[str, Any]:
         written = self._written_with(module, here and here.name)
@@ -195,17 +202,16 @@ def _row(module: str, name: str | None, written: str | None, here: str | None) -
 
 
 def _requirements(rows: list[dict[str, Any]]) -> Iterator[str]:
-    """Lines for pip. A name is never guessed, since anyone may own the one that is likeliest."""
+    """Lines for pip. A name is never guessed, since anyone may own the one that is likeliest.
+
+    A version that the file does not record is the one here, unless this is plainly not the
+    writer's environment: today's NumPy does not go with an old scikit-learn.
+    """
+    is_like_writers = not any(row["writer"] and row["status"] != "present" for row in rows)
+    bounds = upper_bounds({row["name"]: row["writer"] for row in rows})
     for row in rows:
-        version = row["writer"] or row["here"]
-        if row["name"] is None:
+        name, version = row["name"], row["writer"] or (row["here"] if is_like_writers else None)
+        if name is None:
             yield f"# whichever distribution has the module {row['module']!a}"
-        elif not all(map(_is_one_word, (row["name"], version or "0"))):
-            yield f"# {row['name']!a} {version!a}"
         else:
-            yield row["name"] + (f"=={release_of(version)}" if version else "")
-
-
-def _is_one_word(text: str) -> bool:
-    """Whether text from a file can be only a name or a version, and no option or URL."""
-    return text.isascii() and text[:1].isalnum() and all(c.isalnum() or c in "._-+!" for c in text)
+            yield requirement(name, version, bounds.get(name)) or f"# {name!a} {version!a}"

@@ -24,6 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE", help="a path or a URL")
     parser.add_argument("--python", metavar="PATH", help="the interpreter to try it with")
     parser.add_argument("--redirect", action="store_true", help="load it with redirect=True")
+    parser.add_argument("--rtol", type=float, help="the relative tolerance; by default the dtype's")
+    parser.add_argument("--atol", type=float, help="the absolute tolerance")
     parser.add_argument("--json", action="store_true", help="print everything, as JSON")
 
 
@@ -31,22 +33,23 @@ def run(arguments: argparse.Namespace) -> int:
     report: dict[str, Any] = {}
 
     def check(file: str) -> None:
-        report.update(gpupickle.check(file, python=arguments.python, redirect=arguments.redirect))
+        names = "python", "redirect", "rtol", "atol"
+        report.update(gpupickle.check(file, **{name: getattr(arguments, name) for name in names}))
         if arguments.json:
             print(json.dumps(report, indent=2))
         else:
-            _show(report)
+            show(report)
 
     return for_each_file([arguments.file], check) or (0 if report["ok"] else FAILED)
 
 
-def _show(report: dict[str, Any]) -> None:
+def show(report: dict[str, Any]) -> None:
     versions = report["python"]
     field("file", report["file"])
     written = f"; the writer had {versions['writer']}" if _is_other_python(versions) else ""
     field("python", f"{versions['here'] or 'unknown'} at {report['interpreter']}{written}")
-    if report["loader"] == "pickle":
-        field("loader", "plain pickle.load, since that interpreter has no gpupickle")
+    if report["loader"] != "gpupickle":
+        field("loader", f"plain {report['loader']}.load, since that interpreter has no gpupickle")
     _show_outputs(report)
     if report["failure"]:
         _show_failure(report["failure"])
@@ -95,10 +98,8 @@ def _show_needs(report: dict[str, Any]) -> None:
     if rows:
         print("\n# requirements")
     for line, row in zip(report["requirements"], rows, strict=True):
-        remark = (
-            "  # as here; the writer's is not recorded" if row["here"] and not row["writer"] else ""
-        )
-        print(printable(line) + remark)
+        remark = f"  # {'as here; ' * ('==' in line)}the writer's is not recorded"
+        print(printable(line) + ("" if row["writer"] or line.startswith("#") else remark))
     print()
 
 

@@ -8,10 +8,17 @@ from collections.abc import Sequence
 from typing import Any
 
 import gpupickle
-from gpupickle.cli import check, convert, inspect, run, verify
+from gpupickle.cli import check, convert, env, inspect, run, verify
 from gpupickle.cli.common import INTERRUPTED, say
 
-_COMMANDS = {"inspect": inspect, "convert": convert, "verify": verify, "check": check, "run": run}
+_COMMANDS = {
+    "inspect": inspect,
+    "convert": convert,
+    "verify": verify,
+    "check": check,
+    "env": env,
+    "run": run,
+}
 _SUMMARY = "Look inside, convert and check model files, or run a program that expects a GPU."
 
 

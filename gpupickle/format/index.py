@@ -35,6 +35,9 @@ class Global(NamedTuple):
 
 Entry = View | Global | str  # a string names a device
 
+# A file that does not list its "classes" is taken to use those of every package but these.
+_OF_ARRAYS = {"numpy", "ml_dtypes", "torch", "cupy", "cupyx", "jax", "jaxlib"}
+
 _json = json.JSONEncoder(separators=(",", ":")).encode
 
 
@@ -59,6 +62,8 @@ class Index:
         fields = {
             "writer": _json(self.versions.writer),
             "distributions": _json(self.versions.distributions),
+            "classes": _json(self.versions.classes),
+            "companions": _json(self.versions.companions),
             "relayed": _json(self.has_stubs),
             "payloads": f"[{','.join(map(functools.cache(_json), self.payloads))}]",
             "layouts": _json(list(layouts)),
@@ -74,11 +79,19 @@ class Index:
             payloads = [_payload(*row) for row in fields["payloads"]]
             layouts = [Layout(d, tuple(n), tuple(s)) for d, n, s in fields["layouts"]]
             entries = [_entry(row, payloads, layouts) for row in fields["entries"]]
-            writer = {name: str(version) for name, version in fields["writer"].items()}
-            listed = [Distribution(*map(str, row)) for row in fields.get("distributions", ())]
-            return cls(payloads, entries, Versions(writer, listed), bool(fields["relayed"]))
+            return cls(payloads, entries, _versions(fields), bool(fields["relayed"]))
         except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
             raise DamagedFileError(f"the index is not valid: {error}") from error
+
+
+def _versions(fields: dict[str, Any]) -> Versions:
+    writer = {name: str(version) for name, version in fields["writer"].items()}
+    listed, companions = (
+        [Distribution(*map(str, row)) for row in fields.get(key, ())]
+        for key in ("distributions", "companions")
+    )
+    classes = fields.get("classes", writer.keys() - _OF_ARRAYS)
+    return Versions(writer, listed, sorted(map(str, classes)), companions)
 
 
 @functools.lru_cache(maxsize=64, typed=True)  # most models have few sizes of array

@@ -16,6 +16,7 @@ from gpupickle.inspecting.survey import Survey
 from gpupickle.loading.checkpoint import Checkpoint
 from gpupickle.loading.folder import open_checkpoint
 from gpupickle.unpickling.allowed import ALLOWED
+from gpupickle.unpickling.other_versions import unproven
 
 _DILLS_MAIN = "__builtin__", "__main__"  # which a load takes for the script's globals
 
@@ -26,8 +27,8 @@ def inspect(
     """Describe a file, without importing or calling anything that it names.
 
     The result is what ``gpupickle inspect --json`` prints. Its keys are "file", "bytes",
-    "containers", "writer", "distributions", "objects", "summary", "arrays", "devices", "names",
-    "imports", "missing", "unsafe", "bytecode", "may_need_gpu", "example" and "verdict".
+    "containers", "writer", "distributions", "unproven", "objects", "summary", "arrays", "devices",
+    "names", "imports", "missing", "unsafe", "bytecode", "may_need_gpu", "example" and "verdict".
     """
     with open_checkpoint(file, storage_options) as source:
         checkpoint = Checkpoint(source, limits=limits)
@@ -37,6 +38,7 @@ def inspect(
         survey = Survey(checkpoint, set(map(kind_of, devices)))
         example = stored_example(checkpoint)
     session, findings = checkpoint.session, checkpoint.session.findings
+    versions = findings.versions
     names = {name for name in session.names.resolved if name[0].partition(".")[0] != "gpupickle"}
     needed = {name for name in session.names.needed if name[0].partition(".")[0] != "gpupickle"}
     missing = {name for name in needed - {_DILLS_MAIN} if not is_present(*name)}
@@ -48,8 +50,12 @@ def inspect(
         "file": source.name,
         "bytes": source.size,
         "containers": findings.containers,
-        "writer": findings.versions.writer,
-        "distributions": [each._asdict() for each in findings.versions.distributions],
+        "writer": versions.writer,
+        "distributions": [each._asdict() for each in versions.distributions],
+        "unproven": [
+            {"name": each.name, "writer": each.writer, "here": each.here}
+            for each in unproven(versions, example is not None)
+        ],
         "objects": len(checkpoint.objects),
         "summary": overview,
         "arrays": rows,

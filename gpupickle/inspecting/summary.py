@@ -109,8 +109,8 @@ _OR_STUB = 'or for its arrays load it with missing="stub"'
 def verdict(report: dict[str, Any]) -> str:
     if any(name.startswith("Keras") for name in report["containers"]):
         return "a Keras model; open it with gpupickle.keras.load_model, or run gpupickle convert"
-    clauses = *_of_arrays(report), *_of_twins(report), *_of_gpu_needs(report), *_of_code(report)
-    return "; ".join((*clauses, _of_check(report)))
+    topics = _of_arrays, _of_twins, _of_gpu_needs, _of_code, _of_versions
+    return "; ".join([*(clause for topic in topics for clause in topic(report)), _of_check(report)])
 
 
 def _of_arrays(report: dict[str, Any]) -> Iterator[str]:
@@ -121,7 +121,7 @@ def _of_arrays(report: dict[str, Any]) -> Iterator[str]:
         yield "none of its arrays is on a GPU"
     else:
         yield f"needs {', '.join(gpus)}"
-        yield f"{_loader(report['containers'])} will fail without a GPU"
+        yield f"{loader_of(report['containers'])}.load will fail without a GPU"
         if not _without_twins(report):
             yield "run gpupickle convert"
 
@@ -165,13 +165,21 @@ def _of_code(report: dict[str, Any]) -> Iterator[str]:
         yield f"lacks {count} here, so {remedy}, {_OR_STUB}"
 
 
+def _of_versions(report: dict[str, Any]) -> Iterator[str]:
+    if changes := ["{name} {writer} (here {here})".format(**row) for row in report["unproven"]]:
+        outcome = "load replays its example" if report["example"] else "load warns"
+        yield f"it was saved with {', '.join(changes)}, which is unproven, so {outcome}"
+        yield "gpupickle env builds the writer's environment"
+
+
 def _of_check(report: dict[str, Any]) -> str:
     if report["example"]:
         return "nothing was run, and gpupickle check replays its example"
     return "nothing was run, and gpupickle check tries the load"
 
 
-def _loader(found: list[str]) -> str:
+def loader_of(containers: list[str]) -> str:
+    """The module whose own `load` is for such a file."""
     loaders = {"torch": "torch", "joblib": "joblib", "npy": "numpy", "npz": "numpy"}
-    kinds = (name.partition(" ")[0] for name in found)
-    return next((loaders[kind] for kind in kinds if kind in loaders), "pickle") + ".load"
+    kinds = (name.partition(" ")[0] for name in containers)
+    return next((loaders[kind] for kind in kinds if kind in loaders), "pickle")

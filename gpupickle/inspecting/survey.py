@@ -45,6 +45,7 @@ class Survey:
     def __init__(self, checkpoint: Checkpoint, followed: Collection[str] = ()) -> None:
         """`followed` has the kinds of device that the file's arrays are on."""
         self.imports: set[str] = set()  # the modules that a load imports, apart from names
+        self.frames: set[str] = set()  # the libraries whose frames the model takes or gives
         self.bytecode: dict[str, str] = {}  # the names of stored code, and the Python for each
         self._session = checkpoint.session
         self._found: dict[tuple[str, str, str], None] = {}
@@ -78,6 +79,7 @@ class Survey:
         if type(value) is StubType:
             return self._name(value, step, is_code)
         if isinstance(value, Missing):
+            self.frames.update(_frames_of(value))
             return self._call(dotted_name(value), vars(value).get(ARGS, ()), is_code)
         return ()
 
@@ -134,6 +136,16 @@ class Survey:
             return []
         devices = {record_of_host(array).device for array in arrays}
         return sorted(device for device in devices if not is_host(device))
+
+
+def _frames_of(stub: Missing) -> Iterator[str]:
+    """scikit-learn keeps only the columns' names of a frame that it was fitted on."""
+    config = vars(stub).get("_sklearn_output_config")
+    output = config.get("transform") if type(config) is dict else None
+    if type(output) is str and output in ("pandas", "polars"):
+        yield output
+    elif "feature_names_in_" in vars(stub) or "_feature_names_in" in vars(stub):
+        yield "pandas"
 
 
 def _is_blob(value: Any) -> bool:

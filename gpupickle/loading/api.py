@@ -22,6 +22,7 @@ from gpupickle.patching import caller
 from gpupickle.unpickling.adapt import adapt
 from gpupickle.unpickling.follow import follow_devices
 from gpupickle.unpickling.options import AUTO, LoadOptions, refuse_unknown
+from gpupickle.unpickling.other_versions import doubts_of
 from gpupickle.unpickling.session import Session, active_session
 
 
@@ -160,6 +161,7 @@ def load_source(
                 )
             example = session.findings.example_of(obj)
             obj = adapt(obj, session, outer)
+            session.findings.doubts += doubts_of(session.findings.versions, example is not None)
             if session.findings.doubts and not session.names.will_fail:
                 ours("loading.replaying.settle_doubts")(obj, example, session, outer)
             return obj

@@ -114,6 +114,10 @@ class Folder(Source):
             return []
         return sorted(place.names())
 
+    def used(self) -> list[str]:
+        """The files that have been opened or required so far."""
+        return [name for name, version in self._versions.items() if version is not None]
+
     def check_inside(self, name: Any, index: str) -> None:
         """Refuse a name from the file `index` that leads out of the folder.
 

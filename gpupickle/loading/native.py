@@ -39,7 +39,6 @@ def load_native(source: Source, session: Session) -> Any:
     """Read and check the whole file, and only then run its graph."""
     reader = _new_reader(source)
     index = reader.index
-    session.findings.versions.update(index.versions)
     session.found("checksums", "xxh3")
     if session.is_lazy:
         return _leave_arrays(reader, session)
@@ -112,6 +111,7 @@ def run_graph(
 ) -> Any:
     """Build the table, with `array` for each of its arrays, and run the graph over it."""
     names, placer = session.names, session.placer
+    session.findings.versions.update(index.versions)
     persistent_load = persistent_load or session.options.persistent_load
 
     def value(entry: Entry) -> Any:

@@ -7,7 +7,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from gpupickle import replay
-from gpupickle.errors import GPUPickleError, OtherAnswersError, SaveError, listing, warn
+from gpupickle.errors import (
+    DeviceError,
+    GPUPickleError,
+    OtherAnswersError,
+    SaveError,
+    listing,
+    warn,
+)
 from gpupickle.files.source import Source
 from gpupickle.format.compare import Comparison, Tolerance, precision_of_model
 from gpupickle.format.example import StoredExample
@@ -43,7 +50,9 @@ def settle_doubts(obj: Any, example: bytes | None, session: Session, outer: Sess
         mismatches = _replay(obj, example, session)
     except _Untested as reason:
         if warned := [doubt for doubt in doubts if doubt.warns]:
-            warn(_message(warned, f"its answers may be others, and were not tested: {reason}"))
+            warn(
+                _message(warned, f"it may give other answers, which was not tested, since {reason}")
+            )
     except _CallFailed as failure:
         raise _error(obj, doubts, f"its example fails: {failure}") from failure.__cause__
     else:
@@ -113,4 +122,6 @@ def _call(obj: Any, method: str, arguments: replay.Arguments, device: Any, seed:
                     errors.append(error)
         except SaveError as error:
             raise _Untested(str(error)) from error
+    if isinstance(errors[-1], DeviceError):
+        raise _Untested(f"its example needs a GPU ({errors[-1]})")
     raise _CallFailed(f"{method} raised {errors[-1]!r:.300}") from errors[-1]

@@ -1,5 +1,6 @@
 """Write a graph and its arrays as a file."""
 
+import dataclasses
 import dis
 import pickle
 from collections.abc import Iterator
@@ -15,12 +16,15 @@ from gpupickle.format.framing import PIECE
 from gpupickle.format.index import Entry, Global, Index
 from gpupickle.format.workers import Progress, progress_bar
 from gpupickle.format.writer import Fetch, Writer
+from gpupickle.imports import package_of
 from gpupickle.objects.recipes import Name
 from gpupickle.objects.stubs import is_stub
 from gpupickle.patching import gc_paused
+from gpupickle.registry import rule_for
 from gpupickle.saving.background import Pending, write_in_turn
 from gpupickle.saving.builder import Graph
 from gpupickle.saving.options import SaveOptions
+from gpupickle.version import __version__
 from gpupickle.versions import Versions
 
 _DEFAULTS = SaveOptions()
@@ -73,12 +77,18 @@ def index_of(graph: Graph) -> tuple[Index, Packing]:
 
 def _versions_of(graph: Graph) -> Versions:
     """The versions to record. What was read from another file keeps those of that file."""
+    if graph.inherited:
+        writer = {**graph.inherited.writer, "gpupickle": __version__}
+        writer.pop("pickle protocol", None)
+        return dataclasses.replace(graph.inherited, writer=writer)
     named = {id(obj): obj for obj in (*graph.classes, *graph.named) if not is_stub(obj)}
-    versions = Versions.of({"numpy"}.union(*map(_modules_of, named.values())))
-    if graph.inherited and graph.inherited.writer.get("gpupickle"):
-        writer = {**graph.inherited.writer, "gpupickle": versions.writer["gpupickle"]}
-        return Versions(writer, graph.inherited.distributions)
-    return versions
+    modules = {"numpy"}.union(*map(_modules_of, named.values()))
+    return Versions.of(modules, set().union(*map(_modules_of, filter(_has_state, graph.classes))))
+
+
+def _has_state(cls: type) -> bool:
+    """Whether a class's objects are stored as their library has them. Arrays are not."""
+    return not (package_of(cls) in ("numpy", "ml_dtypes") or rule_for(cls).accessor)
 
 
 def _modules_of(obj: Any) -> Iterator[str]:

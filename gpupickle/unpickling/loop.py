@@ -31,6 +31,7 @@ from gpupickle.objects.recipes import DeviceValue, is_remembered
 from gpupickle.objects.stubs import ENTRIES, ITEMS, Missing, RuleFinder, StubType, is_stub
 from gpupickle.registry import NAME_RULES, Placeholder, ReplaceWith, TypeRule
 from gpupickle.unpickling import bytecode_version
+from gpupickle.unpickling.other_versions import note_stated_version
 from gpupickle.unpickling.session import Session
 from gpupickle.unpickling.upgrades import Upgrader
 
@@ -59,6 +60,7 @@ class OpcodeLoop(_PythonUnpickler):  # type: ignore[misc]
         self.source = source
         self.session = session
         self._is_ours = index is not None
+        self._makes_stubs = session.options.missing == "stub"
         self._repairs = index is None or index.has_stubs
         self._persistent_load = persistent_load or session.options.persistent_load
         self._rule_of = session.local(RuleFinder)
@@ -127,9 +129,15 @@ class OpcodeLoop(_PythonUnpickler):  # type: ignore[misc]
             return stubs.construct(function, args, None, "call")
         if function is CodeType and (writer := bytecode_version.foreign_writer(args)):
             return self._refuse_bytecode(writer, args)
+        # The call may take a dict apart, and a stub is to have it whole.
+        dicts = [(d, d.copy()) for d in args if type(d) is dict] if self._makes_stubs else []
         try:
             made = self._attempt(f"calling {describe(function)}", function, *args)
+            if self._makes_stubs:
+                self._check_whole(made, [args, *([*old.values()] for _, old in dicts)])
         except LoadError as error:
+            for given, old in dicts:
+                given.update(old)
             like = next(filter(is_stub, args), None)
             if like is None or type(error) is not LoadError:
                 like = self._instead_of(function, error)
@@ -158,10 +166,14 @@ class OpcodeLoop(_PythonUnpickler):  # type: ignore[misc]
         """The ids of the table's entries, among which the device strings are placed already."""
         return set(map(id, self.memo[table.TABLE]))
 
+    def _check_whole(self, obj: Any, parts: Any) -> None:
+        if part := stubs.vital_stub(obj, parts):
+            raise LoadError(f"{describe(type(obj))} cannot work without its {describe(part)}")
+
     def _instead_of(self, code: Any, error: LoadError) -> StubType:
         """With missing="stub", stand in for code that has failed. Otherwise raise its error."""
         name = name_of_code(code)
-        if self.session.options.missing != "stub" or type(error) is not LoadError:
+        if not self._makes_stubs or type(error) is not LoadError:
             raise error
         if name is None or name[0].startswith("gpupickle.") or code is np.ndarray:
             raise error  # these fail only over damage
@@ -185,10 +197,13 @@ class OpcodeLoop(_PythonUnpickler):  # type: ignore[misc]
     def build(self, obj: Any, state: Any) -> Any:
         """Give `obj` its state. Returns the object, or another that takes its place."""
         what = f"restoring {describe(type(obj))}"
+        note_stated_version(self.session, obj, state)
         if isinstance(obj, Placeholder):
             return self._attempt(what, obj.finish, state)
         rule = self._rule_of(obj, state)
         try:
+            if self._makes_stubs:
+                self._check_whole(obj, state)
             for mend in self.mends(obj, rule):
                 state = self._attempt(what, mend, obj, state)
                 if type(state) is ReplaceWith:

@@ -11,6 +11,7 @@ from gpupickle.objects.recipes import Name
 from gpupickle.objects.stubs import make_stub
 from gpupickle.registry import BACKENDS, NAME_RULES
 from gpupickle.unpickling.options import LoadOptions
+from gpupickle.versions import ENV_ADVICE
 
 # The name that each of the backends' classes and functions has taken the place of.
 REPLACED_NAMES: "weakref.WeakKeyDictionary[Any, Name]" = weakref.WeakKeyDictionary()
@@ -131,6 +132,7 @@ class Names:
             + f"Make that code importable, or say where it is now with "
             f'rename={{"{min(self.missing)}": ...}}, or pass missing="stub" to get '
             "stubs that still hold the arrays."
+            + (f"\n{ENV_ADVICE}" if any("bytecode of" in line for line in lines) else "")
         )  # fmt: skip
 
     def _renamed(self, module: str, qualname: str) -> Any:

@@ -12,6 +12,7 @@ from gpupickle.errors import LoadError
 from gpupickle.imports import dotted_name, imported, is_importable, package_of
 from gpupickle.objects.stubs import Missing, is_packed
 from gpupickle.registry import BACKENDS, Change, ReplaceWith, Upgrade, Upgrades
+from gpupickle.versions import ENV_ADVICE
 
 Release = tuple[int, ...]
 
@@ -26,8 +27,7 @@ def refusal(what: str, why: str, package: str, written: str | None) -> LoadError
     name = (table and table.distribution) or package
     return LoadError(
         f"{what}, saved with {f'{name} {written}' if written else f'another {name}'}, "
-        f"cannot work with {name} {_installed(package)}: {why}.\n"
-        "To use it as it was saved, build the writer's environment: gpupickle env FILE DIR"
+        f"cannot work with {name} {_installed(package)}: {why}.\n" + ENV_ADVICE
     )
 
 

@@ -49,3 +49,15 @@ def test_writing_to_a_series_leaves_its_shallow_copy_alone(column):
     first, second = pickle.loads(gpupickle.dumps([series, series.rename("other")]))
     first.iloc[0] = first.iloc[2]
     assert second.equals(series)
+
+
+@pytest.mark.parametrize("lost", [pd.RangeIndex, pd.offsets.Day])
+@pytest.mark.parametrize("kind", [pd.DataFrame, pd.Series])
+def test_an_object_whose_inner_part_is_a_stub_is_a_stub_too(kind, lost):
+    index = pd.date_range("2020", periods=2) if lost is pd.offsets.Day else None
+    data, name = pickle.dumps(kind([1.5, 5.0], index)), f"{lost.__module__}.{lost.__name__}"
+    with pytest.warns(gpupickle.GPUPickleWarning, match="a stub takes the place"):
+        stub = gpupickle.loads(data, rename={name: "pandas.Gone"}, missing="stub")
+    assert repr(stub).startswith("<missing pandas.")
+    again = gpupickle.loads(gpupickle.dumps(stub), rename={"pandas.Gone": name})
+    assert again.equals(kind([1.5, 5.0], index))

@@ -2,9 +2,11 @@
 
 import io
 import json
+import os
 import pickle
 import sys
 
+import fsspec
 import numpy as np
 import pytest
 
@@ -249,3 +251,35 @@ def test_the_example_script_passes_and_then_catches_its_edit(tmp_path):
     out = script(source, ROOT / "examples" / "check_before_shipping.py", cwd=tmp_path).stdout
     assert "gives the recorded answers" in out
     assert "gives other answers" in out
+
+
+def test_the_command_takes_tolerances(folder, run):
+    path = saved(folder, f"return x * (1 if os.getpid() == {os.getpid()} else 1.001)")
+    assert run(path)[0] == 1
+    status, out = run(path, "--rtol", "0.01", "--atol", "0.5")
+    assert status == 0
+    assert "(rtol 0.01, atol 0.5)" in out
+    assert run(path, "--atol", "-1")[0] == 2
+
+
+def test_a_folder_may_be_at_a_url_or_under_home(tmp_path, monkeypatch):
+    shards = {"a": "first.pkl", "b": "more/second.pkl"}
+    files = {shard: gpupickle.dumps({key: X}) for key, shard in shards.items()}
+    files["model.index.json"] = json.dumps({"weight_map": shards}).encode()
+    for place in "memory://checked/", f"{tmp_path}/checked/":
+        for name, data in files.items():
+            with fsspec.open(place + name, "wb") as file:
+                file.write(data)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for place in "memory://checked", "memory://checked/model.index.json", "~/checked":
+        report = gpupickle.check(place, example=gpupickle.Example("b.sum"))
+        assert (report["file"], report["ok"], report["predicted"]) == (place, True, True)
+
+
+def test_without_gpupickle_a_file_is_opened_by_the_tool_that_wrote_it(folder, tmp_path_factory):
+    import joblib
+
+    python, _ = interpreter(tmp_path_factory.mktemp("server"), "numpy", "joblib", "cloudpickle")
+    joblib.dump({"weight": X}, folder / "model.joblib", compress=3)
+    report = gpupickle.check(folder / "model.joblib", python=python)
+    assert (report["ok"], report["loader"]) == (True, "joblib")
