@@ -24,7 +24,7 @@ _DESCRIPTOR = "cuml.common.array_descriptor.CumlArrayDescriptorMeta"
 _ARRAYS_REMAIN = "gpupickle.weights gives its fitted arrays"
 _NO_TWIN = {
     "UMAP": "its transform is random, so no other library's can give the same answers",
-    "HDBSCAN": "what it predicts from is built on the GPU, and is not in the file",
+    "HDBSCAN": "scikit-learn's HDBSCAN cannot place new points in the clusters, as cuML's can",
     **dict.fromkeys(
         ("CountVectorizer", "HashingVectorizer", "TfidfVectorizer"),
         "it splits text into words by other rules than scikit-learn's",
