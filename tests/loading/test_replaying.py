@@ -90,3 +90,26 @@ def test_the_model_does_not_need_the_classes_of_its_example(changed, monkeypatch
     monkeypatch.delitem(globals(), "Batch")
     with pytest.warns(gpupickle.GPUPickleWarning, match="its example needs .*Batch"):
         assert gpupickle.loads(data).predict(X).tolist() == [0, 2, 4]
+
+
+class OnGpu(Model):
+    def __init__(self):
+        import torch
+
+        self.weight = torch.ones(3).cuda()
+
+    def predict(self, x):  # on the CPU, since the simulator runs no kernels
+        return self.change(self.weight.cpu() * x.cuda().cpu())
+
+
+def test_a_model_that_asks_for_its_gpu_is_judged_by_its_answers(one_gpu, monkeypatch):
+    import torch
+
+    data = one_gpu(lambda: gpupickle.dumps(OnGpu(), example=torch.ones(3).cuda(), by_value=False))
+    assert gpupickle.loads(data, redirect=False).weight.tolist() == [1, 1, 1]
+    monkeypatch.setattr(Model, "change", staticmethod(lambda y: y + 1))
+    with pytest.raises(gpupickle.LoadError, match="other answers"):
+        gpupickle.loads(data)
+    monkeypatch.setattr(Model, "change", staticmethod(lambda y: y + torch.rand(3)))
+    with pytest.warns(gpupickle.GPUPickleWarning, match="answers are random"):
+        gpupickle.loads(data)
