@@ -31,7 +31,8 @@ OUR_REQUIREMENTS = (
     *("cloudpickle>=3.0", "ml-dtypes>=0.4", "numpy>=1.22"),
     *("rich>=13", "xxhash>=3.0", "zlib-ng>=0.5"),
 )
-_OUR_OLDEST_PYTHON, _OLDEST_PYTHON = 10, 8  # minor versions. The second is uv's, and check's
+_OLDEST_PYTHON, _NEWEST_PYTHON = 8, 15  # the minor versions that are tried
+_OUR_OLDEST_PYTHON = 10
 # What reading each kind of file takes, by the first word of its container.
 _READERS = {"zstd": "zstandard", "lz4": "lz4", "HDF5": "h5py", "Keras": "h5py", "MLflow": "pyyaml"}
 # Packages that we know by their names for pip, for a file that records none.
@@ -136,15 +137,15 @@ class Plan:
 
 def _pythons(known: Known) -> list[int]:
     """By the header, or else by the stored bytecode. If neither tells, this one comes first."""
-    stated = known.versions.writer.get("python")
+    stated, here = known.versions.writer.get("python"), sys.version_info[1]
     if stated is not None and not re.fullmatch(r"3\.\d\d?\.[\w+]+", stated, re.ASCII):
         raise LoadError(f"it asks for Python {stated!a:.100}, which is not a version of Python 3")
     words = stated or " ".join(known.bytecode.values())
     told = {int(minor) for minor in re.findall(r"(?<![\d.])3\.(\d\d?)\b", words, re.ASCII)}
     if not words:
-        return [*range(sys.version_info[1], _OLDEST_PYTHON - 1, -1)]
+        return [*range(here, _OLDEST_PYTHON - 1, -1), *range(here + 1, _NEWEST_PYTHON + 1)]
     if usable := sorted((minor for minor in told if minor >= _OLDEST_PYTHON), reverse=True):
-        return sorted(usable, key=lambda minor: minor != sys.version_info[1])
+        return sorted(usable, key=lambda minor: minor != here)
     raise LoadError(
         f"it needs {stated or min(known.bytecode.values())!a:.100}, which uv cannot install"
     )

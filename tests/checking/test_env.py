@@ -9,6 +9,7 @@ from importlib import metadata
 import pytest
 
 import gpupickle
+from gpupickle.checking import environment
 from gpupickle.checking.environment import OUR_REQUIREMENTS, Plan
 from gpupickle.checking.known import read_known
 from gpupickle.cli import main
@@ -21,16 +22,16 @@ SHAPES = "class Square:\n def predict(self, side): return side ** {}"
 PYTHON = "{}.{}".format(*sys.version_info)
 
 
-def pack(folder, name, version, files, requires=()):
+def pack(folder, name, version, files, python="py3"):
     """Write a wheel."""
     info = f"{name.replace('-', '_')}-{version}"
-    lines = f"Name: {name}", f"Version: {version}", *(f"Requires-Dist: {r}" for r in requires)
+    lines = f"Name: {name}", f"Version: {version}"
     files = files | {
         f"{info}.dist-info/METADATA": "\n".join(["Metadata-Version: 2.1", *lines]),
-        f"{info}.dist-info/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any",
+        f"{info}.dist-info/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true",
     }
     files[f"{info}.dist-info/RECORD"] = "".join(f"{path},,\n" for path in files)
-    with zipfile.ZipFile(folder / f"{info}-py3-none-any.whl", "w") as wheel:
+    with zipfile.ZipFile(folder / f"{info}-{python}-none-any.whl", "w") as wheel:
         for path, data in files.items():
             wheel.writestr(path, data)
 
@@ -99,6 +100,16 @@ def test_what_the_users_code_imports_is_added_in_the_writers_version(folder, run
     assert (status, json.loads(out)["check"]["compared"]) == (0, True)
     assert "fine-helper==1.0" in json.loads(out)["requirements"]
     assert "fine-helper==1.0" in plans
+
+
+def test_a_file_that_names_no_python_gets_one_that_has_wheels(folder, run, wheels):
+    other = sys.version_info[1] - 1 if sys.version_info[1] > 10 else 11
+    pack(wheels, "old-shapes", "1.0", {}, python=f"cp3{other}")
+    gpupickle.dump(1, "model.pkl")
+    versions = Versions({}, [Distribution("shapes", "old-shapes", "1.0")])
+    plan = Plan(read_known("model.pkl", "it")._replace(versions=versions), has_gpu=False)
+    environment._choose_python(plan)
+    assert plan.python == f"3.{other}"
 
 
 def test_a_failure_leaves_the_folder_as_it_was(folder, run):
