@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import measuring, pause, redirecting, reporting
+from benchmarks import measuring, pause, redirecting, reporting, stored_code
 from benchmarks.workloads import THEIR_FILES, WORKLOADS, tensors_of
 
 
@@ -33,10 +33,14 @@ def main():
     parser.add_argument("--folder", help="where to write; by default the temporary folder")
     parser.add_argument("--chart", help="a PNG file to draw")
     parser.add_argument("--redirect", action="store_true", help="measure only what redirect costs")
+    parser.add_argument("--code", action="store_true", help="measure only what storing code costs")
     options = parser.parse_args()
 
     libraries = ", ".join(f"{n} {version(n)}" for n in ("torch", "safetensors", "joblib", "numpy"))
     print(f"{len(os.sched_getaffinity(0))} cores, Python {platform.python_version()}, {libraries}")
+    if options.code:
+        stored_code.report(options.folder)
+        return
     if options.redirect:
         redirecting.report()
         return
@@ -69,6 +73,7 @@ def main():
     if options.chart:
         reporting.draw(results, options.chart)
     if is_whole:
+        stored_code.report(options.folder)
         redirecting.report()
 
 

@@ -10,6 +10,7 @@ from gpupickle.imports import ours
 _HOMES = {
     "Definition": "stored_code.load",
     "use": "stored_code.load",
+    "absent": "stored_code.absent",
     "restore_net": "mixin.net",
     "unpack_values": "mixin.state",
     "keras_model": "keras.snapshot",

@@ -20,6 +20,7 @@ from tests.support.workers import ROOT, script
         ("cli", "", 0),
         ("checkpoints", "Large checkpoints", 0),
         ("api", "", 0),
+        ("code", "", 0),
         ("pickle", "", 0),
     ],
 )

@@ -17,8 +17,8 @@ from tests.support.packages import install
 from tests.support.workers import ROOT
 
 
-def recorded(obj):
-    rows = gpupickle.inspect(io.BytesIO(gpupickle.dumps(obj)))["distributions"]
+def recorded(obj, **options):
+    rows = gpupickle.inspect(io.BytesIO(gpupickle.dumps(obj, **options)))["distributions"]
     return {row["name"]: row["version"] for row in rows}
 
 
@@ -41,7 +41,8 @@ def folder(tmp_path, monkeypatch):
     ids=["base class", "function", "ufunc", "module"],
 )
 def test_whatever_a_file_names_has_its_version(obj, name):
-    assert recorded(obj) == {each: metadata.version(each) for each in ("numpy", name)}
+    expected = {each: metadata.version(each) for each in ("numpy", name)}
+    assert recorded(obj, by_value=False) == expected
 
 
 def test_what_stored_code_imports_has_its_version():
@@ -50,13 +51,12 @@ def test_what_stored_code_imports_has_its_version():
 
         return sklearn, scipy.special.expit(x)
 
-    with pytest.warns(gpupickle.GPUPickleWarning, match="was stored in the file"):
-        assert recorded(score).keys() >= {"scikit-learn", "scipy"}
+    assert recorded(score).keys() >= {"scikit-learn", "scipy"}
 
 
 def saved_square(folder, source="class Square: pass", **options):
     install(folder, "shapes", source, **options)
-    data = gpupickle.dumps(__import__("shapes").Square())
+    data = gpupickle.dumps(__import__("shapes").Square(), by_value=False)
     del sys.modules["shapes"]
     return data
 

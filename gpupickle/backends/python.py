@@ -26,7 +26,7 @@ from gpupickle.unpickling.session import current_session
 @TYPE_RULES.add("reduce", "builtins.module")
 def reduce_module(module: ModuleType) -> Any:
     """Save a module by its name, unless it is one that cloudpickle would store by value."""
-    from gpupickle.stored_code.save import is_registered
+    from gpupickle.stored_code.own import is_registered
 
     if sys.modules.get(module.__name__) is not module or is_registered(module.__name__):
         return NotImplemented

@@ -34,19 +34,19 @@ class Imports:
         statement, function = builtins.__import__, importlib.import_module
 
         def by_statement(name: str, *args: Any, **kwargs: Any) -> Any:
-            *_, names, level = (*args, None, None, None, None)[:4]
+            namespace, _, names, level = (*args, None, None, None, None)[:4]
             if not (level or kwargs.get("level")):
-                self._note(name, *(f"{name}.{each}" for each in names or ()))
+                self._note(namespace, name, *(f"{name}.{each}" for each in names or ()))
             return statement(name, *args, **kwargs)
 
         def by_function(name: str, package: str | None = None) -> Any:
-            self._note(name)
+            self._note(None, name)
             return function(name, package)
 
         builtins.__import__, importlib.import_module = by_statement, by_function
 
-    def _note(self, *modules: str) -> None:
-        importer = sys._getframe(2).f_globals
+    def _note(self, namespace: Any, *modules: str) -> None:
+        importer = namespace or sys._getframe(2).f_globals
         if importer is not globals():
             package = str(importer.get("__name__")).partition(".")[0]
             self._seen.update((package, module, self.stage) for module in modules)

@@ -33,6 +33,7 @@ class Known(NamedTuple):
     precision: Precision | None
     containers: list[str]
     nbytes: int
+    held: set[str]  # the packages whose code it has
 
     @property
     def loader(self) -> str:
@@ -55,13 +56,23 @@ def read_known(path: str, name: str, given: StoredExample | None = None) -> Know
             arguments = Checkpoint(source)
             packages |= _packages(arguments, Survey(arguments))
         versions.companions += example.distributions
+    held = {module.partition(".")[0] for module in survey.listing.held}
     return Known(
-        example, packages, survey.frames, versions, survey.bytecode, precision, containers, nbytes
+        example,
+        packages,
+        survey.frames,
+        versions,
+        survey.bytecode,
+        precision,
+        containers,
+        nbytes,
+        held,
     )
 
 
 def _packages(checkpoint: Checkpoint, survey: Survey) -> set[str]:
-    modules = {module for module, _ in checkpoint.session.names.needed} | survey.imports
+    named = (name for name in checkpoint.session.names.needed if not survey.holds(*name))
+    modules = {module for module, _ in named} | survey.needed_imports
     for array in checkpoint.arrays().values():  # those of other libraries load as NumPy's
         modules |= {"numpy", *{record_of_host(array).library} & {"torch", "jax"}}
     return {module.partition(".")[0] for module in filter(is_third_party, modules | survey.frames)}

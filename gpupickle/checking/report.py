@@ -109,7 +109,7 @@ class Needs:
 
     def __init__(self, facts: Facts, known: Known) -> None:
         self._facts, self._named, self._recorded = facts, known.packages, known.versions
-        self._frames = known.frames
+        self._frames, self._held = known.frames, known.held
         # Only a header that `dump` wrote lists every distribution that the file names.
         is_dumped = "gpupickle" in known.containers and "python" in known.versions.writer
         self._lists_all = is_dumped and bool(known.versions.distributions)
@@ -136,7 +136,9 @@ class Needs:
             found |= {package for package in named if self._files.get(package) != ""}
         imports = self._facts.get("imports", ())
         found |= {m for _, m, _ in imports if "." in m and m.partition(".")[0] in named}
-        for package in (pending := [*{m.partition(".")[0] for m in found}, "__main__"]):  # it grows
+        for package in (
+            pending := [*{m.partition(".")[0] for m in found}, "__main__", *self._held]
+        ):  # it grows
             # A library declares what it needs, and only tries the rest; but a call may need more.
             stages = ["call"] if not has_backend(package) else []
             stages += ["load", "call"] if self.is_users(package) else []
@@ -152,6 +154,8 @@ class Needs:
         for module in self._modules():
             file = self._files.get(module)
             here = distribution_of(module, file, self._facts.get("search_path"))
+            if module.partition(".")[0] in self._held - self._named:
+                continue
             if not here and (file or self._was_local(module)):
                 local.append({"module": module, "file": file})
             elif (row := self._row(module, here))["name"] not in rows:

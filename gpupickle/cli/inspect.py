@@ -7,7 +7,14 @@ from collections import defaultdict
 from typing import Any
 
 import gpupickle
-from gpupickle.cli.common import add_reading_options, field, for_each_file, reading_options, table
+from gpupickle.cli.common import (
+    add_reading_options,
+    field,
+    for_each_file,
+    printable,
+    reading_options,
+    table,
+)
 from gpupickle.errors import shortened
 from gpupickle.inspecting.survey import CODE, MODULE, NATIVE, NESTED, SETTING
 
@@ -28,6 +35,7 @@ _NEEDS = {
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("files", nargs="+", metavar="FILE", help="a path or a URL")
     parser.add_argument("--all", action="store_true", help="list every array and name")
+    parser.add_argument("--source", action="store_true", help="print only the stored code")
     parser.add_argument("--json", action="store_true", help="print everything, as JSON")
     add_reading_options(parser)
 
@@ -40,7 +48,10 @@ def run(arguments: argparse.Namespace) -> int:
         if not arguments.json:
             if len(reports) > 1:
                 print()
-            _show(reports[-1], whole=arguments.all)
+            if arguments.source:
+                _show_source(reports[-1]["code"])
+            else:
+                _show(reports[-1], whole=arguments.all)
 
     status = for_each_file(arguments.files, inspect)
     if arguments.json and reports:
@@ -134,12 +145,31 @@ def _show_needs(report: dict[str, Any], whole: bool) -> None:
         field("needs", ", ".join(sorted(packages)))
     field("missing", _by_package(missing, whole))
     field("runs code", _by_package([n for n in report["unsafe"] if n not in missing], whole))
+    _show_code(report, whole)
     needs = [_NEEDS[need["kind"]].format(**need) for need in report["may_need_gpu"]]
     field(
         "may need", *(["a GPU, because", *_shortened(needs, whole, _SHORT_TABLE)] if needs else [])
     )
     field("example", f"a call of {report['example']}" if report["example"] else "")
     field("verdict", *report["verdict"].replace("; ", ";\n").split("\n"))
+
+
+def _show_code(report: dict[str, Any], whole: bool) -> None:
+    largest_first = sorted(report["globals"], key=lambda row: -row["bytes"])
+    rows = {
+        "code": list(dict.fromkeys(row["name"] for row in report["code"])),
+        "globals": [f"{row['name']} ({_size(row['bytes'])})" for row in largest_first],
+        "left out": [f"{row['name']} {row['why']}" for row in report["left_behind"]],
+    }
+    for label, items in rows.items():
+        field(label, ", ".join(_shortened(items, whole, _SHORT_TABLE)))
+
+
+def _show_source(functions: list[dict[str, Any]]) -> None:
+    for row in functions:
+        place = f"{row['file']}, line {row['line']}" if row["source"] else "stored as bytecode"
+        for line in f"# {row['name']} ({place})", *(row["source"] or "").split("\n"), "":
+            print(printable(line.expandtabs()))
 
 
 def _by_package(names: list[str], whole: bool) -> str:

@@ -189,7 +189,8 @@ def _as_ours(
         return NotImplemented if (new := casting.substitute(obj)) is obj else new.record
 
     checkpoint = casting.checkpoint
-    graphs = [pickle_graph(obj, Hooks(reduce, by_value=False)) for obj in checkpoint.objects]
+    hooks = Hooks(reduce, by_value=False, annexes=checkpoint.session.findings.annexes[::-1])
+    graphs = [pickle_graph(obj, hooks) for obj in checkpoint.objects]
     for graph, example in zip(graphs, examples, strict=True):
         graph.opcodes = with_example(example, graph.opcodes)
         graph.inherited = checkpoint.session.findings.versions

@@ -1,10 +1,11 @@
 """Where each part of a file of ours lies. docs/format.rst describes the same in prose."""
 
 import functools
+import json
 import pickle as op
 import struct
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import xxhash
 
@@ -26,6 +27,7 @@ SIGNATURE = op.PROTO + b"\x05" + op.SHORT_BINBYTES + bytes([_BODY]) + _MAGIC
 HEADER_SIZE = 4 + _BODY + 1
 _END_MAGIC = b"\x89end gpupickle\0\0" + op.POP + op.STOP
 END_SIZE = 16 + len(_END_MAGIC)
+_ANNEX_MAGIC = b"\x89gpupickle code\0"
 _EXAMPLE_MAGIC = b"\x89gpupickle example\0"
 _BYTES_OVERHEAD = 9  # BINBYTES8 and its length
 
@@ -96,12 +98,26 @@ def with_example(example: bytes | None, graph: bytes) -> bytes:
 
 def split_example(part: bytes) -> tuple[bytes | None, bytes]:
     """The example that a graph begins with, if any, and the rest of the graph."""
-    if not (part.startswith(op.BINBYTES8) and part.startswith(_EXAMPLE_MAGIC, _BYTES_OVERHEAD)):
+    return _split(part, _EXAMPLE_MAGIC)
+
+
+def wrap_annex(head: dict[str, Any], graph: bytes) -> bytes:
+    """The opcodes that hold the code of the user's modules, which any unpickler discards."""
+    return _popped(_ANNEX_MAGIC + json.dumps(head, separators=(",", ":")).encode() + b"\n" + graph)
+
+
+def split_annex(part: bytes) -> tuple[bytes | None, bytes]:
+    """An annex that a graph begins with, after any example, and the rest of the graph."""
+    return _split(part, _ANNEX_MAGIC)
+
+
+def _split(part: bytes, magic: bytes) -> tuple[bytes | None, bytes]:
+    if not (part.startswith(op.BINBYTES8) and part.startswith(magic, _BYTES_OVERHEAD)):
         return None, part
     end = _BYTES_OVERHEAD + int.from_bytes(part[1:_BYTES_OVERHEAD], "little")
     if not part.startswith(op.POP, end):  # it is the object itself, or a part of that
         return None, part
-    return part[_BYTES_OVERHEAD + len(_EXAMPLE_MAGIC) : end], part[end + 1 :]
+    return part[_BYTES_OVERHEAD + len(magic) : end], part[end + 1 :]
 
 
 def trailer(checksums: list[int], total: int) -> bytes:

@@ -28,7 +28,8 @@ def inspect(
 
     The result is what ``gpupickle inspect --json`` prints. Its keys are "file", "bytes",
     "containers", "writer", "distributions", "unproven", "objects", "summary", "arrays", "devices",
-    "names", "imports", "missing", "unsafe", "bytecode", "may_need_gpu", "example" and "verdict".
+    "names", "imports", "missing", "unsafe", "bytecode", "code", "globals", "left_behind",
+    "may_need_gpu", "example" and "verdict".
     """
     with open_checkpoint(file, storage_options) as source:
         checkpoint = Checkpoint(source, limits=limits)
@@ -41,11 +42,13 @@ def inspect(
     versions = findings.versions
     names = {name for name in session.names.resolved if name[0].partition(".")[0] != "gpupickle"}
     needed = {name for name in session.names.needed if name[0].partition(".")[0] != "gpupickle"}
-    missing = {name for name in needed - {_DILLS_MAIN} if not is_present(*name)}
+    missing = {
+        name for name in needed - {_DILLS_MAIN} if not (survey.holds(*name) or is_present(*name))
+    }
     if any(row["library"] == "torch" for row in rows) and not is_present("torch", "Tensor"):
         missing.add(("torch", "Tensor"))
     imports = sorted(filter(is_third_party, survey.imports))
-    absent = [module for module in imports if not is_present(module, "__name__")]
+    absent = [x for x in imports if x in survey.needed_imports and not is_present(x, "__name__")]
     report = {
         "file": source.name,
         "bytes": source.size,
@@ -65,6 +68,7 @@ def inspect(
         "missing": sorted([*_dotted(missing), *absent]),
         "unsafe": sorted({*_dotted(needed - ALLOWED), *findings.code}),
         "bytecode": survey.bytecode,
+        **survey.listing.report(),
         "may_need_gpu": survey.gpu_needs,
         "example": example and example.method,
     }

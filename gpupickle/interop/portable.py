@@ -30,6 +30,7 @@ from gpupickle.saving.builder import Graph, Hooks
 from gpupickle.saving.options import SaveOptions
 from gpupickle.saving.pickler import pickle_graph, preview_graph
 from gpupickle.saving.writing import write_graph
+from gpupickle.stored_code.own import sends_to_workers, travels
 from gpupickle.unpickling.options import AUTO
 from gpupickle.unpickling.placement import SCOPE_DEVICE, Placement
 from gpupickle.unpickling.session import TORCH_LOAD
@@ -129,25 +130,34 @@ def _joblib_load(
 # Saving
 
 
-def _graph_if_bound(obj: Any, by_value: bool = False) -> Graph | None:
-    """Pickle an object that is bound to a device. Any other is left to the original function."""
+def _graph_if_ours(obj: Any, sender: str, is_cloudpickle: bool = False) -> Graph | None:
+    """Pickle an object that is bound to a device or has the user's code, for a calling module.
+
+    Any other is left to the original function, and so is all code that goes to the user's workers.
+    """
+    by_value = not sends_to_workers(sender)
     with contextlib.suppress(SaveError):
         preview = preview_graph(obj)
+        has_code = any(map(travels, (*preview.classes, *preview.named)))
+        if is_cloudpickle and has_code and not by_value:
+            return None
         is_registered = any(rule_for(cls).is_users for cls in preview.classes)
-        if is_registered or not all(map(is_host, preview.devices)):
-            return pickle_graph(obj, Hooks(by_value=by_value))
+        if (has_code and by_value) or is_registered or not all(map(is_host, preview.devices)):
+            return pickle_graph(obj, Hooks(by_value=by_value, is_lenient=True))
     return None
 
 
-def _dump(by_value: bool, original: Any, obj: Any, file: Any, *args: Any, **options: Any) -> None:
-    if graph := _graph_if_bound(obj, by_value):
+def _dump(
+    is_cloudpickle: bool, original: Any, obj: Any, file: Any, *args: Any, **options: Any
+) -> None:
+    if graph := _graph_if_ours(obj, caller(), is_cloudpickle):
         write_graph(graph, file)
     else:
         original(obj, file, *args, **options)
 
 
-def _dumps(by_value: bool, original: Any, obj: Any, *args: Any, **options: Any) -> Any:
-    if not (graph := _graph_if_bound(obj, by_value)):
+def _dumps(is_cloudpickle: bool, original: Any, obj: Any, *args: Any, **options: Any) -> Any:
+    if not (graph := _graph_if_ours(obj, caller(), is_cloudpickle)):
         return original(obj, *args, **options)
     write_graph(graph, buffer := io.BytesIO())
     return buffer.getvalue()
@@ -156,7 +166,7 @@ def _dumps(by_value: bool, original: Any, obj: Any, *args: Any, **options: Any) 
 def _joblib_dump(
     original: Any, value: Any, filename: Any, compress: Any = 0, *args: Any, **options: Any
 ) -> Any:
-    if not (graph := _graph_if_bound(value)):
+    if not (graph := _graph_if_ours(value, caller())):
         return original(value, filename, compress, *args, **options)
     codec = compress[0] if isinstance(compress, tuple) else compress
     if codec not in CODECS:

@@ -33,6 +33,7 @@ def load(
     mmap: bool = False,
     unwrap: bool = False,
     missing: str = "error",
+    code: str = "auto",
     rename: Mapping[str, Any] | None = None,
     safe: bool = False,
     trusted: Collection[Any] = (),
@@ -57,6 +58,8 @@ def load(
     :param mmap: map the file copy-on-write in place of reading it. Its arrays go unchecked.
     :param unwrap: return ``unwrap(obj)``.
     :param missing: "error", or "stub" for a `Missing` wherever a class is absent.
+    :param code: :ref:`whose code runs <which-code>`: "auto", the file's ("saved"), or the
+        program's wherever it has the name ("live").
     :param rename: maps dotted names and module prefixes to other names, or to objects.
     :param safe: run nothing outside an allow-list.
     :param trusted: names, classes, functions and presets to add to that list.

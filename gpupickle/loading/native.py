@@ -3,6 +3,7 @@
 import bisect
 import contextlib
 import ctypes
+import functools
 import itertools
 import operator
 import pickle
@@ -20,11 +21,12 @@ from gpupickle.arrays.record import Record
 from gpupickle.errors import DamagedFileError, GPUPickleError, LoadError
 from gpupickle.files.source import Source
 from gpupickle.format import table
-from gpupickle.format.framing import ALIGNMENT, Checksum
+from gpupickle.format.framing import ALIGNMENT, Checksum, split_annex
 from gpupickle.format.index import Entry, Global, Index, View
 from gpupickle.format.reader import Reader
 from gpupickle.format.strides import Array, Layout
 from gpupickle.format.workers import progress_bar
+from gpupickle.imports import import_ours
 from gpupickle.objects.arrays import named_arrays
 from gpupickle.objects.recipes import DeviceText, DeviceValue
 from gpupickle.patching import gc_paused
@@ -110,20 +112,37 @@ def run_graph(
     persistent_load: Callable[[Any], Any] | None = None,
 ) -> Any:
     """Build the table, with `array` for each of its arrays, and run the graph over it."""
-    names, placer = session.names, session.placer
     session.findings.versions.update(index.versions)
-    persistent_load = persistent_load or session.options.persistent_load
 
     def value(entry: Entry) -> Any:
         if isinstance(entry, View):
             return array(entry)
-        if isinstance(entry, Global):
-            return names.find_class(*entry)
+        if isinstance(entry, Global):  # which an annex may hold
+            return entry
         if session.is_lazy:
             return DeviceText(entry)
-        if (target := placer.placement.of_text(entry)) is None:
+        if (target := session.placer.placement.of_text(entry)) is None:
             session.follower.unsettled.append(entry)
         return target or entry
+
+    try:
+        values = list(map(value, index.entries))
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise LoadError(f"an array cannot be made here: {error}") from error
+    while (parts := split_annex(graph))[0] is not None:
+        data, graph = parts
+        if session.runs_code or session.is_lazy:  # safe mode does not even read it
+            run = functools.partial(_run_over, index, None)
+            import_ours("stored_code.annex").add_annex(session, data, values, run)
+    persistent_load = persistent_load or session.options.persistent_load
+    return _run_over(index, persistent_load, graph, values, session)
+
+
+def _run_over(
+    index: Index, persistent_load: Any, graph: bytes, values: list[Any], session: Session
+) -> Any:
+    """Run a graph over a table whose names have yet to be looked up."""
+    names, placer = session.names, session.placer
 
     def pick(fields: tuple[Any, ...], _: int) -> Any:
         return placer.bind(DeviceValue(*fields))
@@ -133,10 +152,7 @@ def run_graph(
     loop.memo = dict.fromkeys(range(table.SLOTS))
     loop.memo[table.ENTRY] = names.allow_call(operator.getitem, "_operator.getitem")
     loop.memo[table.PICK] = names.allow_call(pick)
-    try:
-        loop.memo[table.TABLE] = list(map(value, index.entries))
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise LoadError(f"an array cannot be made here: {error}") from error
+    loop.memo[table.TABLE] = [names.find_class(*x) if type(x) is Global else x for x in values]
     has_stubs = index.has_stubs or names.missing or session.options.missing == "stub"
     # Twins are made of stubs too.
     has_stubs = has_stubs or any(package.encode() in graph for package in TWINS_IN)

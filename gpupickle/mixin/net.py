@@ -16,6 +16,7 @@ from gpupickle.objects.attributes import attributes_of, has_slots, split_slots
 from gpupickle.objects.stubs import Missing, is_packed
 from gpupickle.patching import caller
 from gpupickle.registry import TYPE_RULES, rule_for
+from gpupickle.stored_code.own import sends_to_workers
 from gpupickle.unpickling.session import running_or_new
 
 # The net whose state is wanted as it is, devices and all: by `dump`, or for a copy.
@@ -54,13 +55,17 @@ class PortableNet:
                 )
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        is_copying = caller() == "copy"  # which keeps devices
+        pickler = caller()
+        is_copying = pickler == "copy"  # which keeps devices
         if is_copying and _AS_IT_IS.get() is not self:
             return _reduce_as_it_is(self)
         # A subclass that has its own may look into the result, and so gets an ordinary one.
         if _AS_IT_IS.get() is self or self.__class__.__reduce_ex__ is not PortableNet.__reduce_ex__:
             return super().__reduce_ex__(protocol)
-        return reduce_net(self, functools.partial(_reduce_as_it_is, self), restore_net)
+        # cloudpickle stores code itself, and is how joblib and others reach their workers.
+        has_code = sends_to_workers(pickler) or pickler.startswith("cloudpickle.")
+        reduce = functools.partial(_reduce_as_it_is, self)
+        return reduce_net(self, reduce, restore_net, carries_code=not has_code)
 
     def __getstate__(self) -> Any:
         hooks = rule_for(type(self)).state_hooks

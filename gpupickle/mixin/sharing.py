@@ -36,6 +36,7 @@ from gpupickle.objects.walk import Holders
 from gpupickle.patching import Patcher
 from gpupickle.saving.reducer import Reducer, edited, with_contents
 from gpupickle.saving.sharing import writes_to
+from gpupickle.stored_code.own import name_of, needs_storing, travels
 
 Reduced = tuple[Any, ...]
 
@@ -48,6 +49,13 @@ class _Later:
 
     def __reduce__(self) -> Reduced:
         return self._reduce()
+
+
+class _Maker(_Later):
+    """The same, for the function of a reduction, which a pickler wants to be callable."""
+
+    def __call__(self) -> None:
+        raise NotImplementedError
 
 
 def _after(first: Any, reduce: Callable[[], Reduced]) -> Reduced:
@@ -77,6 +85,8 @@ class _Save:
         self.times_pickled = 0
         self.left: dict[int, Any] = {}  # by id: the objects that the pickler saves itself
         self.made: dict[int, tuple[int, Any]] = {}  # by id: those in finished graphs, numbered
+        self._code: dict[int, _Later] = {}  # by id: the user's code so far, as it is pickled
+        self._searched: dict[int, Any] = {}  # and the objects in which that was looked for
         self._count = 0
         self._arrays: dict[Any, list[_Saved]] = defaultdict(list)  # by their allocation
         self._places: dict[tuple[str, str], None] = {}
@@ -101,7 +111,39 @@ class _Save:
             lambda: self._pack(net, value, Split(net, root, self.left, self.made), holding),
         )
 
-    def _pack(self, net: Any, value: Any, split: Split, holding: Collection[int]) -> Reduced:
+    def carry_code(self, net: Any, parts: Any) -> Reduced:
+        """Reduce a net's class, after a graph of its own with all of the user's code in the net.
+
+        A script's code is then taken from that graph. A module's is named by the other pickler.
+        """
+        if id(net) not in self._searched or id(type(net)) not in self._code:
+            peek = Reducer().peek
+            found = Holders(
+                (type(net), parts), lambda x: () if x is net else pickled_parts(x, peek)
+            ).seen
+            self._searched |= found
+            nets = map(type, filter(is_net, found.values()))
+            code = {id(x): x for x in (*found.values(), *nets) if travels(x) and _has_name(x)}
+            new = [
+                x for key, x in {id(type(net)): type(net), **code}.items() if key not in self._code
+            ]
+            # Nothing that this save holds may hold it, or it would outlive its pickler.
+            packed = _Later(lambda: _SAVES.within(lambda save: save.pack_code(new)))
+            values = _Later(lambda: (unpack_values, (packed,)))
+            for number, each in enumerate(new):
+                self._code[id(each)] = _item(values, number)
+            if new:
+                return operator.getitem, ((values, self._code[id(type(net))]), 1)
+        return operator.getitem, ((self._code[id(type(net))],), 0)
+
+    def pack_code(self, code: list[Any]) -> Reduced:
+        stored = [each for each in code if needs_storing(each)]
+        split = Split(None, tuple(stored), self.left, self.made, code=set(map(id, stored)))
+        return self._pack(None, code, split, (), is_code=True)
+
+    def _pack(
+        self, net: Any, value: Any, split: Split, holding: Collection[int], *, is_code: bool = False
+    ) -> Reduced:
         exports: list[Any] = []  # filled while the value is pickled, and pickled after it
         exported: set[int] = set()
 
@@ -113,7 +155,7 @@ class _Save:
                 exports.append(obj)
             return None
 
-        packed, arrays = pack_graph(net, (value, exports), split, number_of)
+        packed, arrays = pack_graph(net, (value, exports), split, number_of, is_lenient=is_code)
         self._places |= {(record.library, record.device): None for record, _ in arrays}
         self.left.update((key, obj) for key, obj in split.seen.items() if split.is_outside(obj))
         packed["version"] = SHARING_VERSION
@@ -205,7 +247,13 @@ class _Saves(threading.local):
 _SAVES = _Saves()
 
 
-def reduce_net(net: Any, reduce_as_it_is: Callable[[], Any], restore: Callable[..., None]) -> Any:
+def reduce_net(
+    net: Any,
+    reduce_as_it_is: Callable[[], Any],
+    restore: Callable[..., None],
+    *,
+    carries_code: bool,
+) -> Any:
     """Return a reduction of `net` that is safe to hand to any pickler. `restore` sets its state."""
     if (latest := _SAVES.latest()) and id(net) in latest.made:
         return _SAVES.within(lambda save: _refer(save, net))
@@ -220,7 +268,13 @@ def reduce_net(net: Any, reduce_as_it_is: Callable[[], Any], restore: Callable[.
     if items or entries or setter:
         filling = GETITEM, ((net,), 0), state if setter else None, items, entries, setter
         value = value[0], _Later(lambda: with_contents(iter, filling))
-    return function, _portable_args(args), _packed(net, root, value), None, None, restore
+    making = function, *_portable_args(args)
+    if carries_code and travels(type(net)):
+        cls = _Later(lambda: _SAVES.within(lambda save: save.carry_code(net, (args, root))))
+        function, *rest = (cls if part is type(net) else part for part in making)
+        # A pickler would write `__newobj__` as an opcode, which takes only the class itself.
+        making = _Maker(lambda: (operator.getitem, ((cls, function), 1))), *rest
+    return making[0], making[1:], _packed(net, root, value), None, None, restore
 
 
 def _packed(net: Any, root: Any, value: Any) -> _Later:
@@ -239,11 +293,16 @@ def _portable_args(args: tuple[Any, ...]) -> tuple[Any, ...]:
     if all(type(arg) in ATOMS or isinstance(arg, type) for arg in args):
         return args
     values = _Later(lambda: (unpack_values, (_packed(None, args, args),)))
+    return tuple(arg if isinstance(arg, type) else _item(values, n) for n, arg in enumerate(args))
 
-    def item(index: int) -> _Later:
-        return _Later(lambda: (operator.getitem, (values, index)))
 
-    return tuple(arg if isinstance(arg, type) else item(n) for n, arg in enumerate(args))
+def _item(values: _Later, index: int) -> _Later:
+    return _Later(lambda: (operator.getitem, (values, index)))
+
+
+def _has_name(code: Any) -> bool:
+    """Whether code is a class, or a function that the other pickler would only name."""
+    return isinstance(code, type) or imported(*name_of(code)) is code
 
 
 # Make what a net holds the same objects as those that are pickled beside it, as by an optimizer.

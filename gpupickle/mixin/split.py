@@ -26,7 +26,7 @@ class Split:
     """The objects under `root`, which holds what `net` is to be saved as.
 
     The outer pickler already has those in `left`, and the graphs of other nets those in `made`.
-    With `stops_at_nets`, no other net is looked into.
+    With `stops_at_nets`, no other net is looked into. Those in `code` are ours in any case.
     """
 
     def __init__(
@@ -37,6 +37,7 @@ class Split:
         made: Collection[int] = (),
         *,
         stops_at_nets: bool = False,
+        code: Collection[int] = (),
     ) -> None:
         self._net, self._root = net, root
         reducer = Reducer()
@@ -56,7 +57,8 @@ class Split:
 
         def is_sought(obj: Any, depth: int) -> bool:
             is_outside = obj is net or id(obj) in left
-            return not is_outside and (id(obj) in made or _needs_us(obj, depth, reducer))
+            is_ours = id(obj) in made or id(obj) in code
+            return not is_outside and (is_ours or _needs_us(obj, depth, reducer))
 
         self._holders = Holders(root, parts_within, is_sought)
         self.seen = self._holders.seen

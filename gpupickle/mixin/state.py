@@ -52,6 +52,7 @@ def pack_graph(
     number_of: Callable[[Any], int | None] = lambda _: None,
     *,
     names_arrays: bool = False,
+    is_lenient: bool = False,
 ) -> tuple[dict[str, Any], list[tuple[Record, Array]]]:
     """Pickle our share of `value`. `number_of` knows the objects of earlier graphs.
 
@@ -71,7 +72,7 @@ def pack_graph(
         earlier = number_of(obj)
         return None if earlier is None else _NET - 1 - earlier
 
-    graph = pickle_graph(value, Hooks(persistent_id=persistent_id), root=net)
+    graph = pickle_graph(value, Hooks(persistent_id=persistent_id, is_lenient=is_lenient), root=net)
     index, _ = index_of(graph)
     records = [entry for entry in graph.entries if type(entry) is Record]
     known = {}

@@ -1,9 +1,12 @@
 """`dump`, `dump_async`, `dumps` and `Pickler`."""
 
+import dataclasses
 import functools
 import io
 import os
+from collections.abc import Collection
 from concurrent.futures import Future
+from types import CodeType
 from typing import IO, Any
 
 import cloudpickle
@@ -20,7 +23,7 @@ from gpupickle.saving.options import BufferCallback, SaveOptions
 from gpupickle.saving.pickler import pickle_graph, pickle_plainly
 from gpupickle.saving.sharded import save_gathered
 from gpupickle.saving.writing import write_graph
-from gpupickle.stored_code.save import name_of
+from gpupickle.stored_code.own import name_of
 
 
 def dump(
@@ -31,6 +34,7 @@ def dump(
     compress: Compress = None,
     fsync: bool | None = None,
     by_value: bool = True,
+    keep_globals: Collection[str] = (),
     unwrap: bool = False,
     gather: bool = False,
     progress: bool = False,
@@ -45,8 +49,8 @@ def dump(
     :param protocol: None, -1 or 5 for our own format. A lower one gives an ordinary pickle.
     :param compress: "zstd", "lz4", "gzip", "zlib", "bz2", "xz" or "lzma". True or a level is zlib.
     :param fsync: whether to wait for the disk. None waits only when a file is replaced.
-    :param by_value: store the code of lambdas and of classes from ``__main__``, with a warning.
-        False stores names only.
+    :param by_value: :doc:`store your own code <code>` that `obj` reaches. False stores names only.
+    :param keep_globals: names of credentials or training data that are to travel with that code.
     :param unwrap: save ``unwrap(obj)``.
     :param gather: for sharded torch tensors. Call it on every rank; rank 0 writes the file.
     :param progress: show a progress bar.
@@ -106,12 +110,14 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         buffer_callback: BufferCallback | None = None,
         *,
         by_value: bool = True,
+        keep_globals: Collection[str] = (),
         fix_imports: bool = True,
     ):
         self._options = SaveOptions(
             protocol=protocol,
             buffer_callback=buffer_callback,
             by_value=by_value,
+            keep_globals=keep_globals,
             fix_imports=fix_imports,
         )
         super().__init__(file, PROTOCOL)
@@ -124,9 +130,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def dump(self, obj: Any) -> None:
         """Write `obj` to the file."""
         persistent_id = getattr(self, "persistent_id", None)
-        hooks = Hooks(
-            self.reducer_override, persistent_id, self.dispatch_table, self._options.by_value
-        )
+        hooks = Hooks(self.reducer_override, persistent_id, self.dispatch_table)
         write_graph(_take_apart(obj, hooks, self._options), self._file)
 
 
@@ -136,7 +140,7 @@ def _save(obj: Any, file: File | Pending, options: SaveOptions) -> None:
 
     def take_apart() -> Graph:
         recorded = record(obj, options.example, dumps)
-        graph = _take_apart(obj, Hooks(by_value=options.by_value), options)
+        graph = _take_apart(obj, Hooks(), options)
         graph.opcodes = with_example(recorded, graph.opcodes)
         return graph
 
@@ -148,15 +152,21 @@ def _save(obj: Any, file: File | Pending, options: SaveOptions) -> None:
 
 
 def _take_apart(obj: Any, hooks: Hooks, options: SaveOptions) -> Graph:
-    """Pickle an object, with a warning if that stores code that the caller did not ask it to."""
+    """Pickle an object, with a warning if some of its code could not be stored as source."""
+    hooks = dataclasses.replace(hooks, by_value=options.by_value, keep_globals=options.keep_globals)
     graph = pickle_plainly(obj, hooks, options) if options.is_plain else pickle_graph(obj, hooks)
     if graph.code:
         first, *others = graph.code
+        name = first.co_name if type(first) is CodeType else ".".join(name_of(first))
         more = f", and {len(others)} more," if others else ""
         warn(
-            f"the code of {'.'.join(name_of(first))} (at {graph.code_path})"
-            f"{more} was stored in the file, and runs only on this version of Python. Move it "
-            "into a module that the loading program can import, or pass by_value=False to "
-            "store names only"
+            f"the code of {name} (at {graph.code_path}){more} was stored in the file as bytecode, "
+            "which runs only on this version of Python. Its source is not to be had, or has been "
+            "edited since it ran"
+        )
+    if graph.lost_code:
+        warn(
+            f"the code of this program's modules could not be stored ({graph.lost_code}), "
+            "so the loading program must have them"
         )
     return graph

@@ -2,7 +2,7 @@
 
 import io
 import pickle
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import FunctionType, ModuleType
 from typing import Any
@@ -48,6 +48,9 @@ class Hooks:
     persistent_id: Callable[[Any], Any] | None = None
     dispatch_table: Mapping[type, Callable[[Any], Any]] | None = None
     by_value: bool = True
+    keep_globals: Collection[str] = ()
+    is_lenient: bool = False  # whether a script's code may lose what cannot be pickled
+    annexes: Sequence[Any] = ()  # those of the file that the object was read from, as stubs
 
 
 @dataclass
@@ -57,8 +60,9 @@ class Graph:
     opcodes: bytes = b""
     entries: list[Record | Name | DeviceText] = field(default_factory=list)
     classes: list[type] = field(default_factory=list)  # of the objects in it
-    code: list[Any] = field(default_factory=list)  # what was stored by value, unasked
+    code: list[Any] = field(default_factory=list)  # what was stored as bytecode
     code_path: str = ""  # where the first of that is
+    lost_code: str = ""  # why the code of the user's modules could not be stored
     libraries: set[str] = field(default_factory=set)  # of its arrays and of what names a device
     devices: set[str] = field(default_factory=set)
     has_stubs: bool = False  # whether it holds stubs
@@ -74,7 +78,7 @@ class Builder:
         self.graph = Graph()
         self.reducer = reducer
         self._hooks = hooks
-        self._definitions = Definitions()
+        self.definitions = Definitions(None, reducer, (), False)
         self.current: Any = None
         self._is_deep = False
 
@@ -83,40 +87,43 @@ class Builder:
         """Pickle `obj`, or raise a `SaveError` with the path, from `root`, of what fails."""
         try:
             try:
-                self._attempt(obj, is_deep=False)
+                self._attempt(obj, root, is_deep=False)
             except RecursionError:
-                self._attempt(obj, is_deep=True)
+                self._attempt(obj, root, is_deep=True)
         except MemoryError:
             raise
         except Exception as error:
-            culprit = self._definitions.culprit(self.current)
+            culprit = self.current
             path, kind = path_to(root, culprit, self.reducer.peek), type(culprit).__name__
             hint = "" if isinstance(error, SaveError) else _HINT
             cls = next((ours for its, ours in _ERRORS.items() if isinstance(error, its)), SaveError)
             raise cls(f"cannot save {path} ({kind}): {error}{hint}") from error
         self.graph.classes = list(self.reducer.rules)
-        self.graph.named += self._definitions.named
         if self.graph.code:
             self.graph.code_path = path_to(root, self.graph.code[0], self.reducer.peek)
         return self.graph
 
-    def _attempt(self, obj: Any, *, is_deep: bool) -> None:
-        self.graph, self._definitions = Graph(), Definitions()
+    def _attempt(self, obj: Any, root: Any, *, is_deep: bool) -> None:
+        self.graph, hooks = Graph(), self._hooks
+        self.definitions = Definitions(root, self.reducer, hooks.keep_globals, hooks.is_lenient)
         self.current, self._is_deep = obj, is_deep
         self.reducer.begin()
         try:
             self.write(obj)
         finally:
-            self.graph.code = self._definitions.close()
+            self.graph.code, named = self.definitions.close()
+            self.graph.named += named
 
     def write(self, obj: Any) -> None:
         """Fill the graph."""
         raise NotImplementedError
 
-    def new_pickler(self, file: io.BytesIO, protocol: int, **options: Any) -> Any:
+    def new_pickler(
+        self, file: io.BytesIO, protocol: int, *, is_for_annex: bool = False, **options: Any
+    ) -> Any:
         kind = DeepPickler if self._is_deep else _FastPickler
         pickler: Any = kind(file, protocol, self.reduce, **options)
-        if self._hooks.persistent_id:
+        if self._hooks.persistent_id and not is_for_annex:
             pickler.persistent_id = self._hooks.persistent_id
         return pickler
 
@@ -138,9 +145,7 @@ class Builder:
         self.graph.named.append(obj)
         if reduced is NotImplemented and (type(obj) is type or type(obj) is FunctionType):
             reduced = REPLACED_NAMES.get(obj, reduced)
-        if reduced is NotImplemented and self._hooks.by_value:
-            return self._definitions.reduce(obj)
-        return reduced
+        return self.definitions.reduce(obj, reduced) if self._hooks.by_value else reduced
 
     def write_record(self, record: Record) -> Any:
         raise NotImplementedError

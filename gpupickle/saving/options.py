@@ -1,7 +1,7 @@
 """The caller's choices for a save, checked once."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,6 +38,7 @@ class SaveOptions:
     compress: Compress = None
     fsync: bool | None = None
     by_value: bool = True
+    keep_globals: Collection[str] = ()
     unwrap: bool = False
     gather: bool = False
     progress: bool = False
@@ -50,6 +51,10 @@ class SaveOptions:
         protocol = self.protocol
         if not (protocol is None or (isinstance(protocol, int) and protocol <= PROTOCOL)):
             raise OptionError(f"protocol must be None or a whole number up to 5, not {protocol!r}")
+        keep = self.keep_globals
+        is_listed = isinstance(keep, Collection) and not isinstance(keep, str)
+        if not (is_listed and all(type(name) is str for name in keep)):
+            raise OptionError("keep_globals must be a list of names, as ['X_train'] is")
         if self.buffer_callback is not None and self.protocol_number < PROTOCOL:
             raise OptionError("buffer_callback needs protocol 5")
         if self.is_plain and (self.gather or self.example is not None):

@@ -7,13 +7,15 @@ import io
 import operator
 import pickle
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 from gpupickle.arrays.library import is_host, kind_of
 from gpupickle.arrays.record import Record
 from gpupickle.errors import SaveError
 from gpupickle.format import table
-from gpupickle.format.framing import PROTOCOL
+from gpupickle.format.framing import PROTOCOL, wrap_annex
+from gpupickle.format.index import Global
 from gpupickle.imports import import_name, imported
 from gpupickle.objects.recipes import DeviceText, DeviceValue, Name, pick
 from gpupickle.registry import PlainSave
@@ -23,6 +25,7 @@ from gpupickle.saving.builder import Hooks as Hooks
 from gpupickle.saving.options import BufferCallback, SaveOptions
 from gpupickle.saving.reducer import Reducer
 from gpupickle.saving.sharing import Refills, TooLateError, settle
+from gpupickle.stored_code.load import Definition
 
 # Pickle an object graph to memory, with its arrays left out as entries of a table.
 
@@ -51,11 +54,13 @@ def preview_graph(obj: Any, persistent_id: Callable[[Any], Any] | None = None) -
 
     This tells whether the object needs us, or can be left to another pickler.
     """
-    reducer = Reducer()
+    reducer, named = Reducer(), []
 
     def parts_only(part: Any) -> Any:
         if part is list:
             return NotImplemented
+        if type(part) is FunctionType or isinstance(part, type):
+            named.append(part)
         with contextlib.suppress(Exception):  # whoever saves the object will say what is wrong
             reduced = reducer.peek(part)
             if type(reduced) is tuple:
@@ -66,7 +71,7 @@ def preview_graph(obj: Any, persistent_id: Callable[[Any], Any] | None = None) -
 
     builder = _GraphBuilder(Hooks(parts_only, persistent_id, by_value=False))
     graph = builder.build(obj, obj)
-    graph.classes = list(reducer.rules)
+    graph.classes, graph.named = list(reducer.rules), named
     return graph
 
 
@@ -81,18 +86,64 @@ class _GraphBuilder(Builder):
             self.reducer.before_users_code = refills.before_users_code
 
     def write(self, obj: Any) -> None:
-        buffer, graph = io.BytesIO(), self.graph
-        pickler = self.new_pickler(buffer, PROTOCOL)
-        pickler.memo = {id(seed): (slot, seed) for slot, seed in enumerate(_SEEDS)}
-        pickler.dump(obj)
+        graph, opcodes = self.graph, self._opcodes(obj)
+        annexes = [self._new_annex()] if self.definitions.needs_annex else []
+        annexes += map(self._carried_annex, filter(self._is_needed, self._hooks.annexes))
         records = {n: entry for n, entry in enumerate(graph.entries) if type(entry) is Record}
         start = table.set_read_only(settle(records, self.reducer.unshared, self._refills, obj))
         for number, record in records.items():
             graph.entries[number] = record
             graph.libraries.add(record.library)
             graph.devices.add(record.device)
+        graph.opcodes = b"".join((*annexes, start, *opcodes))
+
+    def _opcodes(self, obj: Any, **options: bool) -> tuple[memoryview, bytes]:
+        pickler = self.new_pickler(buffer := io.BytesIO(), PROTOCOL, **options)
+        pickler.memo = {id(seed): (slot, seed) for slot, seed in enumerate(_SEEDS)}
+        pickler.dump(obj)
         # PROTO goes. STOP may be counted in a frame, so a harmless opcode takes its place.
-        graph.opcodes = b"".join((start, buffer.getbuffer()[2:-1], pickle.MEMOIZE))
+        return buffer.getbuffer()[2:-1], pickle.MEMOIZE
+
+    def _new_annex(self) -> bytes:
+        """The code of the user's modules. The object is saved even if that cannot be."""
+
+        def pickle_contents(contents: Any) -> tuple[bytes, list[Any]]:
+            return b"".join(self._opcodes(contents, is_for_annex=True)), self.graph.entries
+
+        entries, self.graph.entries = self.graph.entries, []
+        self.reducer.begin()
+        try:
+            parts = self.definitions.writer.annex(pickle_contents)
+        except Exception as error:
+            if isinstance(error, MemoryError) or (
+                type(error) is RecursionError and not self._is_deep
+            ):
+                raise
+            self.graph.lost_code = repr(error)
+            return b""
+        finally:
+            self.graph.entries = entries
+        return self._annex(*parts)
+
+    def _is_needed(self, annex: Any) -> bool:
+        """Whether the object, which may be only a part of the one that was read, has its names."""
+        names = (entry for entry in self.graph.entries if type(entry) is Name)
+        is_named = any(annex.holds(name.module, name.qualname) for name in names)
+        return is_named or bool(annex.modules) or Definition in self.reducer.rules
+
+    def _carried_annex(self, annex: Any) -> bytes:
+        own = [
+            Name(*x) if type(x) is Global else x if isinstance(x, str) else self.reducer.peek(x)
+            for x in annex.table
+        ]
+        return self._annex(annex.head, annex.graph, own)
+
+    def _annex(self, head: dict[str, Any], opcodes: bytes, own: list[Any]) -> bytes:
+        """Its arrays and devices join the graph's. Its names must not: pickle would import them."""
+        rows = [
+            [x.module, x.qualname] if type(x) is Name else self._write_entry(x)[1][1] for x in own
+        ]
+        return wrap_annex({**head, "table": rows}, opcodes)
 
     def _write_entry(self, entry: Record | Name | DeviceText) -> Any:
         entries = self.graph.entries

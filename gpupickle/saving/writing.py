@@ -1,10 +1,9 @@
 """Write a graph and its arrays as a file."""
 
 import dataclasses
-import dis
 import pickle
 from collections.abc import Iterator
-from types import CodeType, ModuleType
+from types import ModuleType
 from typing import Any
 
 from gpupickle.arrays.payloads import Packing
@@ -92,13 +91,12 @@ def _has_state(cls: type) -> bool:
 
 
 def _modules_of(obj: Any) -> Iterator[str]:
-    if isinstance(obj, type):
+    if type(obj) is str:  # of a module that stored code imports
+        yield obj
+    elif isinstance(obj, type):
         yield from (str(base.__module__) for base in obj.__mro__)
     elif isinstance(obj, ModuleType):
         yield obj.__name__
-    elif isinstance(obj, CodeType):
-        steps = dis.get_instructions(obj)
-        yield from (step.argval for step in steps if step.opname == "IMPORT_NAME")
     elif isinstance(module := getattr(obj, "__module__", None), str):
         yield module
     elif type(obj).__name__ == "ufunc":  # which does not say where it is from

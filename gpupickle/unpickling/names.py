@@ -31,6 +31,7 @@ class Names:
 
             self.trust = Trust(options.trusted)
         self.resolved: dict[tuple[str, str], Any] = {}
+        self.program: Any = None  # chooses between the file's code and the program's
         self.on_import: Callable[[Any], object] = id  # told of each class or function
         self.needed: set[tuple[str, str]] = set()  # those for which we have no replacement
         self.missing: dict[str, str] = {}  # each dotted name that was not to be had, and why
@@ -77,7 +78,9 @@ class Names:
                 self.trust.refused.setdefault(name, "")
         elif not self._is_lazy:
             try:
-                self.on_import(found := import_name(module, qualname))
+                found = self.program.find(module, qualname) if self.program else NotImplemented
+                found = import_name(module, qualname) if found is NotImplemented else found
+                self.on_import(found)
                 return found
             except Exception as error:
                 self._note_failure(module, name, error)

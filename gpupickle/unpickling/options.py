@@ -42,6 +42,7 @@ class LoadOptions:
     mmap: bool = False
     unwrap: bool = False
     missing: str = "error"
+    code: str = "auto"
     rename: Mapping[str, Any] = field(default_factory=dict)
     safe: bool = False
     trusted: Collection[Any] = ()
@@ -78,6 +79,10 @@ class LoadOptions:
     def __post_init__(self) -> None:
         if self.missing not in ("error", "stub"):
             raise OptionError(f"missing must be 'error' or 'stub', not {self.missing!r}")
+        if self.code not in ("auto", "saved", "live"):
+            raise OptionError(f"code must be 'auto', 'saved' or 'live', not {self.code!r}")
+        if self.code == "saved" and self.safe:
+            raise OptionError("safe mode never runs a file's code, so code='saved' cannot be had")
         if not isinstance(self.rename, Mapping) or not all(type(k) is str for k in self.rename):
             raise OptionError(
                 "rename must map dotted names to names or objects, "
@@ -100,7 +105,7 @@ class LoadOptions:
         if not self.uses_backends:  # a module that stored code imports is no part of the file
             return own
         defaults = LoadOptions()
-        names = ("missing", "encoding", "errors", "fix_imports", "limits", "find_class")
+        names = ("missing", "code", "encoding", "errors", "fix_imports", "limits", "find_class")
         inherited = {n: getattr(self, n) for n in names if getattr(own, n) == getattr(defaults, n)}
         if own.device is AUTO:
             inherited["device"] = self.device

@@ -73,7 +73,10 @@ class Findings:
     versions: Versions = field(default_factory=Versions)
     examples: list[tuple[Any, bytes]] = field(default_factory=list)  # each after its object
     checksums: list[str] = field(default_factory=list)  # the kinds that cover its arrays
-    code: list[str] = field(default_factory=list)  # what it stores as bytecode
+    code: list[str] = field(default_factory=list)  # the classes and functions in its graph
+    annexes: list[Any] = field(default_factory=list)  # of a load that imports nothing
+    changed: list[str] = field(default_factory=list)  # the program's code that differs, and runs
+    overruled: list[str] = field(default_factory=list)  # and that for which the file's runs
     doubts: list[Doubt] = field(default_factory=list)
 
     def example_of(self, obj: Any) -> bytes | None:
@@ -108,6 +111,7 @@ class Session:
         self._loops: list[_Loop] = []  # those that are running, outermost first
         self._locals: dict[type, Any] = {}
         self._later: deque[Callable[[], object]] = deque()
+        self._last: list[Callable[[], object]] | None = None  # None unless it is running
         self._depth = 0
         self._exits = contextlib.ExitStack()
         self._torch_patch: Scope | None = None
@@ -118,7 +122,7 @@ class Session:
         return cls(LoadOptions.of(is_lazy=True, **options))
 
     def __enter__(self) -> "Session":
-        self._outer = _ACTIVE.get()
+        self._outer, self._last = _ACTIVE.get(), []
         self.names.on_import = self.watch_for_torch
         self.watch_for_torch()  # which may take a while, and so be interrupted
         _ACTIVE.set(self)
@@ -132,6 +136,8 @@ class Session:
                 raise self.names.error() from self.names.cause
             if error is None:
                 self.placer.placement.conclude()
+                for action in self._last or ():
+                    action()
         finally:
             self.close()
 
@@ -140,6 +146,7 @@ class Session:
         if _ACTIVE.get() is self:
             _ACTIVE.set(self._outer)
         self.names.on_import, self.memo = id, None
+        self.names.program = self._last = None
         for held in self._later, self._locals, self.names.callable:
             held.clear()
         if self._torch_patch:
@@ -193,6 +200,13 @@ class Session:
     def later(self, action: Callable[[], object]) -> None:
         """Do something once the whole object is built, when every neighbour has its state."""
         self._later.append(action)
+
+    def at_end(self, action: Callable[[], object]) -> None:
+        """Do something once the load has succeeded, or at once under another unpickler."""
+        if self._last is None:
+            action()
+        else:
+            self._last.append(action)
 
     def found(self, kind: str, name: str, instead_of: str = "") -> None:
         """Add to the findings, unless it is only about a blob within a pickle."""

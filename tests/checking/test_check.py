@@ -160,7 +160,7 @@ def test_a_torch_model_from_a_gpu_passes(one_gpu, tmp_path):
     report = json.loads(script(command, cwd=tmp_path).stdout)
     assert report["compared"]
     assert any(line.startswith("torch==") for line in report["requirements"])
-    assert report["bytecode"] == {f"{__name__}.Moves": PYTHON}
+    assert report["bytecode"] == {f"{__name__}.Moves.forward": PYTHON}
 
 
 def test_without_an_example_only_the_load_is_checked(folder, run):

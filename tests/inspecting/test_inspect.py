@@ -102,7 +102,7 @@ def test_what_stored_code_uses_is_listed(save):
     data = save(Holder(late=late, move=lambda x: x.cuda(), fine=lambda x: torch.relu(x)))
     assert needs(data) == [("module", "obj.late", "cupy"), ("code", "obj.move", "cuda")]
     assert inspected(data)["imports"][-1] == "torch"
-    assert inspected(data)["bytecode"]
+    assert inspected(data)["code" if save is gpupickle.dumps else "bytecode"]
 
 
 @pytest.mark.parametrize("writer", ["cloudpickle", "dill"])

@@ -55,8 +55,7 @@ def test_a_module_that_offloads_its_children_keeps_their_weights(one_gpu, tmp_pa
         model = accelerate.disk_offload(
             models.MLP(), tmp_path, 0, preload_module_classes=["Sequential"]
         )
-        with pytest.warns(gpupickle.GPUPickleWarning, match="stored in the file"):
-            return gpupickle.dumps(model)
+        return gpupickle.dumps(model)
 
     data = one_gpu(save)
     shutil.rmtree(tmp_path)

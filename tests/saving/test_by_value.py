@@ -5,7 +5,7 @@ import pickle
 import pytest
 
 import gpupickle
-from gpupickle.stored_code import load, save
+from gpupickle.stored_code import load, writer
 from tests.support.workers import script
 
 PROGRAM = """
@@ -45,9 +45,10 @@ def test_classes_closures_and_their_globals_load_in_another_program(saved, loads
     assert loaded["scale"](2) == 6
 
 
-def test_saving_warns_once_with_the_path(saved):
-    assert saved[1].count("GPUPickleWarning") == 1
-    assert "__main__.Net (at obj['nets'][0])" in saved[1]
+def test_only_code_without_source_is_warned_of(saved):
+    assert saved[1] == ""
+    with pytest.warns(gpupickle.GPUPickleWarning, match=r"<lambda> \(at obj\[1\]\), and 1 more"):
+        gpupickle.dumps([lambda: 0, eval("lambda: 1"), eval("lambda: 2")])
 
 
 def test_by_value_false_stores_only_the_name(saved):
@@ -64,7 +65,7 @@ def test_a_live_or_renamed_class_is_used_instead(saved, monkeypatch):
 
     renamed = gpupickle.load(saved[0], rename={"__main__.Net": Edited})["nets"][0]
     monkeypatch.setattr("__main__.Net", Edited, raising=False)
-    for net in renamed, gpupickle.load(saved[0])["nets"][0]:
+    for net in renamed, gpupickle.load(saved[0], code="live")["nets"][0]:
         assert isinstance(net, Edited)
         assert net(torch.ones(1)).tolist() == [-2]
 
@@ -74,8 +75,8 @@ def test_bytecode_of_another_python_is_never_run(monkeypatch):
 
     here = load.PYTHON
     with monkeypatch.context() as patch, pytest.warns(gpupickle.GPUPickleWarning):
-        patch.setattr(save, "PYTHON", "CPython 3.8")
-        data = gpupickle.dumps([lambda: 1, torch.ones(2)])
+        patch.setattr(writer, "PYTHON", "CPython 3.8")
+        data = gpupickle.dumps([eval("lambda: 1"), torch.ones(2)])
     for loads in gpupickle.loads, pickle.loads:
         with pytest.raises(gpupickle.MissingCodeError, match=f"CPython 3.8, which {here}"):
             loads(data)
@@ -86,6 +87,5 @@ def test_bytecode_of_another_python_is_never_run(monkeypatch):
 def test_code_may_use_a_module_of_a_class_of_its_own():
     torch = pytest.importorskip("torch")
     cudnn = torch.backends.cudnn
-    with pytest.warns(gpupickle.GPUPickleWarning, match="stored in the file"):
-        data = gpupickle.dumps(lambda: cudnn)
+    data = gpupickle.dumps(lambda: cudnn)
     assert gpupickle.loads(data)() is cudnn

@@ -84,8 +84,7 @@ def test_a_stored_class_with_tensors_belongs_to_its_load(two_gpus, one_gpu):
 
     def save():
         holder = type("Holder", (), {"weight": torch.ones(1).cuda()})
-        with pytest.warns(gpupickle.GPUPickleWarning):
-            return gpupickle.dumps(holder)
+        return gpupickle.dumps(holder)
 
     def devices(data):
         loaded = [gpupickle.loads(data, device=device) for device in ("cpu", "cuda:1")]

@@ -47,8 +47,7 @@ def failing(obj):
 
 
 def with_code(obj):
-    with pytest.warns(gpupickle.GPUPickleWarning, match="stored in the file"):
-        gpupickle.dumps([obj, [[[[lambda: 1]]]]])
+    gpupickle.dumps([obj, [[[[lambda: 1]]]]])
 
 
 def in_block(obj):

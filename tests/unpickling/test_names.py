@@ -53,15 +53,10 @@ class Holder:
         self.part = gpupickle.loads(state)
 
 
-def stored(function):
-    with pytest.warns(gpupickle.GPUPickleWarning, match="stored in the file"):
-        return gpupickle.dumps(function)
-
-
 @pytest.mark.parametrize("loads", WAYS.values(), ids=WAYS)
 def test_a_name_in_stored_code_is_replaced(old, loads):
     scale = old.scale
-    data = stored(lambda x: scale(x))
+    data = gpupickle.dumps(lambda x: scale(x))
     old.remove()
     with pytest.raises(gpupickle.MissingCodeError, match=r"uses oldpkg\.scale, which is missing"):
         gpupickle.loads(data)
@@ -72,7 +67,7 @@ def test_stored_code_keeps_a_function_that_a_backend_replaces_in_data():
     import torch
 
     rebuild = torch._utils._rebuild_tensor_v2
-    assert gpupickle.loads(stored(lambda: rebuild))() is rebuild
+    assert gpupickle.loads(gpupickle.dumps(lambda: rebuild))() is rebuild
 
 
 @pytest.mark.parametrize("loads", WAYS.values(), ids=WAYS)

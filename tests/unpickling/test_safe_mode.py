@@ -213,8 +213,7 @@ def test_a_rename_is_judged_by_its_result_and_stubs_stay_inert(payload):
 
 
 def test_stored_code_is_never_run():
-    with pytest.warns(gpupickle.GPUPickleWarning):
-        refused(gpupickle.dumps(lambda: 1), "bytecode")
+    refused(gpupickle.dumps(lambda: 1), "safe mode never runs")
 
 
 def test_a_refusal_lists_every_name_ready_to_paste():

@@ -28,7 +28,11 @@ gpupickle.dump([values, np.random.RandomState(0)], sys.argv[1] + "/ours")
 for protocol in 2, 5:
     with open(f"{{sys.argv[1]}}/{{protocol}}", "wb") as file:
         pickle.dump(values, file, protocol)
-gpupickle.dump(lambda: 1, sys.argv[1] + "/code")
+gpupickle.dump(eval("lambda: 2"), sys.argv[1] + "/code")
+class Net:
+    def predict(self, x):
+        return [2 * each for each in x]
+gpupickle.dump(Net(), sys.argv[1] + "/source")
 print(np.__version__, "%d.%d" % sys.version_info[:2])
 """
 READ = f"""{VALUES}
@@ -41,6 +45,7 @@ for loaded, random in read("ours", pickle.loads), read("ours", gpupickle.loads, 
     assert random.rand() == np.random.RandomState(0).rand()
 for protocol in 2, 5:
     assert describe(read(protocol, gpupickle.loads)) == describe(values)
+assert read("source", gpupickle.loads).predict([1]) == [2]
 try:
     read("code", gpupickle.loads)
 except gpupickle.MissingCodeError as error:

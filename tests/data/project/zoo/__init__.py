@@ -1,0 +1,1 @@
+"""A project with what people write. Tests copy it, save its models, and load them without it."""
