@@ -137,7 +137,9 @@ def _show_needs(report: dict[str, Any], whole: bool) -> None:
     totals = ", ".join(f"{_size(n)} on {device}" for device, n in report["devices"].items())
     hint = "--all lists them" if count > _SHORT_TABLE and not whole else ""
     field("arrays", f"{count}, of {parameters:,} parameters: {totals}" if count else "none", hint)
-    missing, names = report["missing"], [*report["names"], *report["imports"]]
+    stored = tuple(f"{module}." for module in report["stored_modules"])
+    names = [name for name in (*report["names"], *report["imports"]) if not name.startswith(stored)]
+    missing = report["missing"]
     if whole:
         field("needs", ", ".join(name for name in names if name not in missing))
     else:

@@ -28,8 +28,8 @@ def inspect(
 
     The result is what ``gpupickle inspect --json`` prints. Its keys are "file", "bytes",
     "containers", "writer", "distributions", "unproven", "objects", "summary", "arrays", "devices",
-    "names", "imports", "missing", "unsafe", "bytecode", "code", "globals", "left_behind",
-    "may_need_gpu", "example" and "verdict".
+    "names", "imports", "missing", "unsafe", "bytecode", "code", "stored_modules", "globals",
+    "left_behind", "may_need_gpu", "example" and "verdict".
     """
     with open_checkpoint(file, storage_options) as source:
         checkpoint = Checkpoint(source, limits=limits)

@@ -24,6 +24,7 @@ class Listing:
         taken = {name.rpartition(".")[2] for name in self._globals}
         return {
             "code": sorted(self._functions.values(), key=lambda row: (row["file"], row["line"])),
+            "stored_modules": sorted(self.held),
             "globals": [{"name": name, "bytes": n} for name, n in sorted(self._globals.items())],
             "left_behind": [
                 {"name": name, "why": why}

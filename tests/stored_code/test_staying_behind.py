@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 
 import cloudpickle
 import pytest
@@ -164,6 +165,11 @@ def test_inspect_lists_the_code_and_its_globals(path, capsys):
     shown = " ".join(capsys.readouterr().out.split())
     for text in "TABLE (39.1 KiB)", "HF_TOKEN is a credential", "def batches(): return ROWS":
         assert text in shown
+
+
+def test_inspect_asks_for_no_module_that_the_file_holds(path, capsys):
+    assert main(["inspect", str(path)]) == 0
+    assert not re.search(r"^needs ", capsys.readouterr().out, re.MULTILINE)
 
 
 def test_safe_mode_refuses_the_code_and_convert_carries_it(path):
