@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from gpupickle.arrays.memory import HOST
 from gpupickle.arrays.payloads import overlapping
 from gpupickle.arrays.record import Record
-from gpupickle.errors import SaveError
+from gpupickle.errors import SaveError, warn
 from gpupickle.format.strides import Array
 from gpupickle.imports import dotted_name, imported
 from gpupickle.mixin.split import RECIPES, Split, is_net
@@ -139,7 +139,11 @@ class _Save:
     def pack_code(self, code: list[Any]) -> Reduced:
         stored = [each for each in code if needs_storing(each)]
         split = Split(None, tuple(stored), self.left, self.made, code=set(map(id, stored)))
-        return self._pack(None, code, split, (), is_code=True)
+        try:
+            return self._pack(None, code, split, (), is_code=True)
+        except SaveError as error:
+            warn(f"a net's code could not be stored, so the loading program must have it: {error}")
+            return self._pack(None, code, Split(None, tuple(code), self.left, self.made), ())
 
     def _pack(
         self, net: Any, value: Any, split: Split, holding: Collection[int], *, is_code: bool = False

@@ -240,6 +240,13 @@ def _of_array(array: Any) -> str:
 
 def changes(nodes: list[Node], facts: dict[str, int | str], label: str, value: Any) -> list[str]:
     """The names of all that differs between a saved global and the program's."""
+    try:
+        return _changes(nodes, facts, label, value)
+    except Exception:  # what could be read at the save cannot be now, so it is another thing
+        return [label]
+
+
+def _changes(nodes: list[Node], facts: dict[str, int | str], label: str, value: Any) -> list[str]:
     is_a_node = type(facts.get(label)) is int and is_code(value)  # even if a library made it
     first = {label: value} if is_a_node else dict(_flattened(label, value))
     changed: dict[str, None] = {}

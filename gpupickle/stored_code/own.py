@@ -20,8 +20,12 @@ _LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 _SENDERS = "dask.", "distributed.", "ray.", "multiprocessing.", "joblib.externals."
 _PYTHONS_OWN = os.path.dirname(os.__file__) + os.sep
 _HEAP_TYPE, _IMMUTABLE = 1 << 9, 1 << 8  # among a class's flags
-# The types that are built in, but not to be found in `builtins`.
-_TYPES = {id(cls): name for name, cls in vars(types).items() if type(cls) is type}
+# The types that are built in, but that pickle does not find.
+_TYPES = {
+    id(cls): name
+    for name, cls in vars(types).items()
+    if type(cls) is type and name not in ("NoneType", "EllipsisType", "NotImplementedType")
+}
 
 
 def name_of_builtin(cls: Any) -> Name | None:

@@ -79,7 +79,7 @@ class Program:
                     return cls
             self._note("overruled", differences)
         key, is_shared = self._key(token, nodes, number)
-        return self._built.get((key, number)) or (_RECEIVED.get(key) if is_shared else None)
+        return self._built.get((key, number), _RECEIVED.get(key) if is_shared else None)
 
     def note_class(self, cls: type, token: str, nodes: list[Node], number: int | None) -> None:
         key, is_shared = self._key(token, nodes, number)

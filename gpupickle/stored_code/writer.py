@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
+from gpupickle.errors import SaveError
 from gpupickle.imports import imported
 from gpupickle.objects.attributes import annotations_of
 from gpupickle.objects.recipes import IGNORE, Call
@@ -67,6 +68,7 @@ class Writer:
         self._modules: list[str] = []  # those that the object itself holds
         self._without_source: list[Any] = []
         self._made: list[Reference] = []
+        self._failure: SaveError | None = None
 
     def close(self) -> tuple[list[Any], list[Any]]:
         """Break the cycles that would keep the code's data alive. See `Definitions.close`."""
@@ -84,13 +86,20 @@ class Writer:
         return self.refer(code)
 
     def add_by_name(self, code: Any) -> None:
-        self._reach.add(code)
+        self._follow(code)
         self.note_name(code)
 
     def add_module(self, module: Any) -> None:
-        self._reach.add(module)
+        self._follow(module)
         self._modules.append(module.__name__)
         self._export_all(module)
+
+    def _follow(self, root: Any) -> None:
+        """Follow what the graph has by name. If that fails, only the annex does."""
+        try:
+            self._reach.add(root)
+        except Exception as error:
+            self._failure = SaveError(f"{root.__name__} cannot be read: {error!r}")
 
     def note_name(self, code: Any) -> None:
         """Note code that is written by name. If it is the user's, the annex is to have it."""
@@ -109,6 +118,8 @@ class Writer:
         A model is saved again and again, so the last annex is used again if nothing has changed.
         """
         global _last
+        if self._failure:
+            raise self._failure
         exported = [self._export(*key) for key in self.exports]
         state = self._reach.state(exported)
         state = state and [*state, repr((sorted(self._keep), self.exports, self._modules))]

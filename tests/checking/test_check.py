@@ -43,10 +43,10 @@ def folder(tmp_path, monkeypatch):
         sys.modules.pop(name, None)
 
 
-def saved(folder, body=RIGHT, then=None, example=X):
+def saved(folder, body=RIGHT, then=None, example=X, **options):
     """Save a model whose `predict` is `body`, and `then` edit that."""
     install(folder, "mine", MODEL.format(body))
-    gpupickle.dump(__import__("mine").Model(), folder / "model.pkl", example=example)
+    gpupickle.dump(__import__("mine").Model(), folder / "model.pkl", example=example, **options)
     install(folder, "mine", MODEL.format(then or body))
     return folder / "model.pkl"
 
@@ -62,7 +62,7 @@ def run(capsys):
 
 def test_a_sound_file_passes_and_says_what_it_needs(folder, run):
     install(folder, "helper", "", "fine-helper", "1.5")
-    status, out = run(saved(folder, f"import helper; {RIGHT}"))
+    status, out = run(saved(folder, f"import helper; {RIGHT}", by_value=False))
     assert status == 0
     assert "difference 0 at output['score'][0, 0]" in out
     assert (
@@ -96,7 +96,8 @@ def test_a_mapping_is_passed_as_keywords_if_it_must_be(folder):
 
 
 def test_the_working_folder_is_empty_and_lends_no_module(folder, monkeypatch):
-    assert gpupickle.check(saved(folder, "return 0", then="return len(os.listdir())"))["ok"]
+    path = saved(folder, "return 0", then="return len(os.listdir())", by_value=False)
+    assert gpupickle.check(path)["ok"]
     monkeypatch.chdir(folder)
     monkeypatch.delenv("PYTHONPATH")
     report = gpupickle.check("model.pkl")
@@ -135,7 +136,7 @@ def test_redirect_mends_cupy_but_not_a_kernel(folder, run):
 
 
 def test_the_users_import_is_blamed_and_not_the_library_that_it_failed_in(folder):
-    path = saved(folder)
+    path = saved(folder, by_value=False)
     install(folder, "helper", "raise OSError('libcuda.so is absent')", "fine-helper")
     install(folder, "mine", "import helper")
     failure = gpupickle.check(path)["failure"]
@@ -160,7 +161,7 @@ def test_a_torch_model_from_a_gpu_passes(one_gpu, tmp_path):
     report = json.loads(script(command, cwd=tmp_path).stdout)
     assert report["compared"]
     assert any(line.startswith("torch==") for line in report["requirements"])
-    assert report["bytecode"] == {f"{__name__}.Moves.forward": PYTHON}
+    assert report["bytecode"] == {f"{__name__}.{Moves.predict.__qualname__}": PYTHON}
 
 
 def test_without_an_example_only_the_load_is_checked(folder, run):

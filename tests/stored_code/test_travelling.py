@@ -141,6 +141,13 @@ def test_a_modules_value_that_cannot_be_pickled_does_not_fail_the_save(machine):
         net.fit()
 
 
+def test_nor_does_a_class_that_cannot_be_read(machine):
+    code = machine.module("class Net:\n __dataclass_params__ = None\n def f(self): return 1")
+    with pytest.warns(gpupickle.GPUPickleWarning, match="Net cannot be read"):
+        data = gpupickle.dumps(code.Net())
+    assert gpupickle.loads(data).f() == 1
+
+
 def test_a_script_keeps_what_its_globals_share_with_the_object(machine):
     source = """
         import types
