@@ -3,13 +3,13 @@
 import os
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ForwardRef, TypeVar
 
 from gpupickle.arrays.record import Record
 from gpupickle.objects.attributes import ATOMS
 from gpupickle.objects.recipes import Call, DeviceText, DeviceValue, Name
 from gpupickle.objects.walk import Step, walk
-from gpupickle.stored_code.absent import is_absent
+from gpupickle.stored_code.absent import Absent
 from gpupickle.stored_code.credentials import is_credential, names_a_credential
 from gpupickle.stored_code.functions import wrapping
 from gpupickle.stored_code.own import is_code, travels
@@ -22,6 +22,7 @@ _DATA_CLASSES = (  # how their names end
     *("DataFrame", "LazyFrame", "Series", "DMatrix", "Bunch"),
 )
 _COLLECTIONS = {list, tuple, set, frozenset}
+_NOT_LOOKED_INTO = type, Absent, TypeVar, ForwardRef  # the last two travel without their module
 _PLAIN = {*_COLLECTIONS, dict, object, range, slice, bytearray}
 # Where an object that is named for a credential keeps it, as a field or a node of a config does.
 _VALUE_FIELDS = ("default", "value", "_value", "_val", "_secret_value", "token", "key")
@@ -135,7 +136,7 @@ def _parts(obj: Any, look: Look, peek: Callable[[Any], Any]) -> Iterator[tuple[A
     elif wrapper := wrapping(obj):
         look.is_plain = False
         yield from ((None, function) for function in wrapper[1])
-    elif is_code(obj) or isinstance(obj, type) or is_module(obj) or is_absent(obj):
+    elif is_code(obj) or issubclass(cls, _NOT_LOOKED_INTO) or is_module(obj):
         look.is_plain = False
     elif cls not in _PLAIN and cls is not Name and cls is not DeviceText:
         look.has_data_set |= any(base.__name__.endswith(_DATA_CLASSES) for base in cls.__mro__)
