@@ -159,9 +159,15 @@ def _reduced(obj: Any, look: Look, reduced: Any) -> Iterator[tuple[Any, Any]]:
 
 def _entries(entries: list[tuple[Any, Any]]) -> Iterator[tuple[Any, Any]]:
     are_names = len(entries) <= _LONGEST_CONFIG
+    # A record of a field, as attrs keeps, has the name of its value beside it.
+    named = (
+        value for key, value in entries[:_LONGEST_CONFIG] if type(key) is str and key == "name"
+    )
+    field_name = next(filter(names_a_credential, named), None)
     for key, value in entries:
         yield "<key>", key
-        yield key if are_names and type(key) is str else None, value
+        name = key if are_names and type(key) is str else None
+        yield field_name if field_name and name in ("default", "value") else name, value
 
 
 def _is_environment(obj: Any) -> bool:

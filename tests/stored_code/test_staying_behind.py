@@ -59,6 +59,16 @@ def test_a_credential_stays_behind_unless_it_is_kept(machine, define, case, monk
     assert gpupickle.loads(kept).reveal() == secret
 
 
+def test_nor_does_the_default_of_a_generated_field(machine, define):
+    pytest.importorskip("pydantic"), pytest.importorskip("attrs")
+    fields = ":\n api_key: str = 'Dummy'\n size: int = 2\n"
+    before = f"import attrs, pydantic\n@attrs.define\nclass A{fields}"
+    before += f"class P(pydantic.BaseModel){fields}"
+    data = gpupickle.dumps(define(net(before, "A().size + P().size")).Net())
+    machine.leave()
+    assert b"Dummy" not in data and gpupickle.loads(data).reveal() == 4
+
+
 def test_nor_does_one_travel_in_bytecode_or_a_docstring(machine):
     exec(f"def f(x):\n password = 'Dummy'\n return x or {TOKEN!r}", made := {})
     documented = machine.script(f"def g():\n '''Use\n {TOKEN}'''\n return 1").g
