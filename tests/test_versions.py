@@ -201,3 +201,23 @@ def test_only_an_older_torch_is_a_cause_and_not_for_tensors(monkeypatch):
         gpupickle.loads(data)
     with pytest.warns(gpupickle.GPUPickleWarning, match="saved with torch 99.0.0"):
         gpupickle.loads(saved_with(monkeypatch, torch, "99.0.0", net))
+
+
+def test_the_example_has_the_very_classes_that_were_stored_with_the_model(folder):
+    source = """
+    class Side(int): pass
+
+    class Model:
+        def predict(self, side): return self.square.predict(side) * isinstance(side, Side)
+    """
+    install(folder, "mine", source)
+    mine = __import__("mine")
+
+    def make(shapes):
+        (model := mine.Model()).square = shapes.Square()
+        return model
+
+    data = moved_on(folder, "1.1", make=make, example=mine.Side(3))
+    (folder / "mine.py").unlink()
+    del sys.modules["mine"]
+    assert gpupickle.loads(data).square.predict(4) == 16

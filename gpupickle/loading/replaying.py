@@ -96,6 +96,8 @@ def _replay(obj: Any, stored: bytes | None, session: Session) -> list[str]:
 def _arguments(example: StoredExample, session: Session) -> replay.Arguments:
     """Load the arguments as the model was loaded. The load is not to fail for want of them."""
     session.options = dataclasses.replace(session.options, mmap=False, progress=False)
+    if session.names.program:
+        session.names.program.fix_classes()
     missing = session.names.missing
     try:
         args, kwargs = adapt(load_native(Source.of(example.arguments), session), session, session)

@@ -32,6 +32,7 @@ class Program:
         self._reading: list[Node] = []  # the outline of the annex whose graph is running
         self._outlines: dict[tuple[str, ...], list[Node]] = {}
         self._built: dict[tuple[Any, ...], type] = {}
+        self._fixed: dict[str, type] = {}  # by token
         self._modules: dict[str, Any] = {}  # the program's, or None
         self._keys: dict[int, tuple[Any, ...]] = {}  # of those that later loads may share
         self._is_whole = True  # whether all that the code names has been found
@@ -63,6 +64,8 @@ class Program:
         self, module: str, qualname: str, token: str, nodes: list[Node], number: int | None
     ) -> Any:
         """The class to use, if the saved one need not be built. An old file has no outline."""
+        if token in self._fixed:
+            return self._fixed[token]
         if self._choice != "saved":
             is_of_a_module = "." in token
             if is_of_a_module:
@@ -80,6 +83,10 @@ class Program:
             self._note("overruled", differences)
         key, is_shared = self._key(token, nodes, number)
         return self._built.get((key, number), _RECEIVED.get(key) if is_shared else None)
+
+    def fix_classes(self) -> None:
+        """Give what is read next, an example's arguments, the very classes that the model has."""
+        self._fixed = {key[0]: cls for (key, _), cls in self._built.items()}
 
     def note_class(self, cls: type, token: str, nodes: list[Node], number: int | None) -> None:
         key, is_shared = self._key(token, nodes, number)
