@@ -22,6 +22,7 @@ _BACKEND_OF = {
     **dict.fromkeys(("cloudpickle", "dill"), "cloudpickle"),
     **{name: name for name in ("implicit", "joblib", "sklearn", "skorch", "thinc")},
     "pandas": "pandas",
+    "_loss": "sklearn",  # as some releases of scikit-learn named a compiled module
     **dict.fromkeys(("numpy", "ml_dtypes"), "numpy"),
     **dict.fromkeys(("torch", "torch_utils"), "torch"),
     **dict.fromkeys(("cupy", "cupyx"), "cupy"),

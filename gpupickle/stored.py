@@ -15,6 +15,10 @@ _HOMES = {
     "unpack_values": "mixin.state",
     "keras_model": "keras.snapshot",
     "open_parcel": "interop.transport",
+    "AdaBoostClassifier": "backends.sklearn.retired",
+    "LogisticRegression": "backends.sklearn.retired",
+    "LogisticRegressionCV": "backends.sklearn.retired",
+    "OneVsRestClassifier": "backends.sklearn.retired",
 }
 
 

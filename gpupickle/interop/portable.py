@@ -17,12 +17,13 @@ from typing import Any
 import cloudpickle
 
 from gpupickle.arrays.library import is_host
-from gpupickle.errors import SaveError
+from gpupickle.errors import LoadError, SaveError
 from gpupickle.files.codecs import CODECS
-from gpupickle.files.open import is_path
+from gpupickle.files.open import is_path, open_source
 from gpupickle.format.framing import begins_ours
 from gpupickle.imports import is_importable
 from gpupickle.loading.api import first_bytes, load_and_follow, load_instead
+from gpupickle.loading.checkpoint import Checkpoint
 from gpupickle.loading.detect import is_torch_legacy
 from gpupickle.patching import Patcher, Scope, Scoped, caller
 from gpupickle.registry import BACKENDS, DEVICE_LIBRARIES, rule_for, user_classes
@@ -34,6 +35,7 @@ from gpupickle.stored_code.own import sends_to_workers, travels
 from gpupickle.unpickling.options import AUTO
 from gpupickle.unpickling.placement import SCOPE_DEVICE, Placement
 from gpupickle.unpickling.session import TORCH_LOAD
+from gpupickle.unpickling.upgrades import Upgrader
 
 _EXTENSIONS = {"z": "zlib", "gz": "gzip", "bz2": "bz2", "xz": "xz", "lzma": "lzma", "lz4": "lz4"}
 # The callers whose results are to keep their devices. `load` opens what ``torch.save`` writes.
@@ -108,8 +110,8 @@ def _load(original: Callable[..., Any], file: Any, **options: Any) -> Any:
         return original(file, **options)
     if begins_ours(head):  # to which pickle's options make no difference
         return load_instead(file)
-    if options.keys() - {"encoding"}:
-        return load_and_follow(lambda _: original(file, **options))
+    if options.keys() - {"encoding", "errors", "fix_imports", "buffers"}:
+        return original(file, **options)  # which raises
     return load_instead(file, **options)
 
 
@@ -122,9 +124,18 @@ def _loads(original: Callable[..., Any], data: Any, /, **options: Any) -> Any:
 def _joblib_load(
     original: Any, filename: Any, mmap_mode: Any = None, *args: Any, **options: Any
 ) -> Any:
-    if mmap_mode and not begins_ours(first_bytes(filename)):  # only joblib can map its arrays
-        return load_and_follow(lambda _: original(filename, mmap_mode, *args, **options))
-    return load_instead(filename, mmap=bool(mmap_mode))
+    if not mmap_mode or begins_ours(first_bytes(filename)):
+        return load_instead(filename, mmap=bool(mmap_mode))
+    if is_path(filename) and _needs_upgrades(filename):
+        return load_instead(filename)
+    return load_and_follow(lambda _: original(filename, mmap_mode, *args, **options))
+
+
+def _needs_upgrades(path: Any) -> bool:
+    """Whether a file must do without joblib's loader, which alone can map its arrays."""
+    with contextlib.suppress(LoadError), open_source(path) as source:
+        return Upgrader().is_due(Checkpoint(source).session.findings.versions.writer)
+    return False
 
 
 # Saving

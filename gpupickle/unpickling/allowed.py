@@ -167,7 +167,7 @@ _SKLEARN_PARTS = {
     "feature_selection._univariate_selection": "chi2 f_classif f_regression",
     "linear_model._sgd_fast": "Hinge SquaredHinge ModifiedHuber EpsilonInsensitive",
     "metrics._dist_metrics": "newObj " + " ".join(f"{m}Distance64" for m in _METRICS.split()),
-    "metrics._scorer": "_PassthroughScorer",
+    "metrics._scorer": "_PassthroughScorer _passthrough_scorer",
     "model_selection._split": "KFold ShuffleSplit StratifiedKFold TimeSeriesSplit",
     "neighbors._ball_tree": "BallTree newObj",
     "neighbors._kd_tree": "KDTree newObj",
@@ -175,6 +175,7 @@ _SKLEARN_PARTS = {
     "tree._tree": "Tree",
     "utils._bunch": "Bunch",
 }
+_RETIRED = "AdaBoostClassifier LogisticRegression LogisticRegressionCV OneVsRestClassifier"
 _SKORCH = {
     "skorch.net": "NeuralNet",
     "skorch.classifier": "NeuralNetBinaryClassifier NeuralNetClassifier",
@@ -198,6 +199,7 @@ def _sklearn() -> Iterator[FullName]:
     for _, cls in importlib.import_module("sklearn.utils").all_estimators():
         yield cls.__module__, cls.__qualname__
     yield from _names(_SKLEARN_PARTS, "sklearn.")
+    yield from _names({"gpupickle.stored": _RETIRED})
 
 
 PRESETS: dict[str, Callable[[], Iterator[FullName]]] = {

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from gpupickle.backends.cuml.state import Saved, fitted, sklearn
-from gpupickle.backends.sklearn_input import cast_input
+from gpupickle.backends.sklearn.precision import cast_input
 from gpupickle.errors import LoadError
 from gpupickle.registry import TYPE_RULES
 from gpupickle.unpickling.session import current_session
