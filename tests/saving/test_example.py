@@ -326,7 +326,7 @@ def test_an_example_adds_only_what_any_reader_of_format_1_discards():
     full = Reader(Source.of(gpupickle.dumps(models.MLP(), example=models.FEATURES)))
     assert full.header.version == 1
     assert full.header.flags == 0
-    assert full.index == bare.index
+    assert full.index.encode() == bare.index.encode()
     assert full.finish(compare_table=True) == bare.finish()
     assert bare.example is None
 
