@@ -9,7 +9,9 @@ from importlib import metadata
 import numpy as np
 import pytest
 import scipy.special
+import sklearn.base
 from sklearn.metrics import accuracy_score
+from sklearn.preprocessing import StandardScaler
 
 import gpupickle
 from tests.estimators import Ridge
@@ -221,3 +223,24 @@ def test_the_example_has_the_very_classes_that_were_stored_with_the_model(folder
     (folder / "mine.py").unlink()
     del sys.modules["mine"]
     assert gpupickle.loads(data).square.predict(4) == 16
+
+
+def scaler_of(monkeypatch, version):
+    """Another tool's file, whose only word on versions is in scikit-learn's own state."""
+    with monkeypatch.context() as patch:
+        patch.setattr(sklearn.base, "__version__", version)
+        return pickle.dumps(StandardScaler().fit([[0.0], [2.0]]))
+
+
+@pytest.mark.filterwarnings("ignore:Trying to unpickle")
+def test_a_release_that_the_table_does_not_know_is_unproven(monkeypatch):
+    assert unproven(scaler_of(monkeypatch, "1.5.0")) == []
+    assert unproven(data := scaler_of(monkeypatch, "9.0.0"))[0]["writer"] == "9.0.0"
+    with pytest.warns(gpupickle.GPUPickleWarning, match="saved with scikit-learn 9.0.0"):
+        assert gpupickle.loads(data).transform([[3.0]]).tolist() == [[2]]
+
+
+def test_convert_records_only_the_versions_that_its_source_did(monkeypatch, tmp_path):
+    gpupickle.convert(io.BytesIO(scaler_of(monkeypatch, "1.2.2")), tmp_path / "new.pkl")
+    writer = gpupickle.inspect(tmp_path / "new.pkl")["writer"]
+    assert writer == {"gpupickle": gpupickle.__version__, "sklearn": "1.2.2"}

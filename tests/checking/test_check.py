@@ -277,6 +277,19 @@ def test_a_folder_may_be_at_a_url_or_under_home(tmp_path, monkeypatch):
         assert (report["file"], report["ok"], report["predicted"]) == (place, True, True)
 
 
+def test_a_pipeline_needs_its_own_sklearn_and_the_pandas_of_its_frames(monkeypatch):
+    import pandas as pd
+    import sklearn.base
+    from sklearn.compose import make_column_transformer
+
+    model = make_column_transformer(("passthrough", ["a"])).fit(pd.DataFrame({"a": [1]}))
+    rows = gpupickle.check(io.BytesIO(gpupickle.dumps(model)))["distributions"]
+    assert {row["name"]: row["writer"] for row in rows}["pandas"] == pd.__version__
+    monkeypatch.setattr(sklearn.base, "__version__", "1.2.2")
+    lines = gpupickle.check(io.BytesIO(pickle.dumps(model)))["requirements"]
+    assert {*lines} >= {"numpy<2", "pandas<2.2", "scikit-learn==1.2.2"}
+
+
 def test_without_gpupickle_a_file_is_opened_by_the_tool_that_wrote_it(folder, tmp_path_factory):
     import joblib
 
