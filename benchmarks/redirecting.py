@@ -1,4 +1,4 @@
-"""What `load(redirect=True)` adds to a forward pass."""
+"""What a redirect adds to a forward pass."""
 
 import statistics
 import time
@@ -7,7 +7,7 @@ import torch
 
 import gpupickle
 
-TARGET = 0.10
+MOST_SHARE, MOST_SECONDS = 0.05, 0.06e-3
 
 
 def resnet():
@@ -28,7 +28,7 @@ def one_layer():
     return torch.nn.Linear(8, 8), torch.rand(1, 8)
 
 
-# Each with whether the target applies to it.
+# Each with whether its target is a share of the pass, and not a time.
 MODELS = {
     "ResNet-18, one image": (resnet, True),
     "MiniLM-L6, 128 tokens": (lambda: minilm(128), True),
@@ -48,9 +48,9 @@ def compare(make, pairs):
     """The median time of a plain pass, and of what a redirected pass beside it adds."""
     model, inputs = make()
     data = gpupickle.dumps(model.eval())
-    plain, redirected = gpupickle.loads(data), gpupickle.loads(data, redirect=True)
+    plain, redirected = (gpupickle.loads(data, redirect=each) for each in (False, True))
     # Where its weights lie in memory changes a model's speed by a few percent.
-    redirected.load_state_dict(plain.state_dict(), assign=True)
+    plain.load_state_dict(redirected.state_dict(), assign=True)
     timings = [(seconds(plain, inputs), seconds(redirected, inputs)) for _ in range(pairs + 3)][3:]
     return statistics.median(a for a, _ in timings), statistics.median(b - a for a, b in timings)
 
@@ -58,10 +58,14 @@ def compare(make, pairs):
 def report(pairs=100):
     torch.set_num_threads(1)
     print(f"\nredirect: CPU time on one thread, medians of {pairs} alternating passes")
-    for title, (make, has_target) in MODELS.items():
+    for title, (make, is_share) in MODELS.items():
         plain, added = compare(make, pairs)
-        line = f"  {title:<24}{1000 * plain:>8.2f} ms{1000 * added:>+8.2f} ms"
-        if has_target:
-            verdict = "met" if added <= TARGET * plain else "MISSED"
-            line += f"{added / plain:>+8.1%}  <= {TARGET:.0%}  {verdict}"
-        print(line, flush=True)
+        if is_share:
+            target, is_met = (
+                f"{added / plain:>+8.1%}  <= {MOST_SHARE:.0%}",
+                added <= MOST_SHARE * plain,
+            )
+        else:
+            target, is_met = f"  <= {1000 * MOST_SECONDS:.2f} ms", added <= MOST_SECONDS
+        times = f"{1000 * plain:>8.2f} ms{1000 * added:>+8.3f} ms"
+        print(f"  {title:<24}{times}{target}  {'met' if is_met else 'MISSED'}", flush=True)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import operator
 import sys
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -37,6 +38,24 @@ _THIS_FILE = caller.__code__.co_filename  # by which a trampoline is known, unde
 def own_attribute(owner: Any, name: str) -> Any:
     """What a module, a class or a function itself has under a name, or None."""
     return getattr(owner, name) if type(owner) is FunctionType else vars(owner).get(name)
+
+
+class Wrapped:
+    """Is in the place of a function or a method, and is saved by any pickler as that very thing."""
+
+    __slots__ = ("__wrapped__",)
+    __wrapped__: Any
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "__wrapped__"), name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, ((self.__wrapped__,), 0)
+
+
+def original_of(value: Any) -> Any:
+    """What a `Wrapped` is in the place of. Anything else is returned as it is."""
+    return value.__wrapped__ if issubclass(type(value), Wrapped) else value
 
 
 def unwind(steps: list[Callable[[], object]]) -> None:
@@ -168,9 +187,10 @@ class Patcher:
         else:
             self.wrap(module, name, wrapper)
 
-    def wrap_class(self, module: Any, name: str, wrapper: Wrapper) -> None:
-        """Like `wrap`, for calls of a compiled class, whose own methods cannot be changed."""
-        self._add(_ClassSite, module, name, wrapper)
+    def patch_for(self, owner: Any, name: str, wrapper: Wrapper) -> tuple[Any, str, Any]:
+        """What to set to have a function wrapped, or calls of a class that cannot be changed."""
+        kind = _ClassSite if isinstance(getattr(owner, name), type) else _Site
+        return owner, name, _site(kind, owner, name).patch_for(self, wrapper)
 
     def replace(self, replacements: list[tuple[Any, str, Any]]) -> None:
         """Set each (owner, name, value). Every thread sees those, so they must suit them all."""
@@ -186,11 +206,16 @@ class Patcher:
             setattr(owner, name, value)
 
     def _add(self, kind: type["_Site"], owner: Any, name: str, wrapper: Wrapper) -> None:
-        site = _SITES.get((owner, name))
-        if site is None or getattr(owner, name) is not site.expected:  # someone else replaced it
-            site = _SITES[owner, name] = kind(owner, name)
+        site = _site(kind, owner, name)
         self.undo.append(functools.partial(site.remove, self))
         site.add(self, wrapper)
+
+
+def _site(kind: type["_Site"], owner: Any, name: str) -> "_Site":
+    site = _SITES.get((owner, name))
+    if site is None or getattr(owner, name) is not site.expected:  # someone else replaced it
+        site = _SITES[owner, name] = kind(owner, name)
+    return site
 
 
 def wrap_for_good(owner: Any, name: str, wrapper: Wrapper) -> None:
@@ -216,6 +241,11 @@ class _Site:
         else:
             self._wrappers, self.expected = [(patcher, wrapper)], self._patch
             self._apply()
+
+    def patch_for(self, patcher: Patcher, wrapper: Wrapper) -> Any:
+        """The patch with this one wrapper, for a caller that puts it in and takes it out itself."""
+        self._wrappers = [(patcher, wrapper)]
+        return self._patch
 
     def remove(self, patcher: Patcher) -> None:
         """Take away a patcher's wrappers, if it has any left."""

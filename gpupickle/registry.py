@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import sys
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -41,6 +42,10 @@ DEVICE_LIBRARIES = ("torch", "cupy", "jax", "pygpu")  # the packages that have d
 BOOSTERS = ("catboost", "lightgbm", "xgboost")  # which have no arrays, and find their own GPUs
 # The packages whose objects, where they cannot run, load as their twins in another library.
 TWINS_IN = {"cuml": "scikit-learn", "cudf": "pandas"}
+# The packages whose classes are data, and those whose models ask for no GPU of their own accord.
+DATA_PACKAGES = {"gpupickle", "numpy", "scipy", "pandas", "cupy", "cupyx", "jax", "jaxlib"}
+DATA_PACKAGES |= sys.stdlib_module_names
+_STOCK_PACKAGES = {"torch", "sklearn", *BOOSTERS, *DATA_PACKAGES}
 
 Path = tuple[Any, ...]  # the keys and indices that lead into a state
 State = dict[str, Any]
@@ -73,6 +78,7 @@ class Accessor(NamedTuple):
     remake: Callable[[Any, Array], Any] | None = None  # returns a new array on the same device
     shape: Callable[[Any], Iterable[int]] = operator.attrgetter("shape")
     refusal: Callable[[Any], str | None] = lambda _: None  # why this one cannot be written
+    recast: Callable[[Any, Any], None] | None = None  # (array, a `Casting`), in place
     is_optional: bool = False  # whether a checkpoint may lack it
 
 
@@ -145,6 +151,8 @@ class TypeRule(NamedTuple):
     after_load: tuple[Callable[[Any], None], ...] = ()
     # obj -> None. Called in a redirect for each part of a model that it is attached to.
     count_as_on_gpu: Callable[[Any], None] | None = None
+    # obj -> the names of its methods that are not Python's, for a redirect to wrap.
+    compiled_methods: Callable[[Any], Iterable[str]] | None = None
     # obj or its stub -> its parts, named as its users know them.
     parts: Callable[[Any], Iterable[Part]] | None = None
     accessor: Accessor | None = None
@@ -177,6 +185,7 @@ class Backend(NamedTuple):
     resolve: Callable[[str, str], Any] | None = None  # (module, qualname) -> it, or NotImplemented
     patch: Callable[[Any], None] | None = None  # (patcher) -> None, for `portable()`
     redirect: Callable[[Any], None] | None = None  # the same, for `redirect()`
+    attach: Callable[[], None] | None = None  # called when a model is given a redirect
     stand_in: Callable[[str], Any] | None = None  # (a module's name) -> what a redirect imports
     upgrades: Upgrades | None = None
 
@@ -245,6 +254,15 @@ def user_classes() -> dict[type, TypeRule]:
 
 def has_backend(package: str) -> bool:
     return package in _BACKEND_OF
+
+
+def has_stand_in(package: str) -> bool:
+    """Whether a redirect may give something else in place of a package."""
+    return package in REDIRECTED_PACKAGES and BACKENDS.named(package).stand_in is not None
+
+
+def is_stock(package: str) -> bool:
+    return package in _STOCK_PACKAGES
 
 
 def library_named(name: str) -> Library | None:

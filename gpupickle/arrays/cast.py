@@ -97,10 +97,10 @@ class _Cast(Elements):
         if is_floating(self.dtype) and overflows(values, self.dtype):
             self.has_overflowed = True
         with np.errstate(all="ignore"):
-            return _rounded(values, self.dtype)
+            return rounded(values, self.dtype)
 
 
-def _rounded(values: Array, dtype: np.dtype[Any]) -> Array:
+def rounded(values: Array, dtype: np.dtype[Any]) -> Array:
     """Convert as torch does. It goes to any smaller float by way of float32, so rounds twice."""
     if is_floating(dtype) and dtype.itemsize < 4:
         values = values.astype(np.float32, copy=False)

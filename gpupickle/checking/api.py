@@ -43,7 +43,7 @@ class _Job(NamedTuple):
     packages: list[str]  # to be looked for, even if the load never gets to them
     loader: str  # the module whose `load` opens it where there is no gpupickle
     python: str | None
-    redirect: bool
+    redirect: bool | None
     timeout: float
 
 
@@ -52,7 +52,7 @@ def check(
     *,
     example: Any = None,
     python: str | os.PathLike[str] | None = None,
-    redirect: bool = False,
+    redirect: bool | None = None,
     rtol: float | None = None,
     atol: float | None = None,
 ) -> dict[str, Any]:
@@ -64,7 +64,7 @@ def check(
     :param example: a call to make in place of the file's own, as for `dump`. It has no recorded
         outputs, so it passes if it returns anything but NaN.
     :param python: the interpreter to try the file with. It need not have gpupickle.
-    :param redirect: load with ``redirect=True``.
+    :param redirect: as for `load`.
     :param rtol: with `atol`, as for `numpy.isclose`. By default both suit each output's dtype.
     :returns: what ``gpupickle check --json`` prints. Its "ok" says whether the file passed.
     """

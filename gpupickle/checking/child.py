@@ -87,11 +87,11 @@ def _import_folder(name: str, folder: Path) -> Any:
     return module
 
 
-def _load(file: Any, gpupickle: Any, redirect: bool, loader: str = "pickle") -> Any:
+def _load(file: Any, gpupickle: Any, redirect: bool | None, loader: str = "pickle") -> Any:
+    if hasattr(gpupickle, "redirect"):
+        return gpupickle.load(file, redirect=redirect)
     if gpupickle is not None and not redirect:
         return gpupickle.load(file)
-    if hasattr(gpupickle, "redirect"):
-        return gpupickle.load(file, redirect=True)
     if redirect:
         raise ImportError("this interpreter has no gpupickle that can redirect")
     with open(file, "rb") if isinstance(file, str) else file as stream:

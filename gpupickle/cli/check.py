@@ -23,9 +23,11 @@ _MENDS = {
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE", help="a path or a URL")
     parser.add_argument("--python", metavar="PATH", help="the interpreter to try it with")
-    parser.add_argument("--redirect", action="store_true", help="load it with redirect=True")
     parser.add_argument("--rtol", type=float, help="the relative tolerance; by default the dtype's")
     parser.add_argument("--atol", type=float, help="the absolute tolerance")
+    parser.add_argument(
+        "--redirect", action=argparse.BooleanOptionalAction, help="load with redirect=True or False"
+    )
     parser.add_argument("--json", action="store_true", help="print everything, as JSON")
 
 

@@ -43,7 +43,8 @@ class Reader:
         self.index = Index.decode(framing.unwrap_index(part))
 
         self.sizes = sizes = [payload.nbytes for payload in self.index.payloads]
-        if sum(sizes) > header.total:
+        self.nbytes = sum(sizes)
+        if self.nbytes > header.total:
             raise DamagedFileError("the index lists more data than the file holds")
         self._runs, self.end = framing.plan(sizes, framing.HEADER_SIZE + header.index_size)
         self._pieces = framing.count_pieces(self._runs)

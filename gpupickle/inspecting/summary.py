@@ -143,7 +143,7 @@ def _of_gpu_needs(report: dict[str, Any]) -> Iterator[str]:
     kinds = {need["kind"] for need in needs}
     modules = {need["what"] for need in needs if need["kind"] == MODULE}
     if kinds & {SETTING, CODE} or modules & {*CUPY}:
-        yield "its code may ask for a GPU, so load it with redirect=True"
+        yield "its code may ask for a GPU, which gpupickle.load redirects"
     if NESTED in kinds:
         yield "it nests a file of GPU arrays, so open it with gpupickle.load, not with pickle"
     if others := sorted(modules - {*CUPY}):

@@ -32,7 +32,8 @@ from gpupickle.saving.options import SaveOptions
 from gpupickle.saving.pickler import pickle_graph, preview_graph
 from gpupickle.saving.writing import write_graph
 from gpupickle.stored_code.own import sends_to_workers, travels
-from gpupickle.unpickling.options import AUTO
+from gpupickle.unpickling.need import SCOPE_REDIRECT
+from gpupickle.unpickling.options import AUTO, LoadOptions
 from gpupickle.unpickling.placement import SCOPE_DEVICE, Placement
 from gpupickle.unpickling.session import TORCH_LOAD
 from gpupickle.unpickling.upgrades import Upgrader
@@ -42,19 +43,22 @@ _EXTENSIONS = {"z": "zlib", "gz": "gzip", "bz2": "bz2", "xz": "xz", "lzma": "lzm
 _KEEP_DEVICES = ("copy", "multiprocessing.reduction", "torch.serialization")
 
 
-def portable(device: Any = AUTO) -> Scoped:
+def portable(device: Any = AUTO, *, redirect: bool | None = None) -> Scoped:
     """Within this scope, and on this thread, plain loads work as `load` does, and saves as `dump`.
 
     That covers ``pickle``, ``cloudpickle``, ``joblib``, ``torch.load`` and ``torch.jit.load``. The
     file's libraries must be installed, and torch's ``weights_only`` is never relaxed.
 
     :param device: as for `load`. By default, that of the enclosing scope.
+    :param redirect: the same.
     """
-    Placement(device)  # to refuse a bad one now
+    Placement(LoadOptions(device=device, redirect=redirect).device)  # to refuse bad ones now
+    values: dict[Any, Any] = {} if device is AUTO else {SCOPE_DEVICE: device}
+    values |= {} if redirect is None else {SCOPE_REDIRECT: redirect}
 
     def new_scope() -> Scope:
         patchers = [_PATCHER, TORCH_LOAD] if is_importable("torch") else [_PATCHER]
-        return Scope(patchers, {} if device is AUTO else {SCOPE_DEVICE: device})
+        return Scope(patchers, values)
 
     return Scoped(new_scope)
 

@@ -41,7 +41,8 @@ def load(
     progress: bool = False,
     storage_options: StorageOptions = None,
     limits: Mapping[str, int] | None = None,
-    redirect: bool = False,
+    redirect: bool | None = None,
+    dtype: Any = None,
     errors: str = "strict",
     fix_imports: bool = True,
     buffers: Iterable[Any] | None = None,
@@ -67,7 +68,10 @@ def load(
     :param progress: show a progress bar.
     :param storage_options: for fsspec, when `file` is a URL.
     :param limits: other values for "nesting", "decompressed_bytes" and "opcodes".
-    :param redirect: load inside `redirect`, and have the model enter it for each call.
+    :param redirect: whether the model enters a `redirect` for each call. By default it does if
+        it came from a GPU that is not here, or its settings or its code ask for one.
+    :param dtype: what to cast floating-point arrays to as they are read, such as "float32". A
+        value that is too large for it is an error.
     :param errors: as for ``pickle.load``, and so are `fix_imports` and `buffers`.
     """
     arguments = locals()
@@ -131,13 +135,9 @@ class Unpickler(pickle.Unpickler):
 
 
 def _load(file: contextlib.AbstractContextManager[Source], options: LoadOptions, **how: Any) -> Any:
-    """Open a file and load its next object, unwrapped and redirected if that is asked for."""
-    scope: Any = contextlib.nullcontext(lambda obj: obj)
-    if options.redirect:
-        scope = ours("redirecting.models.loading_redirected")(options.device)
-    with scope as attach, file as source:
-        obj = load_source(source, options, **how)
-    return attach(ours("objects.unwrap.unwrap")(obj) if options.unwrap else obj)
+    """Open a file and load its next object."""
+    with file as source:
+        return load_source(source, options, **how)
 
 
 def load_source(

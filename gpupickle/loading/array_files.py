@@ -132,7 +132,7 @@ def read_array(source: Source, session: Session, shape: Any, dtype: Any, order: 
         return loop_for(source, session).load()
     data = read_bytes(source, session, math.prod(shape) * dtype.itemsize)
     if not isinstance(data, LazyArray) or not data.nbytes or dtype.shape:
-        return np.ndarray(shape, dtype, np.asarray(data), order=order)
+        return session.placer.cast(np.ndarray(shape, dtype, np.asarray(data), order=order))
     step = -1 if order == "F" else 1
     name, _, strides = Layout.dense(dtype_name(dtype), tuple(shape)[::step])
     extent(layout := Layout(name, tuple(shape), strides[::step]))
@@ -178,7 +178,7 @@ def read_safetensors(source: Source, session: Session) -> dict[str, Any]:
         found[name] = (
             data.viewed(layouts[name])
             if isinstance(data, LazyArray)
-            else view(data, layouts[name], 0)
+            else session.placer.cast(view(data, layouts[name], 0))
         )
         position += nbytes
     if not session.is_lazy:
@@ -262,7 +262,7 @@ def _array(file: HDF5File, dataset: Any, session: Session) -> Array | LazyArray:
     """A dataset's values. A lazy load leaves them in the file, if each has a fixed size."""
     dtype = dataset.dtype
     if not session.is_lazy or not dataset.nbytes or dtype.hasobject or dtype.shape:
-        return np.asarray(dataset[()])
+        return session.placer.cast(np.asarray(dataset[()]))
     values_in = functools.partial(_values_in, file, dataset.name)
     array = LazyArray.computed(dataset.shape, dtype, values_in)
     session.local(LazyBytes).decoded.append(array)

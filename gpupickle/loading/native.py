@@ -3,6 +3,7 @@
 import bisect
 import contextlib
 import ctypes
+import dataclasses
 import functools
 import itertools
 import operator
@@ -16,14 +17,14 @@ import numpy as np
 from gpupickle.arrays.allocate import SMALL, allocate_each
 from gpupickle.arrays.lazy import LazyArray
 from gpupickle.arrays.library import Library, normalize
-from gpupickle.arrays.memory import Memory, address_of
+from gpupickle.arrays.memory import Memory, address_of, bytes_at
 from gpupickle.arrays.record import Record
 from gpupickle.errors import DamagedFileError, GPUPickleError, LoadError
 from gpupickle.files.source import Source
 from gpupickle.format import table
 from gpupickle.format.framing import ALIGNMENT, Checksum, split_annex
 from gpupickle.format.index import Entry, Global, Index, View
-from gpupickle.format.reader import Reader
+from gpupickle.format.reader import Reader, Store
 from gpupickle.format.strides import Array, Layout
 from gpupickle.format.workers import progress_bar
 from gpupickle.imports import import_ours
@@ -44,8 +45,13 @@ def load_native(source: Source, session: Session) -> Any:
     session.found("checksums", "xxh3")
     if session.is_lazy:
         return _leave_arrays(reader, session)
-    places = session.placer.locate_all(index)
-    array = read_arrays(reader, places, session.options)
+    payloads: Any = reader
+    options = session.options
+    if casting := session.placer.casting:
+        payloads = _CastReader(reader, casting)
+        index = payloads.index
+        options = dataclasses.replace(options, mmap=options.mmap and not payloads.stored)
+    array = read_arrays(payloads, session.placer.locate_all(index), options)
     graph = reader.finish()
     if damaged := reader.damaged():
         raise _damage(reader, graph, damaged)
@@ -261,11 +267,37 @@ def _read_blocks(
             places[payload][0].write(blocks[payload], start, address, nbytes)
 
     in_place = {number: host.data for number, host in hosts.items()}
-    with progress_bar(shows_progress, "Loading", sum(sizes)) as progress:
+    with progress_bar(shows_progress, "Loading", reader.nbytes) as progress:
         reader.read_payloads(store, in_place, progress)
     for batch in batches:
         blocks.update(batch.upload())
     return blocks
+
+
+class _CastReader:
+    """Passes for the reader of the same file with its floating-point arrays cast."""
+
+    def __init__(self, reader: Reader, casting: Any) -> None:
+        self._reader, self._casting = reader, casting
+        self.index, self.stored = casting.index(reader.index)
+        self.sizes = [payload.nbytes for payload in self.index.payloads]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._reader, name)
+
+    def read_payloads(self, store: Store, in_place: dict[int, memoryview], progress: Any) -> None:
+        def cast(payload: int, start: int, address: int, nbytes: int) -> object:
+            if not (stored := self.stored.get(payload)):
+                return store(payload, start, address, nbytes)
+            data = self._casting.bytes(bytes_at(address, nbytes), stored)
+            start = self._casting.scaled(start, stored)
+            if payload in in_place:
+                address = address_of(np.asarray(in_place[payload])) + start
+                return ctypes.memmove(address, address_of(data), len(data))
+            return store(payload, start, address_of(data), len(data))
+
+        unchanged = {number: host for number, host in in_place.items() if number not in self.stored}
+        self._reader.read_payloads(cast, unchanged, progress)
 
 
 class _Batch:

@@ -4,7 +4,7 @@ import contextlib
 import contextvars
 import copy
 import functools
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from gpupickle.errors import UnsafeError
@@ -13,11 +13,12 @@ from gpupickle.mixin import state as portable_state
 from gpupickle.mixin.sharing import reduce_net
 from gpupickle.objects import stubs
 from gpupickle.objects.attributes import attributes_of, has_slots, split_slots
+from gpupickle.objects.device_fields import loaded_parts
 from gpupickle.objects.stubs import Missing, is_packed
 from gpupickle.patching import caller
 from gpupickle.registry import TYPE_RULES, rule_for
 from gpupickle.stored_code.own import sends_to_workers
-from gpupickle.unpickling.session import running_or_new
+from gpupickle.unpickling.session import active_session, running_or_new
 
 # The net whose state is wanted as it is, devices and all: by `dump`, or for a copy.
 _AS_IT_IS: contextvars.ContextVar[object] = contextvars.ContextVar("net", default=None)
@@ -40,6 +41,9 @@ class PortableNet:
 
     portable_exclude: Collection[str] = ()
     """Names of attributes to leave out of the state, such as compiled functions and handles."""
+
+    portable_redirect: bool | None = None
+    """As ``redirect=`` in `load`, for this class under any loader that was not given one."""
 
     def portable_rebuild(self) -> None:
         """Called after loading or copying, to make anew what was left out."""
@@ -73,17 +77,12 @@ class PortableNet:
         return state if _AS_IT_IS.get() is self else portable_state.pack(self, state)
 
     def __setstate__(self, state: Any) -> None:
-        is_mapped = _MAPPED.get() is self
-        if is_packed(state):
-            state, is_mapped = portable_state.unpack(self, state), portable_state.is_mapped(state)
-        hooks = rule_for(type(self)).state_hooks
-        if hooks:
-            hooks.set(self, state, _set_base_state)
-        else:
-            _set_base_state(self, state)
-        if is_mapped:
-            portable_state.make_writable(self)
-        self.portable_rebuild()
+        if not is_packed(state):
+            _set_state(self, state, _MAPPED.get() is self)
+            return
+        unpacked = portable_state.unpack(self, state)
+        with _redirecting(self, state):
+            _set_state(self, unpacked, portable_state.is_mapped(state))
 
     def __copy__(self) -> Any:
         inherited = getattr(super(), "__copy__", None)
@@ -94,7 +93,31 @@ class PortableNet:
         return inherited(memo) if inherited else _reconstruct(self, memo, *_reduce_as_it_is(self))
 
 
-_reconstruct: Callable[..., Any] = copy._reconstruct  # type: ignore[attr-defined]
+def _reconstruct(*args: Any) -> Any:
+    return copy._reconstruct(*args)  # type: ignore[attr-defined]  # which a redirect may wrap
+
+
+def _set_state(net: PortableNet, state: Any, is_mapped: bool) -> None:
+    if hooks := rule_for(type(net)).state_hooks:
+        hooks.set(net, state, _set_base_state)
+    else:
+        _set_base_state(net, state)
+    if is_mapped:
+        portable_state.make_writable(net)
+    net.portable_rebuild()
+
+
+@contextlib.contextmanager
+def _redirecting(net: Any, packed: dict[str, Any]) -> Iterator[None]:
+    """Under another unpickler, do for a net that is given its state what `load` would do."""
+    session = None if active_session() else portable_state.session_of(packed)
+    if session is None:
+        yield
+        return
+    with contextlib.closing(session.need) as need:
+        need.notice(type(net))
+        yield
+        need.finish(net, list(loaded_parts(net)), session.placer.placement)
 
 
 @TYPE_RULES.add("reduce", "gpupickle.mixin.PortableNet")
@@ -115,13 +138,14 @@ def restore_net(net: Any, packed: dict[str, Any]) -> None:
         state = portable_state.own_state(net, state, session)
     if state is None:
         return
-    if isinstance(net, Missing):
-        stubs.set_state(net, state)
-    elif hasattr(net, "__setstate__"):
-        with _marking(_MAPPED, net if portable_state.is_mapped(packed) else None):
-            net.__setstate__(state)
-    else:  # its class has dropped the mixin since
-        _set_default_state(net, state)
+    with _redirecting(net, packed):
+        if isinstance(net, Missing):
+            stubs.set_state(net, state)
+        elif hasattr(net, "__setstate__"):
+            with _marking(_MAPPED, net if portable_state.is_mapped(packed) else None):
+                net.__setstate__(state)
+        else:  # its class has dropped the mixin since
+            _set_default_state(net, state)
 
 
 @contextlib.contextmanager

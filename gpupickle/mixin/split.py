@@ -5,6 +5,7 @@ and so keeps its identity with whatever is pickled beside the net.
 """
 
 from collections.abc import Collection, Iterable
+from inspect import isroutine
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -14,6 +15,7 @@ from gpupickle.imports import imported
 from gpupickle.objects.pickled import container_parts, pickled_parts
 from gpupickle.objects.recipes import Call, DeviceText, DeviceValue, Name
 from gpupickle.objects.walk import Holders
+from gpupickle.registry import has_stand_in
 from gpupickle.saving.reducer import BEYOND_PICKLE, Reducer
 
 RECIPES = {DeviceValue, Call, DeviceText, Name, Record}  # which only our pickler can write
@@ -98,6 +100,14 @@ def _needs_us(obj: Any, depth: int, reducer: Reducer) -> bool:
         return not (obj.kind.startswith("torch.") and is_host(obj.device))
     if cls is DeviceText:
         return not is_host(obj)
+    is_code = issubclass(cls, type) or isroutine(obj)
+    if is_code and _is_a_gpus_own(str(getattr(obj, "__module__", ""))):
+        return True
     if cls is FunctionType or issubclass(cls, type):
         return imported(obj.__module__, obj.__qualname__) is not obj
     return cls in BEYOND_PICKLE or cls is CodeType or reducer.rule(cls).is_users
+
+
+def _is_a_gpus_own(module: str) -> bool:
+    """Whether a load may put something else in the place of a module's classes and functions."""
+    return module == "torch.cuda" or has_stand_in(module.partition(".")[0])

@@ -37,6 +37,7 @@ KEY = "portable_net"
 # The persistent id of the net itself. Those of other outside objects count up from it, and those
 # of the objects in earlier graphs count down.
 _NET = -1
+_SESSION = "session"  # a note on a loaded state, and no part of the format
 
 
 def pack(net: Any, state: Any) -> dict[str, Any]:
@@ -159,8 +160,13 @@ def _join(joining: dict[str, Any], session: Session) -> Any:
             root, holding, lambda obj: theirs.get(id(obj), obj), checked
         )
     for encoded, tensors in joining["ties"]:
-        _tie(Index.decode(encoded), tensors, session)
+        _tie(_decoded(encoded, session), tensors, session)
     return value
+
+
+def _decoded(encoded: bytes, session: Session) -> Index:
+    index, casting = Index.decode(encoded), session.placer.casting
+    return casting.index(index)[0] if casting else index
 
 
 def _tie(index: Index, tensors: list[Any], session: Session) -> None:
@@ -194,12 +200,15 @@ def _run(net: Any, packed: dict[str, Any], version: int, session: Session) -> An
             f"but this gpupickle expects version {version}: upgrade gpupickle"
         )
     rest = packed[KEY]
-    index = Index.decode(rest["index"])
+    index = _decoded(rest["index"], session)
 
     def persistent_load(number: int) -> Any:
         if number == _NET:
             return net
-        return rest["outside"][number] if number > _NET else rest["made"][_NET - 1 - number]
+        if number < _NET:
+            return rest["made"][_NET - 1 - number]
+        session.need.notice(rest["outside"][number])  # which may be the class of a part
+        return rest["outside"][number]
 
     with session.nested():
         for library, device in rest.get("places", ()):  # for its device strings to follow
@@ -209,7 +218,14 @@ def _run(net: Any, packed: dict[str, Any], version: int, session: Session) -> An
     if session.is_bare:  # no `load` will see to the whole
         others = net, *rest["outside"], *rest.get("made", ())
         run_after_load(loaded_parts(value, apart_from=others), session)
+        rest[_SESSION] = session
     return value
+
+
+def session_of(packed: dict[str, Any]) -> Session | None:
+    """The load that unpacked a state under another unpickler. It is given only once."""
+    found: Session | None = packed[KEY].get("packed", packed)[KEY].pop(_SESSION, None)
+    return found
 
 
 def _place(
@@ -222,6 +238,8 @@ def _place(
         if name is not None:
             members[entry.payload].append((entry, name))
     targets = session.placer.locate_all(index)
+    if session.placer.casting:  # for it to see whether the values fit
+        params = {name: session.placer.cast(values) for name, values in params.items()}
     blocks = [
         session.placer.fill(_assemble(nbytes, members[n], params), *targets[n])
         for n, (nbytes, _, _) in enumerate(index.payloads)

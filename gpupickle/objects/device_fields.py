@@ -151,12 +151,12 @@ def with_devices(code: Any, state: Any, replace: Callable[[str], Any]) -> Any:
 
 
 # Find the settings by which a model's own code will ask for a GPU, such as ``use_cuda=True``.
-# They are data, and are never edited. `load` warns of them, and `inspect` lists them.
+# They are data, and are never edited. `load` redirects for them, and `inspect` lists them.
 
-_LARGEST = 2000  # a container with more items is data, such as a vocabulary
+LARGEST = 2000  # a container with more items is data, such as a vocabulary
 _CONTAINERS = {dict, OrderedDict, list, tuple, set}
-_METHODS = ("forward", "predict", "predict_proba", "transform", "generate", "__call__")
 _WORDS = r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])"
+PREDICTING = ("forward", "predict", "predict_proba", "transform", "generate", "__call__")
 _GPU_WORDS = {"cuda", "gpu", "gpus", "ngpu", "ngpus", "gpuid", "usecuda", "usegpu"}
 _DEVICE_WORDS = {"device", "devices", "dev", "accelerator", "location", "ctx", *_GPU_WORDS}
 _SWITCHES = {
@@ -205,12 +205,12 @@ def loaded_parts(root: Any, apart_from: Iterable[Any] = ()) -> Iterator[Step]:
 
     This runs after every load, so it passes over large containers, and runs no code of theirs.
     """
-    is_model: Callable[[Any], bool] = functools.cache(_is_model)
+    predicts: Callable[[Any], bool] = functools.cache(is_model)
 
     def children(step: Step) -> Iterator[Held]:
         if issubclass(type(step.value), OPAQUE):
             return
-        inside = (step.holder and step.part.is_in_model) or is_model(type(step.value))
+        inside = (step.holder and step.part.is_in_model) or predicts(type(step.value))
         for is_attribute, items in _items(step.value):
             for key, value in items:
                 if type(value) in ATOMS:
@@ -224,20 +224,22 @@ def loaded_parts(root: Any, apart_from: Iterable[Any] = ()) -> Iterator[Step]:
 
 def _items(obj: Any) -> Iterator[tuple[bool, Iterable[tuple[Any, Any]]]]:
     cls = type(obj)
-    if issubclass(cls, dict) and dict.__len__(obj) <= _LARGEST:
+    if issubclass(cls, dict) and dict.__len__(obj) <= LARGEST:
         yield False, list(dict.items(obj))
-    elif cls in {list, tuple} and len(obj) <= _LARGEST:
+    elif cls in {list, tuple} and len(obj) <= LARGEST:
         yield False, enumerate(obj)
     if cls not in _CONTAINERS:
         yield True, named_values(obj).items()
 
 
-def _is_model(cls: type) -> bool:
+def is_model(cls: type) -> bool:
     """Whether a class predicts. Of a stub, all that is known is where its class came from."""
     if issubclass(cls, Missing):
         return package_of(cls) not in (*sys.stdlib_module_names, "gpupickle")
     is_standard = package_of(cls) in sys.stdlib_module_names
-    return not is_standard and any(name in vars(base) for base in cls.__mro__ for name in _METHODS)
+    return not is_standard and any(
+        name in vars(base) for base in cls.__mro__ for name in PREDICTING
+    )
 
 
 def gpu_named_by(step: Step) -> str | None:

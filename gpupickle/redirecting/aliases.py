@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from types import FunctionType, ModuleType
 from typing import Any
 
-from gpupickle.patching import own_attribute
+from gpupickle.patching import original_of, own_attribute
 
 Alias = tuple[Any, str, Any]  # a module, a class or a function, a name in it, and its value
 
@@ -64,7 +64,7 @@ class Aliases:
         for name, value in namespace.items():
             if id(value) in self._objects:
                 yield owner, name, value
-            elif type(value) in (FunctionType, staticmethod, classmethod):
+            elif type(value := original_of(value)) in (FunctionType, staticmethod, classmethod):
                 yield from self._in_defaults(getattr(value, "__func__", value))
 
     def _in_defaults(self, function: Any) -> Iterator[Alias]:

@@ -57,8 +57,7 @@ def redirected(function: Callable[..., Any], enter: Enter) -> Callable[..., Any]
     def call(*args: Any, **kwargs: Any) -> Any:
         with enter():
             result = function(*args, **kwargs)
-        resume = _RESUMERS.get(type(result))
-        return resume(result, enter) if resume else result
+        return resumed(result, enter)
 
     # Web frameworks and test runners choose how to call a function by which kind it is.
     @functools.wraps(function)
@@ -72,6 +71,12 @@ def redirected(function: Callable[..., Any], enter: Enter) -> Callable[..., Any]
     if inspect.iscoroutinefunction(function):
         return coroutine
     return generator if inspect.isgeneratorfunction(function) else call
+
+
+def resumed(result: Any, enter: Enter) -> Any:
+    """Have what a call returned go on inside `enter()`, if it has more work to do."""
+    resume = _RESUMERS.get(type(result))
+    return resume(result, enter) if resume else result
 
 
 def _steps(generator: Generator[Any, Any, Any], enter: Enter) -> Generator[Any, Any, Any]:
@@ -113,6 +118,7 @@ async def _awaited(awaitable: Awaitable[Any], enter: Enter) -> Any:
 
 _RESUMERS: dict[type, Callable[[Any, Enter], Any]] = {
     GeneratorType: _steps,
+    **dict.fromkeys((map, filter), lambda items, enter: _steps((each for each in items), enter)),
     AsyncGeneratorType: _async_steps,
     CoroutineType: _awaited,
 }

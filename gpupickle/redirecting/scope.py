@@ -6,7 +6,8 @@ import functools
 import importlib
 import sys
 import threading
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
@@ -14,13 +15,17 @@ from typing import Any
 from gpupickle.arrays.library import Library
 from gpupickle.errors import DeviceError
 from gpupickle.imports import LOCK
-from gpupickle.patching import PLUMBING, Patcher, Scope, Scoped, caller, unwind
+from gpupickle.objects.attributes import vars_of
+from gpupickle.patching import PLUMBING, Patcher, Scope, Scoped, caller, own_attribute, unwind
+from gpupickle.redirecting.aliases import Alias, state_of_imports
 from gpupickle.registry import BACKENDS, REDIRECTED_PACKAGES
 from gpupickle.unpickling.options import AUTO
 from gpupickle.unpickling.placement import REDIRECTION, SCOPE_DEVICE, Placement
 
 Function = Callable[..., Any]
 Enter = Callable[[], contextlib.AbstractContextManager[Any]]
+Finder = Callable[[], list[Alias]]
+Swap = tuple[Any, str, Any, Any]  # a namespace, a name, its value and the patch
 
 PLUMBING.add(__name__.rpartition(".")[0])
 
@@ -41,14 +46,23 @@ class NeedsGPUError(DeviceError, RuntimeError):
 class Redirection:
     """Where requests for devices go, in one scope or in every call of one model."""
 
-    def __init__(self, device: Any = AUTO) -> None:
+    def __init__(self, device: Any = AUTO, *, is_asked_for: bool = True) -> None:
+        self.is_asked_for = is_asked_for  # and not the choice of a load
         self._device = SCOPE_DEVICE.get() if device is AUTO else device
         self.placement = Placement(self._device)
         self.covers_threads = False  # whether the work that it gives to other threads enters it too
+        self.plan: tuple[object, list[Swap]] = None, []  # see `RedirectPatcher`
 
-    def scope(self, pretend_gpu: bool) -> Scope:
+    def scope(self, pretend_gpu: bool | None = None) -> Scope:
+        """By default it pretends if the present scope does."""
+        pretend_gpu = _PRETEND_GPU.get() if pretend_gpu is None else pretend_gpu
         values = {REDIRECTION: self, _PRETEND_GPU: pretend_gpu, SCOPE_DEVICE: self._device}
         return Scope([_PATCHER], values)
+
+    def serve_model(self) -> None:
+        """Cover threads from now on, and leave the patches in between calls."""
+        self.covers_threads = True
+        _PATCHER.models.add(self)
 
     def scoped(self) -> Scoped:
         """What enters this redirection, on any thread, and pretends if the present scope does."""
@@ -61,6 +75,11 @@ class Redirection:
     def is_current(self) -> bool:
         # A thread may have been handed a copy of the context of one that is in a scope.
         return REDIRECTION.get() is self and bool(_THREAD.scopes)
+
+
+def is_in_scope() -> bool:
+    """Whether this thread has the patches. Unlike a context variable, a compiler can trace it."""
+    return bool(_THREAD.scopes)
 
 
 def is_redirecting() -> bool:
@@ -97,6 +116,22 @@ class RedirectPatcher(Patcher):
         super().__init__(_install, rank=1)  # so `portable()` is given devices that are here
         self._awaited: dict[str, Callable[[RedirectPatcher], None]] = {}
         self._for_threads: dict[Function, Function] = {}
+        # To put all the patches in and take them out would cost more than a small model's call.
+        # So they stand while a model lives, but for the few that other code could notice.
+        self.models: weakref.WeakSet[Redirection] = weakref.WeakSet()
+        self._brief: tuple[Finder, ...] = ()
+        self._swapped: list[Swap] | None = None  # while any thread is in a scope
+
+    def briefly(self, find: Finder) -> None:
+        """Set each (owner, name, value) that `find()` gives, but only while a scope is open."""
+        self.undo.append(functools.partial(setattr, self, "_brief", self._brief))
+        self._brief += (find,)
+        if self._swapped is not None:
+            self._swap(_swaps([find]))
+
+    def wrap_class(self, module: Any, name: str, wrapper: Function) -> None:
+        """Like `wrap`, for calls of a compiled class, whose own methods cannot be changed."""
+        self.briefly(lambda: [self.patch_for(module, name, wrapper)])
 
     def after_import(self, package: str, install: Callable[["RedirectPatcher"], None]) -> None:
         self.undo.append(functools.partial(self._awaited.pop, package, None))
@@ -108,15 +143,39 @@ class RedirectPatcher(Patcher):
         self._for_threads[enter] = leave
 
     def hold(self, holder: object) -> None:
-        super().hold(holder)
-        _THREAD.scopes.add(holder)
+        with LOCK:
+            super().hold(holder)
+            _THREAD.scopes.add(holder)
+            if self._swapped is None:
+                self._swap(self._planned(REDIRECTION.get()))
         self.catch_up()
 
     def release(self, holder: object) -> None:
         _THREAD.scopes.discard(holder)
         if not _THREAD.scopes:
             unwind(_THREAD.undo)
-        super().release(holder)
+        with LOCK:
+            self._holders.discard(holder)
+            if not self._holders:
+                for space, name, old, new in self._swapped or ():
+                    if space.get(name) is new:
+                        space[name] = old
+                self._swapped = None
+                if not self.models:
+                    super().release(holder)
+
+    def _planned(self, redirection: Redirection) -> list[Swap]:
+        """The brief patches. To find them is slow, so a model's calls share what one has found."""
+        state = self._brief, state_of_imports(), len(vars_of(sys.modules.get("__main__")))
+        if redirection.plan[0] != state:
+            redirection.plan = state, _swaps(self._brief)
+        return redirection.plan[1]
+
+    def _swap(self, swaps: list[Swap]) -> None:
+        self._swapped = (self._swapped or []) + swaps
+        for space, name, old, new in swaps:
+            if space.get(name) is old:
+                space[name] = new
 
     def catch_up(self) -> None:
         """Patch the libraries that have been imported since this was last called."""
@@ -130,13 +189,35 @@ class RedirectPatcher(Patcher):
                 enter()
 
 
+class _Attributes:
+    """Those of a class or a function, to be read and written as a module's are."""
+
+    def __init__(self, owner: Any) -> None:
+        self._owner = owner
+
+    def get(self, name: str) -> Any:
+        return own_attribute(self._owner, name)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        setattr(self._owner, name, value)
+
+
+def _swaps(finders: Iterable[Finder]) -> list[Swap]:
+    return [
+        (space, name, space.get(name), value)
+        for find in finders
+        for owner, name, value in find()
+        for space in [vars(owner) if isinstance(owner, ModuleType) else _Attributes(owner)]
+    ]
+
+
 def _is_imported(package: str) -> bool:
     module = sys.modules.get(package)
     return module is not None and not getattr(module.__spec__, "_initializing", False)
 
 
 def _install(patcher: RedirectPatcher) -> None:
-    patcher.wrap(builtins, "__import__", _import_statement)
+    patcher.briefly(lambda: [patcher.patch_for(builtins, "__import__", _import_statement)])
     patcher.wrap_everywhere(importlib, "import_module", _import_module)
     patcher.wrap(threading.Thread, "start", _start_thread)
     patcher.after_import("cloudpickle", _install_in_cloudpickle)

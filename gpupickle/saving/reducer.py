@@ -196,7 +196,7 @@ def _has_users_reducer(cls: type) -> bool:
 def _has_users_pickling(cls: type) -> bool:
     """Whether a class has a pickling method from outside the libraries that we know."""
     return any(
-        type(vars(base).get(name)) is FunctionType
+        name in vars(base) and type(getattr(base, name)) is FunctionType
         for base in cls.__mro__
         if _is_users(base)
         for name in _PICKLING_METHODS

@@ -16,6 +16,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from gpupickle.imports import imported
+from gpupickle.patching import original_of
 from gpupickle.stored_code.absent import is_absent
 from gpupickle.stored_code.own import is_written_by_user
 from gpupickle.stored_code.source import source_of
@@ -49,7 +50,7 @@ class Parts(NamedTuple):
 
 def parts_of(cls: Any) -> Parts:
     attributes = {
-        name: value
+        name: original_of(value)
         for name, value in vars(cls).items()
         if name not in _NOT_ATTRIBUTES and not (type(value) in _SLOTS and value.__objclass__ is cls)
     }

@@ -152,7 +152,7 @@ def _flattened(
     elif issubclass(cls, dict | list | tuple | set | frozenset):
         yield label, f"{cls.__name__} of {len(value)}" if cls is tuple else cls.__name__
         items = _items(value, secrets)
-    elif issubclass(cls, np.ndarray | np.generic) or issubclass(cls, _tensor()):
+    elif issubclass(cls, (np.ndarray, np.generic, _tensor(), _cupy_array())):
         yield label, _of_array(value)
     elif issubclass(cls, enum.Enum):
         yield label, f"{cls.__name__}.{value._name_}"
@@ -226,10 +226,16 @@ def _tensor() -> Any:
     return imported("torch", "Tensor") or ()
 
 
+def _cupy_array() -> Any:
+    return imported("cupy", "ndarray") or ()
+
+
 def _of_array(array: Any) -> str:
     with contextlib.suppress(Exception):  # of a dtype or a layout that NumPy does not have
         if isinstance(array, _tensor()) and array.numel() <= _LARGEST_TENSOR:
             array = array.detach().cpu().numpy()
+        elif isinstance(array, _cupy_array()) and array.size <= _LARGEST_TENSOR:
+            array = array.get()  # as its stand-in will have it
         if not array.dtype.hasobject and array.flags.c_contiguous:
             return f"{array.shape} {digest(np.asarray(array).reshape(-1).view(np.uint8))}"
     return f"{UNKNOWN}array"

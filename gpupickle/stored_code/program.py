@@ -53,7 +53,7 @@ class Program:
         """The program's module of a name, or None if it has none that works."""
         if name not in self._modules:
             try:
-                self._modules[name] = importlib.import_module(name)
+                self._modules[name] = self.session.need.importing(importlib.import_module, name)
             except (Exception, SystemExit):
                 self._modules[name] = None
         return self._modules[name]
@@ -141,7 +141,7 @@ class Program:
         """The program's module if it has all that the file takes from it, or else the file's."""
         annex = next((each for each in self.annexes if name in each.exports), None)
         if annex is None:
-            return importlib.import_module(name)
+            return self.session.need.importing(importlib.import_module, name)
         family = [each for each in annex.exports if f"{each}.".startswith(f"{name}.")]
         wanted = [(module, each) for module in family for each in annex.exports[module]]
         is_here = self._choice != "saved" and all(list(map(self.imported, family)))

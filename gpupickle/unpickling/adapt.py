@@ -6,7 +6,7 @@ from typing import Any
 
 from gpupickle.arrays.library import kind_of
 from gpupickle.errors import listing, warn
-from gpupickle.imports import package_of
+from gpupickle.imports import ours, package_of
 from gpupickle.objects.attributes import ATOMS
 from gpupickle.objects.device_fields import gpu_named_by, loaded_parts, path_of
 from gpupickle.objects.stubs import RuleFinder, is_stub
@@ -19,7 +19,7 @@ _MOST_SHOWN = 3
 
 
 def adapt(root: Any, session: Session, outer: Session | None = None) -> Any:
-    """Settle the last device fields, run the backends' `after_load` rules, and return the root.
+    """Settle the last device fields, run the `after_load` rules, and unwrap and redirect the root.
 
     `outer` is the load that this one is nested in, which has the last word on the whole.
     """
@@ -27,11 +27,19 @@ def adapt(root: Any, session: Session, outer: Session | None = None) -> Any:
         return root
     session.catch_up()
     root = session.follower.finish(root)
-    settings = run_after_load(loaded_parts(root), session)
+    if session.placer.casting:
+        with as_failure_to_adapt():
+            root = session.placer.casting.finish(root)
+    parts, placement = list(loaded_parts(root)), session.placer.placement
+    settings = run_after_load(parts, session)
+    if session.options.unwrap:
+        root = ours("objects.unwrap.unwrap")(root)
+    with as_failure_to_adapt():
+        root = session.need.finish(root, parts, placement)
     if outer:
-        outer.placer.placement.learn_from(session.placer.placement)
-    elif settings and REDIRECTION.get() is None:
-        _warn_of_absent_gpus(settings, session.placer.placement.is_cpu_only)
+        outer.placer.placement.learn_from(placement)
+    elif settings and not session.need.is_met and REDIRECTION.get() is None:
+        _warn_of_absent_gpus(settings, placement.is_cpu_only)
     return root
 
 

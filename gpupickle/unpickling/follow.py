@@ -67,7 +67,7 @@ class DeviceFollower:
                 self.note(obj, texts)
             given, self._given, self.unsettled = {**self._given, **given}, {}, []
         others = {key: _follow(obj, self._placer, (), texts) for key, (obj, texts) in given.items()}
-        return _replaced(root, {key: new for key, new in others.items() if new})
+        return with_others(root, {key: new for key, new in others.items() if new})
 
 
 def follow_devices(root: Any, placer: ArrayPlacer) -> Any:
@@ -80,7 +80,7 @@ def follow_devices(root: Any, placer: ArrayPlacer) -> Any:
             others[key] = placer.bind(value)
         elif _is_open(obj) and (new := _follow(obj, placer, rule.device_fields)):
             others[key] = new
-    return _replaced(root, others)
+    return with_others(root, others)
 
 
 def _tables(obj: Any) -> list[dict[str, Any]]:
@@ -128,7 +128,7 @@ def _is_open(obj: Any) -> bool:
     return not isinstance(obj, (*OPAQUE, imported("gpupickle.mixin", "PortableNet") or ()))
 
 
-def _replaced(root: Any, others: dict[int, Any]) -> Any:
+def with_others(root: Any, others: dict[int, Any]) -> Any:
     """Put other objects, which are given by the ids of the old ones, wherever those are held."""
     if not others:
         return root

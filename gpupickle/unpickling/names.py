@@ -3,7 +3,7 @@
 import sys
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gpupickle.errors import MissingCodeError
 from gpupickle.imports import import_name, imported, is_importable, is_present, name_of_code
@@ -13,17 +13,27 @@ from gpupickle.registry import BACKENDS, NAME_RULES
 from gpupickle.unpickling.options import LoadOptions
 from gpupickle.versions import ENV_ADVICE
 
+if TYPE_CHECKING:
+    from gpupickle.unpickling.need import Need
+
 # The name that each of the backends' classes and functions has taken the place of.
 REPLACED_NAMES: "weakref.WeakKeyDictionary[Any, Name]" = weakref.WeakKeyDictionary()
 
 _WITHOUT_CUPY = "CuPy is not installed. With redirect=True, code that imports it runs on NumPy.\n"
+# The functions by which a pickle has a module as a value.
+_IMPORTERS = (
+    "importlib.import_module",
+    "cloudpickle.cloudpickle.subimport",
+    "dill._dill._import_module",
+)
 
 
 class Names:
     """Looks up every name, and notes those that are missing or refused."""
 
-    def __init__(self, options: LoadOptions) -> None:
+    def __init__(self, options: LoadOptions, need: "Need") -> None:
         self._options = options
+        self._need = need
         self._is_lazy = options.is_lazy
         self.trust = None
         if options.safe:
@@ -79,9 +89,10 @@ class Names:
         elif not self._is_lazy:
             try:
                 found = self.program.find(module, qualname) if self.program else NotImplemented
-                found = import_name(module, qualname) if found is NotImplemented else found
+                if found is NotImplemented:
+                    found = self._need.importing(import_name, module, qualname)
                 self.on_import(found)
-                return found
+                return self._need.importer(found) if name in _IMPORTERS else found
             except Exception as error:
                 self._note_failure(module, name, error)
         found = _noted(NAME_RULES.named(name).fallback, module, qualname)
@@ -168,7 +179,8 @@ class Names:
             BACKENDS.named(module.partition(".")[0]).resolve,
         )
         if found is NotImplemented and resolve:
-            found = resolve(module, qualname)
+            with self._need.standing_in(module):
+                found = resolve(module, qualname)
         if found is NotImplemented:
             return self.original(module, qualname)
         return _noted(found, module, qualname)

@@ -53,7 +53,8 @@ class LoadOptions:
     progress: bool = False
     storage_options: Mapping[str, Any] | None = None
     limits: Limits = field(default_factory=Limits)
-    redirect: bool = False
+    redirect: bool | None = None
+    dtype: Any = None
 
     is_lazy: bool = False  # see `Session.lazy`
     find_class: Callable[[str, str], Any] | None = None  # these two are an `Unpickler`'s
@@ -88,6 +89,8 @@ class LoadOptions:
                 "rename must map dotted names to names or objects, "
                 f"as {{'__main__.Net': Net, 'old.pkg': 'new.pkg'}} does, not {self.rename!r}"
             )
+        if self.redirect not in (None, True, False):
+            raise OptionError(f"redirect must be None, True or False, not {self.redirect!r}")
         if self.trusted and not self.safe:
             raise OptionError("trusted has no effect without safe=True")
         try:
@@ -109,6 +112,10 @@ class LoadOptions:
         inherited = {n: getattr(self, n) for n in names if getattr(own, n) == getattr(defaults, n)}
         if own.device is AUTO:
             inherited["device"] = self.device
+        if own.redirect is None and self.redirect is False:
+            inherited["redirect"] = False
+        if own.dtype is None:
+            inherited["dtype"] = self.dtype
         if self.safe:
             inherited |= {"safe": True, "trusted": self.trusted}
         return dataclasses.replace(own, rename={**self.rename, **own.rename}, **inherited)

@@ -3,7 +3,7 @@
 import contextvars
 import os
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -22,12 +22,15 @@ from gpupickle.arrays.memory import address_of
 from gpupickle.errors import DeviceError, LoadError, warn
 from gpupickle.format.index import Global, Index, View
 from gpupickle.format.strides import Array, Layout, check_bounds, dtype_name
-from gpupickle.imports import is_importable
+from gpupickle.imports import is_importable, ours
 from gpupickle.objects.recipes import DeviceValue, pick
 from gpupickle.objects.stubs import construct, is_stub, make_stub
 from gpupickle.registry import BACKENDS, NAME_RULES, library_named, present_devices
 from gpupickle.unpickling.names import Names
 from gpupickle.unpickling.options import AUTO, LoadOptions
+
+if TYPE_CHECKING:
+    from gpupickle.unpickling.casting import Casting
 
 # The rules by which `device=` sends each array somewhere.
 
@@ -113,6 +116,11 @@ class Placement:
         return "cpu" in (self._rule, self._mapping.get("cuda"))
 
     @property
+    def is_auto(self) -> bool:
+        """Whether every GPU that is here is left alone."""
+        return self._rule == "auto" and not self._mapping
+
+    @property
     def has_placed(self) -> bool:
         """Whether there has been an array of any library but NumPy."""
         return bool(self._held)
@@ -120,6 +128,12 @@ class Placement:
     @property
     def has_moved(self) -> bool:
         return any(device != target for (device, _), target in self._targets.items())
+
+    @property
+    def saved_gpus(self) -> set[tuple[str, Library]]:
+        """Each GPU that an array or a value of the load has named, and whose it was."""
+        named = *self._targets, *self._held.items()
+        return {(device, library) for device, library in named if not is_host(device)}
 
     def _first_of_kind(self, kind: str) -> str | None:
         return next((device for device in self._held if kind_of(device) == kind), None)
@@ -217,6 +231,13 @@ class ArrayPlacer:
         self._names = names
         self._locations: dict[tuple[str, str], tuple[Library, str]] = {}
         self.placement = Placement("auto" if options.is_lazy else options.device, options.saved_on)
+        self.casting: Casting | None = None
+        if options.dtype is not None:
+            self.casting = ours("unpickling.casting.Casting")(options.dtype)
+
+    def cast(self, values: Array) -> Array:
+        """A NumPy array that has been read, in the dtype that the caller wants."""
+        return self.casting.array(values) if self.casting else values
 
     def locate(self, name: str, device: str) -> tuple[Library, str]:
         """The library and the device for an array that library `name` had on `device`."""
@@ -282,7 +303,7 @@ class ArrayPlacer:
             raise LoadError(f"expected an array of numbers, not {type(host).__name__}")
         if isinstance(host, LazyArray) and host.dtype.isnative:
             return LazyArray(host.record._replace(library=library, device=normalize(device)))
-        host = np.asarray(host)
+        host = self.cast(np.asarray(host))
         order: Any = "F" if host.flags.fnc else "C"
         host = np.asarray(host, host.dtype.newbyteorder("="), order)
         data = host.reshape(-1, order=order).view(np.uint8)

@@ -16,6 +16,7 @@ from gpupickle.imports import is_importable, ours
 from gpupickle.patching import Patcher, Scope
 from gpupickle.unpickling.follow import DeviceFollower
 from gpupickle.unpickling.names import Names
+from gpupickle.unpickling.need import Need
 from gpupickle.unpickling.options import LoadOptions
 from gpupickle.unpickling.placement import ArrayPlacer
 from gpupickle.versions import Versions
@@ -102,7 +103,8 @@ class Session:
     def __init__(self, options: LoadOptions | None = None) -> None:
         self.is_bare = options is None  # it serves one part of another unpickler's object
         self.options = options = options or LoadOptions()
-        self.names = Names(options)
+        self.need = Need(options)
+        self.names = Names(options, self.need)
         self.placer = ArrayPlacer(options, self.names)
         self.follower = DeviceFollower(self.placer, self.is_lazy)
         self.findings = Findings()
@@ -145,6 +147,9 @@ class Session:
         """Let go of all that the load holds. This may be done twice."""
         if _ACTIVE.get() is self:
             _ACTIVE.set(self._outer)
+            if self._outer:
+                self._outer.need.learn_from(self.need)
+        self.need.close()
         self.names.on_import, self.memo = id, None
         self.names.program = self._last = None
         for held in self._later, self._locals, self.names.callable:
@@ -159,6 +164,7 @@ class Session:
 
         That is when torch has been imported, or when a class's `__setstate__` would import it.
         """
+        self.need.notice(code)
         if not self._torch_patch and self.runs_code:
             setstate = getattr(code, "__setstate__", None) if isinstance(code, type) else code
             names = setstate.__code__.co_names if type(setstate) is FunctionType else ()

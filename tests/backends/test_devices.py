@@ -66,7 +66,8 @@ def test_a_load_to_the_cpu_leaves_cuda_to_a_forked_child(one_gpu):
     def load(files):
         for data in files:
             with pytest.warns(gpupickle.GPUPickleWarning, match="not in use.*redirect=True"):
-                gpupickle.loads(data, device="cpu")
+                gpupickle.loads(data, device="cpu", redirect=False)
+            gpupickle.loads(data, device="cpu")
         warnings.simplefilter("ignore", DeprecationWarning)  # of a fork beside threads
         if not os.fork():
             os._exit(not torch.cuda.is_available())

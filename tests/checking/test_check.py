@@ -114,9 +114,10 @@ def test_a_cuda_call_is_caught_on_a_machine_that_has_a_gpu(folder, one_gpu):
             patch.syspath_prepend(folder)
             patch.setenv("PYTHONPATH", str(folder))
             data = gpupickle.dumps(__import__("gpu_model").Model(), example=X)
-            return gpupickle.check(io.BytesIO(data))
+            return [gpupickle.check(io.BytesIO(data), redirect=each) for each in (None, False)]
 
-    report = one_gpu(save_and_check)
+    by_default, report = one_gpu(save_and_check)
+    assert by_default["ok"]
     assert not report["ok"]
     assert report["failure"]["asks_for_gpu"]
     assert report["failure"]["line"]["file"] == str(folder / "gpu_model.py")
@@ -126,7 +127,7 @@ def test_a_cuda_call_is_caught_on_a_machine_that_has_a_gpu(folder, one_gpu):
 
 def test_redirect_mends_cupy_but_not_a_kernel(folder, run):
     path = saved(folder, "return x", then="import cupy; return cupy.asarray(x).get()")
-    assert run(path, "--redirect")[0] == 0
+    assert run(path)[0] == 0
     kernel = "import cupy; cupy.asarray(x); cupy.RawKernel('', 'k')((1,), (1,), ())"
     install(folder, "mine", MODEL.format(kernel))
     status, out = run(path)

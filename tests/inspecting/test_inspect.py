@@ -78,7 +78,7 @@ def test_nothing_is_called_portable():
 def test_a_setting_is_listed_and_redirect_meets_it():
     data = gpupickle.dumps(Holder(config={"device": "cuda"}))
     assert needs(data) == [("setting", "obj.config['device']", "'cuda'")]
-    assert "redirect=True" in inspected(data)["verdict"]
+    assert "load redirects" in inspected(data)["verdict"]
     assert gpupickle.loads(data, redirect=True).predict([1]) == [1]
 
 
@@ -87,7 +87,7 @@ def test_cupy_as_an_attribute_is_missing_and_redirect_meets_it(one_gpu, no_gpu):
     report = no_gpu(inspected, data)
     assert needs(data) == [("module", "obj.xp", "cupy")]
     assert report["missing"] == ["cupy"]
-    assert "redirect=True" in report["verdict"]
+    assert "load redirects" in report["verdict"]
     assert no_gpu(lambda: gpupickle.loads(data, redirect=True).xp.ones(1).get().tolist()) == [1]
 
 

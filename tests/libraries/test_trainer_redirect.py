@@ -44,7 +44,7 @@ class Forecaster:
     ],
 )
 def test_stored_settings_predict_on_the_cpu(package, settings):
-    model = gpupickle.loads(gpupickle.dumps(Forecaster(package, settings)), redirect=True)
+    model = gpupickle.loads(gpupickle.dumps(Forecaster(package, settings)))
     assert torch.equal(model.predict(X), model.line(X))
     assert model.settings == settings
 

@@ -162,3 +162,9 @@ class Threaded:
         thread.start()
         thread.join()
         return results[0]
+
+
+class Growing:
+    def fit(self):
+        self.part_ = Plugin()
+        return self

@@ -1,10 +1,13 @@
 """The model that `load(redirect=True)` returns."""
 
 import argparse
+import builtins
 import copy
+import gc
 import inspect
 import io
 import pickle
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import cloudpickle
@@ -15,7 +18,7 @@ from sklearn.pipeline import make_pipeline
 from torch import nn
 
 import gpupickle
-from tests.redirecting import nets
+from tests.redirecting import assuming, nets
 from tests.support.savers import joblib_saved, torch_saved
 
 X = torch.tensor([1.0, 2.0])
@@ -87,9 +90,9 @@ def test_other_code_is_untouched():
 
 def test_the_model_passes_for_an_ordinary_instance():
     net, plain = loaded(nets.Net()), nets.Net()
-    assert isinstance(net, nets.Net)
-    assert net.__class__ is nets.Net
-    assert type(net) == nets.Net  # noqa: E721
+    assert type(net) is nets.Net
+    assert not hasattr(nets.Net.predict, "__wrapped__")
+    assert net.predict.__wrapped__ is nets.Net.predict
     assert repr(net) == repr(plain)
     assert vars(net).keys() == vars(plain).keys()
     assert inspect.signature(net.predict) == inspect.signature(plain.predict)
@@ -170,7 +173,78 @@ def test_a_script_module_is_redirected():
 
 @pytest.mark.filterwarnings("ignore:Dynamo")
 def test_the_model_can_be_compiled():
-    assert doubles(torch.compile(loaded(nets.Net()), backend="eager"))
+    net, options = loaded(nn.Sequential(nets.Net())), {"backend": "eager", "fullgraph": True}
+    assert doubles(torch.compile(net, **options))
+    assert doubles(torch.compile(net[0].predict, **options))
+    assert doubles(torch.compile(lambda x: net(x), backend="eager"))
+    other = nn.Sequential(nets.Net())
+    other[0].use_cuda = False
+    assert doubles(torch.compile(other, **options))
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+def test_the_model_can_be_scripted_and_traced():
+    net = loaded(nets.Scriptable())
+    assert doubles(torch.jit.trace(net, X))
+    with gpupickle.redirect():
+        assert doubles(torch.jit.script(net))
+
+
+def local_net():
+    class Local(nn.Module):
+        def forward(self, x):
+            return self.two * x.cuda()
+
+        @property
+        def two(self):
+            return 2
+
+    return Local()
+
+
+@pytest.mark.filterwarnings("ignore:the code of")
+@pytest.mark.parametrize("save", [gpupickle.dumps, cloudpickle.dumps])
+def test_a_class_that_is_stored_by_value_has_its_own_methods(save, no_gpupickle):
+    net = loaded(local_net())
+    data = save(net)
+    assert b"redirecting.models" not in data
+    assert doubles(gpupickle.loads(data))
+    pickle.loads(data)  # by which cloudpickle sets the class's methods anew
+    assert doubles(net)
+    if save is cloudpickle.dumps:
+        kind = no_gpupickle(lambda: type(vars(type(pickle.loads(data)))["forward"]).__name__)
+        assert kind == "function"
+
+
+@pytest.mark.parametrize("save", SAVERS)
+def test_a_function_that_it_holds_is_saved_as_itself(save):
+    model = loaded(assuming.Functional())
+    assert model.act is not nets.double
+    assert gpupickle.loads(save(model), redirect=False).act is nets.double
+
+
+def test_a_part_that_a_call_has_made_is_redirected():
+    model = loaded(nets.Growing())
+    assert doubles(model.fit().part_.predict)
+
+
+def test_a_call_neither_puts_in_nor_takes_out_the_patches_that_nobody_can_notice():
+    real = builtins.__import__, torch.cuda.FloatTensor, torch.Generator
+    net = loaded(nets.Typed())
+    assert doubles(net)
+    patched = torch.cuda.synchronize.__code__
+    with gpupickle.redirect():
+        assert torch.cuda.synchronize.__code__ is patched
+    assert (builtins.__import__, torch.cuda.FloatTensor, torch.Generator) == real
+    assert type(torch.cuda.FloatTensor) is type(torch.FloatTensor)
+
+
+def test_a_model_is_not_kept_alive():
+    watched = weakref.ref(net := loaded(nets.Net()))
+    assert doubles(net)
+    del net
+    gc.collect()
+    assert watched() is None
 
 
 def test_unwrapping_and_the_unpickler_redirect_too():
@@ -190,6 +264,7 @@ def test_a_model_keeps_the_device_that_it_was_loaded_for(two_gpus):
     def run():
         data = gpupickle.dumps(nets.Net().cuda())
         places = [gpupickle.loads(data, device=d, redirect=True) for d in ("cpu", "cuda:1")]
+        places += map(copy.copy, list(places))
         return [str(net.prepare(torch.ones(1)).device) for net in places]
 
-    assert two_gpus(run) == ["cpu", "cuda:1"]
+    assert two_gpus(run) == ["cpu", "cuda:1"] * 2

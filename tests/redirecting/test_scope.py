@@ -7,6 +7,7 @@ import inspect
 import itertools
 import pickle
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -14,11 +15,19 @@ import torch
 
 import gpupickle
 from gpupickle import DeviceError, portable, redirect
-from gpupickle.redirecting.scope import is_redirecting
+from gpupickle.redirecting.scope import _PATCHER, is_redirecting
 from gpupickle.unpickling.placement import SCOPE_DEVICE
 from tests.support.docs import examples
 from tests.support.interrupts import is_interrupted, keeping_interrupts
 from tests.support.workers import script
+
+
+@pytest.fixture(autouse=True)
+def without_models(monkeypatch):
+    """The patches stand while a redirected model lives, as one of another test's may."""
+    monkeypatch.setattr(_PATCHER, "models", weakref.WeakSet())
+    with redirect():
+        pass
 
 
 def is_redirected():

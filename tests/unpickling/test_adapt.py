@@ -29,9 +29,13 @@ DUMPS = pytest.mark.parametrize("dumps", [gpupickle.dumps, pickle.dumps, torch_s
         ({"n_gpu": 2}, "n_gpu = 2"),
     ],
 )
-def test_a_models_setting_for_an_absent_gpu_gets_one_warning(dumps, attributes, shown):
+def test_a_models_setting_for_an_absent_gpu_gets_one_warning_unless_it_is_redirected(
+    dumps, attributes, shown
+):
     with pytest.warns(gpupickle.GPUPickleWarning) as caught:
-        loaded = gpupickle.loads(dumps({"net": Model(**attributes)}))
+        data = dumps({"net": Model(**attributes)})
+        loaded = gpupickle.loads(data, redirect=False)
+        assert vars(gpupickle.loads(data)["net"]) == attributes
     (warning,) = caught
     assert f"obj['net'].{shown}" in str(warning.message)
     assert "redirect=True" in str(warning.message)
@@ -54,14 +58,14 @@ def test_a_models_setting_for_an_absent_gpu_gets_one_warning(dumps, attributes, 
 )
 def test_a_checkpoints_notes_and_a_models_other_values_get_none(obj):
     with warnings.catch_warnings(record=True) as caught:
-        gpupickle.loads(gpupickle.dumps(obj))
+        gpupickle.loads(gpupickle.dumps(obj), redirect=False)
     assert not caught
 
 
 def test_a_gpu_that_is_here_gets_none(one_gpu):
     def load(index):
         with warnings.catch_warnings(record=True, action="always") as caught:
-            gpupickle.loads(gpupickle.dumps(Model(use_cuda=True, device_id=index)))
+            gpupickle.loads(gpupickle.dumps(Model(use_cuda=True, device_id=index)), redirect=False)
         return len(caught)
 
     assert [one_gpu(load, 0), one_gpu(load, 3)] == [0, 1]

@@ -175,7 +175,7 @@ _HOOKS = "_load_state_dict_pre_hooks"
 @TYPE_RULES.add("reduce", _MODULE)
 def reduce_parametrized(module: Any) -> Any:
     """Save a parametrized module as its own class, of which torch then makes the subclass anew."""
-    cls = module.__class__  # which for a redirected model is not its `type`
+    cls = type(module)
     if cls.__module__ != _ADD_CLASS.module or not cls.__name__.startswith("Parametrized"):
         return NotImplemented
     bare = _NEW(cls.__base__, object, None)
@@ -200,7 +200,7 @@ def _by_name(hook: Any) -> Any:
 @TYPE_RULES.add("reduce", _QUANTIZED_CONV)
 def reduce_quantized(conv: Any) -> Any:
     """Save a quantized convolution with the call of `Module.__init__` that its own pickle lacks."""
-    bare = _NEW(conv.__class__, object, None)
+    bare = _NEW(type(conv), object, None)
     return *prepared(bare, Name("torch.nn", "Module.__init__")(bare)).reduced, conv.__getstate__()
 
 

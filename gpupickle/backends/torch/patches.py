@@ -46,6 +46,13 @@ def count_as_on_gpu(module: Any) -> None:
     transfers.count_as_on_gpu(module)
 
 
+@BACKENDS.add("attach", "torch")
+def attach() -> None:
+    from gpupickle.backends.torch.redirect import compiling
+
+    compiling.install()
+
+
 @BACKENDS.add("patch", "torch")
 def patch(patcher: Any) -> None:
     torch = import_torch()

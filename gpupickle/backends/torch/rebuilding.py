@@ -81,9 +81,11 @@ def dtype_of(kind: Any) -> StorageType:
 
 def place(data: Array | LazyArray, kind: StorageType, location: str) -> Any:
     """A storage of these bytes, on the device that the placement rules give for `location`."""
-    return _storage(
-        current_session().placer.block(data, "torch", location, kind.dtype), kind, 0, data.nbytes
-    )
+    placer = current_session().placer
+    if placer.casting and placer.casting.changes(kind.dtype):
+        data = placer.casting.bytes(np.asarray(data), kind.dtype)
+        kind = StorageType.named(placer.casting.name)
+    return _storage(placer.block(data, "torch", location, kind.dtype), kind, 0, data.nbytes)
 
 
 def _from_list(name: str, values: Any = ()) -> Any:

@@ -61,6 +61,11 @@ def reduce_script(module: Any) -> Any:
     return _LOAD, (archive, device), calls, None, None, IGNORE
 
 
+TYPE_RULES.add("compiled_methods", "torch.jit._script.RecursiveScriptModule")(
+    lambda module: [name for name in module._c._method_names() if not name.startswith("__")]
+)
+
+
 @TYPE_RULES.add("reduce", "torch.jit.ScriptFunction", "torch.jit.torch.jit.ScriptFunction")
 def reduce_function(function: Any) -> Any:
     """Save a function as torch does. It loads as a module that is called in the same way."""

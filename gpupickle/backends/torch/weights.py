@@ -300,7 +300,16 @@ def _refusal(tensor: Any) -> str | None:
     return "is quantized" if tensor.is_quantized else None
 
 
-TYPE_RULES.add("accessor", "torch.Tensor")(Accessor(_get, _assign, refusal=_refusal))
+def _recast(tensor: Any, casting: Any) -> None:
+    if casting.changes(str(tensor.dtype).removeprefix("torch.")):
+        if not _refusal(tensor):
+            casting.array(_get(tensor))  # for it to see whether the values fit
+        tensor.data = tensor.data.to(getattr(import_torch(), casting.name))
+
+
+TYPE_RULES.add("accessor", "torch.Tensor")(
+    Accessor(_get, _assign, refusal=_refusal, recast=_recast)
+)
 TYPE_RULES.add("accessor", "torch.nn.parameter.UninitializedTensorMixin")(
     Accessor(_get, _assign, shape=lambda _: ANY_SHAPE, refusal=_refusal)
 )

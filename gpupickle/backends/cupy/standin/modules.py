@@ -74,6 +74,9 @@ class _Module(ModuleType):
     def __getattr__(self, name: str) -> Any:
         if devices.real_cupy_applies():
             return getattr(importlib.import_module(self.__name__), name)
+        return self._member(name)
+
+    def _member(self, name: str) -> Any:
         if name not in self.__members:
             self.__members[name] = self.__find(name)
         return self.__members[name]
@@ -260,9 +263,10 @@ class PickledUfunc(_Function):
         names = (_UFUNC_NAME.fullmatch(field) for field in state if type(field) is str)
         if match := next(filter(None, names), None):
             for module in map(stand_in_for, ("cupy", "cupyx.scipy.special")):
-                if isinstance(found := getattr(module, match[1], None), _Function):
-                    vars(self).update(vars(found))
-                    return
+                with contextlib.suppress(AttributeError):  # a load may do this outside a scope
+                    if isinstance(found := module._member(match[1]), _Function):
+                        vars(self).update(vars(found))
+                        return
 
 
 # The kernels of `ellipk` and `ellipkm1` bear each other's names.

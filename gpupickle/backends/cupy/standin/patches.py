@@ -12,7 +12,7 @@ from gpupickle.backends.cupy.standin.modules import PACKAGES, is_public, stand_i
 from gpupickle.errors import DeviceError
 from gpupickle.imports import REAL_IMPORT
 from gpupickle.patching import PLUMBING, caller
-from gpupickle.redirecting.aliases import Aliases, state_of_imports
+from gpupickle.redirecting.aliases import Alias, Aliases, state_of_imports
 from gpupickle.redirecting.scope import RedirectPatcher
 from gpupickle.registry import BACKENDS
 
@@ -31,6 +31,13 @@ def find_stand_in(name: str) -> ModuleType | None:
 
 @BACKENDS.add("redirect", "cupy")
 def install(patcher: RedirectPatcher) -> None:
+    cuda = sys.modules["cupy"].cuda
+    patcher.briefly(_aliases)
+    patcher.wrap_class(cuda, "Device", _on_gpu)
+    patcher.wrap(cuda.runtime, "setDevice", _on_gpu)
+
+
+def _aliases() -> list[Alias]:
     names, aliases = _public_names(_public_modules(state_of_imports()))
 
     def stand_in(real: Any) -> Any:
@@ -40,10 +47,7 @@ def install(patcher: RedirectPatcher) -> None:
                 return functools.reduce(getattr, attribute, stand_in_for(module))
         return real
 
-    patcher.replace(aliases.replaced(stand_in))
-    cuda = sys.modules["cupy"].cuda
-    patcher.wrap_class(cuda, "Device", _on_gpu)
-    patcher.wrap(cuda.runtime, "setDevice", _on_gpu)
+    return aliases.replaced(stand_in)
 
 
 @functools.lru_cache(maxsize=1)

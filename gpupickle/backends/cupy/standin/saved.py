@@ -2,6 +2,7 @@
 
 import re
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,13 @@ import numpy as np
 from gpupickle.arrays.library import Library
 from gpupickle.arrays.record import Record
 from gpupickle.backends.cupy import arrays
-from gpupickle.backends.cupy.standin.arrays import SPARSE_PARTS, SparseMatrix, ndarray, sparse_class
+from gpupickle.backends.cupy.standin.arrays import (
+    SPARSE_PARTS,
+    SparseMatrix,
+    as_cupy,
+    ndarray,
+    sparse_class,
+)
 from gpupickle.backends.cupy.standin.devices import Device, MemoryPool, stands_in
 from gpupickle.backends.cupy.standin.modules import Kernel, PickledUfunc
 from gpupickle.format.strides import Layout
@@ -18,7 +25,7 @@ from gpupickle.objects.recipes import DeviceValue, Name
 from gpupickle.objects.stubs import is_stub
 from gpupickle.registry import BACKENDS, NAME_RULES, TYPE_RULES
 from gpupickle.unpickling.names import REPLACED_NAMES
-from gpupickle.unpickling.session import current_session
+from gpupickle.unpickling.session import active_session, current_session
 
 _SAVED_DEVICE = "cuda:0"
 # The classes of kernels, and the helpers that they hold.
@@ -33,9 +40,23 @@ class _StandInArrays(Library):
         return super().view(block, layout, offset, device).view(ndarray)
 
 
+class _HostArrays(Library):
+    def view(self, block: Any, layout: Layout, offset: int, device: str) -> Any:
+        return _until_redirected(super().view(block, layout, offset, device))
+
+
+def _until_redirected(value: Any, stand_in: Callable[[Any], Any] = as_cupy) -> Any:
+    """Return a value for the host, which gives way to its stand-in if the model's code needs it."""
+    if session := active_session():
+        session.need.offer("cupy", value, stand_in)
+    return value
+
+
 class _CuPy(arrays.CuPy):
     def for_device(self, device: str) -> Library:
-        return _StandInArrays() if device == "cpu" and stands_in() else super().for_device(device)
+        if device != "cpu":
+            return self
+        return _StandInArrays() if stands_in() else _HostArrays()
 
 
 BACKENDS.add("library", "cupy")(_CuPy())
@@ -44,15 +65,18 @@ REPLACED_NAMES[ndarray] = Name("cupy", "ndarray")
 
 @NAME_RULES.add("bind", "cupy.device")
 def bind_device(on_host: str, device: str, extra: None) -> Any:
-    return Device() if stands_in() else arrays.bind_device(on_host, device, extra)
+    value = Device() if stands_in() else arrays.bind_device(on_host, device, extra)
+    return _until_redirected(value, Device) if type(value) is arrays.HostDevice else value
 
 
 @NAME_RULES.add("bind", "cupy.sparse")
 def bind_sparse(on_host: Any, device: str, name: str) -> Any:
     session = current_session()
-    if stands_in() and session.placer.follow(device, "cupy") == "cpu" and not is_stub(on_host):
+    if session.placer.follow(device, "cupy") != "cpu" or is_stub(on_host):
+        return arrays.bind_sparse(on_host, device, name)
+    if stands_in():
         return session.names.allow_call(sparse_class(on_host))
-    return arrays.bind_sparse(on_host, device, name)
+    return (lambda *args: _until_redirected(on_host(*args))) if session.runs_code else on_host
 
 
 @BACKENDS.add("resolve", "cupy")

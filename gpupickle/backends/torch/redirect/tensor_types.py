@@ -77,7 +77,7 @@ _ALIASES = Aliases(_STAND_INS)
 
 def install(patcher: RedirectPatcher) -> None:
     # torch's own names for them are among the aliases.
-    patcher.replace(_ALIASES.replaced(_STAND_INS.__getitem__))
+    patcher.briefly(lambda: _ALIASES.replaced(_STAND_INS.__getitem__))
     patcher.wrap_everywhere(torch, "set_default_tensor_type", _set_default_tensor_type)
 
 
