@@ -112,6 +112,15 @@ def import_name(module: str, qualname: str) -> Any:
     return operator.attrgetter(qualname)(importlib.import_module(module))
 
 
+def exists(module: str, qualname: str) -> bool:
+    """Whether a name can be imported. This imports its module."""
+    try:
+        import_name(module, qualname)
+    except (ImportError, AttributeError, ValueError):
+        return False
+    return True
+
+
 def name_of_code(obj: Any) -> tuple[str, str] | None:
     """The module and the qualified name under which a class or function is pickled."""
     module, qualname = getattr(obj, "__module__", None), getattr(obj, "__qualname__", None)

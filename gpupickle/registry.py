@@ -22,8 +22,10 @@ _BACKEND_OF = {
     **{name: name for name in ("accelerate", "chainer", "cudf", "gnumpy")},
     **dict.fromkeys(("cloudpickle", "dill"), "cloudpickle"),
     **{name: name for name in ("implicit", "joblib", "sklearn", "skorch", "thinc")},
-    "pandas": "pandas",
     "_loss": "sklearn",  # as some releases of scikit-learn named a compiled module
+    **{name: name for name in ("numba", "peft", "torchvision")},
+    **dict.fromkeys(("pandas", "pytz"), "pandas"),
+    **dict.fromkeys(("transformers", "kernels"), "transformers"),
     **dict.fromkeys(("numpy", "ml_dtypes"), "numpy"),
     **dict.fromkeys(("torch", "torch_utils"), "torch"),
     **dict.fromkeys(("cupy", "cupyx"), "cupy"),

@@ -16,9 +16,10 @@ from typing import Any
 import numpy as np
 
 from gpupickle.arrays.library import Library, is_host
+from gpupickle.backends.old_defaults import stored_defaults
 from gpupickle.imports import import_name
 from gpupickle.objects.recipes import DeviceValue
-from gpupickle.registry import BACKENDS, NAME_RULES, TYPE_RULES, Path, State
+from gpupickle.registry import BACKENDS, NAME_RULES, TYPE_RULES, Path, State, Upgrade, Upgrades
 from gpupickle.unpickling.session import current_session
 
 _GPU = r"(cuda|gpu)(:\d+)?"
@@ -102,6 +103,15 @@ def place_booster(booster: Any) -> None:
         booster.set_param("device", follow(device))
     elif (number := int(settings.get("gpu_id", -1))) >= 0 and is_host(follow(f"cuda:{number}")):
         booster.set_param({"gpu_id": -1, "predictor": "auto", "tree_method": "hist"})  # until 2.0
+
+
+def _new_parameters(model: Any, state: Any) -> Any:
+    """Add those that an XGBoost wrapper lacks, and needs to be printed, cloned or fitted."""
+    return stored_defaults(type(model), "xgboost") | state if type(state) is dict else state
+
+
+_ROWS = [Upgrade("XGBModel", "", _new_parameters)]
+BACKENDS.add("upgrades", "xgboost")(Upgrades(_ROWS, proven=("2.0", "3.2")))
 
 
 # Which GPUs each library can use. None of them needs torch or CuPy, so neither is asked.

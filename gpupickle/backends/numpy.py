@@ -10,6 +10,7 @@ import numpy as np
 from gpupickle.arrays.lazy import LazyArray
 from gpupickle.arrays.library import KeyArray
 from gpupickle.arrays.record import READ_ONLY, Record
+from gpupickle.backends import numpy_random
 from gpupickle.format.strides import Array, dtype_name, numpy_dtype
 from gpupickle.imports import dotted_name
 from gpupickle.objects.recipes import Name
@@ -26,6 +27,8 @@ from gpupickle.registry import (
 )
 from gpupickle.unpickling.loop import raw_bytes
 from gpupickle.unpickling.session import current_session
+
+__all__ = ["numpy_random"]
 
 # Save NumPy's arrays and scalars, by public names that hold from 1.22 to 2.x.
 

@@ -3,7 +3,10 @@
 import dis
 import functools
 import inspect
+from collections.abc import Callable
 from typing import Any
+
+from gpupickle.registry import Change, State
 
 
 def stored_defaults(cls: type, package: str) -> dict[str, Any]:
@@ -18,12 +21,24 @@ def stored_defaults(cls: type, package: str) -> dict[str, Any]:
 @functools.cache
 def _stored_defaults(cls: type, package: str) -> dict[str, Any]:
     defaults: dict[str, Any] = {}
-    stored = set()
-    for base in reversed(cls.__mro__):
-        init = vars(base).get("__init__")
-        if base.__module__.startswith(f"{package}.") and inspect.isfunction(init):
-            parameters = inspect.signature(init).parameters.values()
-            defaults.update({p.name: p.default for p in parameters if p.default is not p.empty})
-            steps = dis.get_instructions(inspect.unwrap(init))
-            stored |= {step.argval for step in steps if step.opname == "STORE_ATTR"}
+    for init in _constructors(cls, package):
+        parameters = inspect.signature(init).parameters.values()
+        defaults.update({p.name: p.default for p in parameters if p.default is not p.empty})
+    stored = stored_names(cls, package)
     return {name: defaults[name] for name in defaults if name in stored and not hasattr(cls, name)}
+
+
+def stored_names(cls: type, package: str) -> set[str]:
+    """The attributes that `package`'s constructors of `cls` may set."""
+    codes = map(dis.get_instructions, map(inspect.unwrap, _constructors(cls, package)))
+    return {step.argval for steps in codes for step in steps if step.opname == "STORE_ATTR"}
+
+
+def _constructors(cls: type, package: str) -> list[Any]:
+    bases = [base for base in reversed(cls.__mro__) if base.__module__.startswith(f"{package}.")]
+    return list(filter(inspect.isfunction, (vars(base).get("__init__") for base in bases)))
+
+
+def adding(values: Callable[[State], State]) -> Change:
+    """An upgrade that gives a state whichever it lacks of the attributes that `values` makes."""
+    return lambda _, state: values(state) | state if type(state) is dict else state

@@ -9,7 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from gpupickle.backends import pandas_upgrades
 from gpupickle.registry import TYPE_RULES
+
+__all__ = ["pandas_upgrades"]
 
 _BLOCKS = "pandas._libs.internals.Block", "pandas._libs.internals.SharedBlock"
 

@@ -45,7 +45,8 @@ _HOOKS |= {"__getattr__", "__getattribute__"}  # which are asked for a `__setsta
 _KEY_HOOKS = {"__hash__", "__eq__"}
 _CONTAINER_HOOKS = {"__setitem__", "append", "extend", "add"}
 _LIBRARIES = ("numpy", "sklearn", "torch")  # whose own methods may run again
-_RUN_CODE = (".cloudpickle", ".dill", ".theano.functions")  # backends whose replacements may not
+# The backends whose replacements may not.
+_RUN_CODE = (".cloudpickle", ".dill", ".numba", ".theano.functions")
 _WITH_DEVICE_FIELDS = (argparse.Namespace, functools.partial, SimpleNamespace)
 
 

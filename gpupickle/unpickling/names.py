@@ -131,6 +131,10 @@ class Names:
         """A stub for a dotted name that this load has looked up."""
         return make_stub(*next((key for key in self.resolved if ".".join(key) == name), ("", name)))
 
+    def may_import(self, module: str, qualname: str) -> bool:
+        """Whether this load is allowed a name, and so what a backend would put in its place."""
+        return not self._is_lazy and (not self.trust or self.trust.allows(module, qualname))
+
     def can_import(self, package: str) -> bool:
         """Whether this load may use a library, and it is installed."""
         return not self._is_lazy and is_importable(package)

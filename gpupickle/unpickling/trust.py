@@ -112,6 +112,12 @@ _INDEX_MAKERS = {
     "pandas.core.indexes.interval": "_new_IntervalIndex",
     "pandas.core.indexes.timedeltas": "_new_TimedeltaIndex",
 }
+_OFFSETS = """Nano Micro Milli Second Minute Hour Day Week WeekOfMonth
+    LastWeekOfMonth SemiMonthBegin SemiMonthEnd MonthBegin MonthEnd QuarterBegin QuarterEnd
+    HalfYearBegin HalfYearEnd YearBegin YearEnd BusinessHour BusinessDay BusinessMonthBegin
+    BusinessMonthEnd BQuarterBegin BQuarterEnd BHalfYearBegin BHalfYearEnd BYearBegin BYearEnd
+    CustomBusinessHour CustomBusinessDay CustomBusinessMonthBegin CustomBusinessMonthEnd
+    Easter FY5253 FY5253Quarter"""
 _PARTS = {
     **_INDEX_MAKERS,
     "pandas.core.internals.managers": "BlockManager SingleBlockManager",
@@ -122,14 +128,17 @@ _PARTS = {
     "pandas._libs.interval": "__pyx_unpickle_IntervalMixin",
     "pandas._libs.sparse": "BlockIndex IntIndex",
     "pandas._libs.tslibs.nattype": "_nat_unpickle __nat_unpickle",
-    "pandas._libs.tslibs.timedeltas": "_timedelta_unpickle",
-    "pandas._libs.tslibs.timestamps": "_unpickle_timestamp",
-    "pandas._libs.tslibs.offsets": """Nano Micro Milli Second Minute Hour Day Week WeekOfMonth
-        LastWeekOfMonth SemiMonthBegin SemiMonthEnd MonthBegin MonthEnd QuarterBegin QuarterEnd
-        HalfYearBegin HalfYearEnd YearBegin YearEnd BusinessHour BusinessDay BusinessMonthBegin
-        BusinessMonthEnd BQuarterBegin BQuarterEnd BHalfYearBegin BHalfYearEnd BYearBegin BYearEnd
-        CustomBusinessHour CustomBusinessDay CustomBusinessMonthBegin CustomBusinessMonthEnd
-        Easter FY5253 FY5253Quarter""",
+    "pandas._libs.tslibs.timedeltas": "_timedelta_unpickle Timedelta",
+    "pandas._libs.tslibs.timestamps": "_unpickle_timestamp Timestamp",
+    "pandas._libs.tslibs.offsets": _OFFSETS,
+    # For the files of earlier releases.
+    "pandas.tseries.offsets": f"{_OFFSETS} DateOffset",
+    "pandas.core.arrays.numpy_": "PandasArray PandasDtype",
+    "pandas.core.arrays.sparse.dtype": "SparseDtype",
+    "pandas.core.dtypes.dtypes": "PandasDtype NumpyEADtype",
+    "pandas.core.indexes.numeric": "Int64Index UInt64Index Float64Index",
+    "pandas.core.internals.blocks": "new_block",
+    "pandas._libs.tslibs.period": "__pyx_unpickle_PeriodMixin",
     "dateutil.relativedelta": "relativedelta",
     "dateutil.tz.tz": "tzutc tzoffset tzfile _ttinfo",
     "pytz": "_UTC _p FixedOffset",
@@ -162,6 +171,12 @@ def _has_each_column_once(blocks: Any = (), axes: Any = ((),), *rest: Any) -> bo
         return False
     found = np.concatenate([np.empty(0, int), *(each.as_array for each in places)])
     return np.array_equal(np.sort(found), np.arange(count))
+
+
+@NAME_RULES.add("check_call", "pandas._libs.tslibs.timestamps.Timestamp")
+def _names_no_zone(*args: Any) -> bool:
+    """A zone that is given as text can be the path of any file."""
+    return not any(isinstance(arg, str) for arg in args)
 
 
 @NAME_RULES.add("check_call", "dateutil.tz.tz.tzfile")

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import gpupickle
+from tests.data.versions.make_fitted import answer_of
+from tests.support import releases
 
 GRID = np.arange(24.0).reshape(4, 6)
 ARRAYS = {
@@ -57,3 +59,10 @@ def test_a_plain_pickle_loads_writable(name, protocol):
 def test_module_names_of_either_numpy_load(package):
     data = pickle.dumps([GRID, np.float32(2)], 0).replace(b"numpy._core", package)
     assert [value.tolist() for value in gpupickle.loads(data)] == [GRID.tolist(), 2]
+
+
+@pytest.mark.parametrize("name", releases.names("numpy-*"))
+@pytest.mark.parametrize("load", [gpupickle.loads, releases.load_safely])
+def test_a_generator_of_numpy_1_or_2_goes_on_with_the_same_numbers(name, load):
+    for case, data, answer in releases.cases(name):
+        assert answer_of(load(data)).tolist() == pytest.approx(answer), case

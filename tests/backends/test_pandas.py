@@ -7,6 +7,9 @@ import pandas as pd
 import pytest
 
 import gpupickle
+from gpupickle.unpickling.upgrades import release
+from tests.data.versions.make_pandas import described
+from tests.support import releases
 
 COLUMNS = {
     "floats": [1.0, 2, 3],
@@ -61,3 +64,27 @@ def test_an_object_whose_inner_part_is_a_stub_is_a_stub_too(kind, lost):
     assert repr(stub).startswith("<missing pandas.")
     again = gpupickle.loads(gpupickle.dumps(stub), rename={"pandas.Gone": name})
     assert again.equals(kind([1.5, 5.0], index))
+
+
+@pytest.mark.parametrize("name", releases.names("pandas-*"))
+@pytest.mark.parametrize("options", [{}, {"safe": True, "trusted": ["pandas"]}], ids=["", "safe"])
+def test_the_objects_of_an_older_release_hold_what_they_did(name, options):
+    if release(name.removeprefix("pandas-")) > release(pd.__version__):
+        pytest.skip("a newer pandas wrote it")
+    for case, data, answer in releases.cases(name):
+        assert repr(described(gpupickle.loads(data, **options))) == answer, case
+
+
+def test_an_old_frame_works_and_is_saved_again():
+    (_, data, _), *_ = releases.cases("pandas-1.5.3.pkl")
+    frame = gpupickle.loads(gpupickle.dumps(gpupickle.loads(data)))
+    assert frame.loc[7, "a"] == 2
+    assert pd.concat([frame, frame]).groupby("d")["a"].sum().tolist() == [4, 2]
+
+
+@pytest.mark.parametrize("name", ["pandas-1.0.5.pkl", "pandas-1.3.5.pkl"])
+def test_old_objects_are_inspected_too(tmp_path, name):
+    for case, data, _ in releases.cases(name):
+        if "Timestamp" in case or "eastern" in case or '"p"' in case:
+            (tmp_path / "old.pkl").write_bytes(data)
+            assert isinstance(gpupickle.weights(tmp_path / "old.pkl"), dict)

@@ -7,8 +7,8 @@ import pytest
 
 OPTIONAL = (
     "accelerate cupy cupyx dask dill distributed fsspec h5py hypothesis jax joblib lightning lz4 "
-    "moto pandas pyarrow pydantic ray s3fs safetensors scipy sklearn skorch torch transformers "
-    "yaml zstandard"
+    "moto pandas peft pyarrow pydantic ray s3fs safetensors scipy sklearn skorch torch "
+    "transformers yaml zstandard"
 )
 
 

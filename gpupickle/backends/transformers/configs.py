@@ -1,0 +1,71 @@
+"""Configs, which are made again from their values, as they would be from their JSON."""
+
+from typing import Any
+
+from gpupickle.imports import import_name, imported
+from gpupickle.registry import State
+from gpupickle.unpickling.session import current_session
+from gpupickle.unpickling.upgrades import CannotUpgrade, Upgrader, release
+
+# These name code to fetch, or describe a run and not the model.
+_DROPPED = {"auto_map", "fusion_config", "distributed_config", "use_pretrained_backbone"}
+_SPELT_AS = {"_name_or_path": "name_or_path", "_output_attentions": "output_attentions"}
+
+
+class OldConfigs(dict[int, Any]):
+    """The configs that one load has upgraded, by id. Their models have to be rebuilt."""
+
+
+def upgrade_config(config: Any, state: Any) -> Any:
+    if type(state) is not dict or not _is_old(state):
+        return state
+    current_session().check_change(config, state)
+    if state.get("quantization_config"):
+        raise CannotUpgrade("its weights are quantized")
+    if state.get("use_timm_backbone") or (state.get("backbone") and not state["backbone_config"]):
+        raise CannotUpgrade("its backbone would have to be fetched by name")
+    try:
+        made = type(config)(**_arguments(type(config), state))
+    except Exception as error:  # each class has its own checks, and its own errors
+        raise CannotUpgrade(f"its values are not accepted ({error!r})") from error
+    # Every other way to attend gives the default's answers, and may need a package or a download.
+    is_eager = state.get("_attn_implementation_internal", "eager") in ("eager", None)
+    made._attn_implementation = "eager" if is_eager else None
+    current_session().local(OldConfigs)[id(config)] = config
+    return vars(made)
+
+
+def _is_old(state: State) -> bool:
+    """Whether an earlier minor release wrote a config, as the file says or else as its keys do."""
+    here = release(imported("transformers", "__version__"))[:2]
+    if written := current_session().local(Upgrader).writer.get("transformers"):
+        return release(written)[:2] < here
+    blank = import_name("transformers", "PreTrainedConfig")()
+    return any(name.startswith("_") and name not in state for name in vars(blank))
+
+
+def _arguments(cls: type, state: State) -> State:
+    named = {_SPELT_AS.get(name, name): value for name, value in state.items()}
+    if named.get("torchscript"):
+        named["return_dict"] = False
+    return {
+        name: _as_argument(value)
+        for name, value in named.items()
+        if not (name.startswith("_") or name in _DROPPED or _is_computed(cls, name))
+    }
+
+
+def _as_argument(value: Any) -> Any:
+    is_config = isinstance(value, import_name("transformers", "PreTrainedConfig"))
+    return value.to_dict() if is_config else value
+
+
+def _is_computed(cls: type, name: str) -> bool:
+    found = getattr(cls, name, None)
+    return isinstance(found, property) and found.fset is None
+
+
+def upgrade_generation_config(config: Any, state: Any) -> Any:
+    """Add the newer options. None of them does anything until it is set."""
+    blank = import_name("transformers", "GenerationConfig")()
+    return {**vars(blank), **state} if type(state) is dict else state
