@@ -80,7 +80,11 @@ def _replay(obj: Any, stored: bytes | None, session: Session) -> list[str]:
         raise _Untested("safe mode does not replay an example")
     if session.names.missing:
         raise _Untested("parts of it are stubs")
+    if session.options.dtype is not None:
+        raise _Untested("dtype= has cast its arrays")
     example = StoredExample.decode(stored)
+    if session.options.unwrap and "." in str(example.method):
+        raise _Untested("its example may call a wrapper that unwrap= has taken away")
     arguments = _arguments(example, session)
     call = functools.partial(_call, obj, str(example.method), arguments, session.options.device)
     tolerance = Tolerance(None, None, precision_of_model(named_arrays(obj).values()))

@@ -51,6 +51,23 @@ def test_a_mapped_model_is_replayed_too(changed, tmp_path):
     assert gpupickle.load(tmp_path / "m", mmap=True).weight.tolist() == [1, 1, 1]
 
 
+def test_a_cast_is_not_blamed_on_the_doubt(changed):
+    data = changed(lambda y: y, example=X + 1e6)
+    with pytest.warns(UserWarning, match="not tested, since dtype= has cast"):
+        assert gpupickle.loads(data, dtype="float16").weight.dtype == np.float16
+
+
+def test_nor_is_the_loss_of_a_wrapper():
+    import torch
+
+    layer = torch.nn.Linear(3, 1)
+    layer.doubted = Model()
+    example = gpupickle.Example("module.doubted.predict", X)
+    data = gpupickle.dumps(torch.nn.DataParallel(layer), example=example, by_value=False)
+    with pytest.warns(UserWarning, match="not tested, since .* unwrap="):
+        assert type(gpupickle.loads(data, unwrap=True)) is torch.nn.Linear
+
+
 def test_other_answers_are_an_error_with_the_remedy(changed):
     message = r"has changed; .* other answers: output differs in 2 of 3 values.\nChange it back.$"
     with pytest.raises(gpupickle.LoadError, match=message):
