@@ -257,7 +257,8 @@ def gpu_named_by(step: Step) -> str | None:
         return text if DEVICE_NAME.fullmatch(text) and kind_of(text) in ACCELERATORS else None
     if value is True:
         return "cuda" if words & _GPU_WORDS and words <= _SWITCHES else None
-    if not words <= _INDICES or not 0 <= value < 64:
+    is_index = words <= _INDICES or (is_listed and words == {"devices"})  # as Lightning has them
+    if not is_index or not 0 <= value < 64:
         return None
     if words & _COUNTS and not is_listed:
         return "cuda" if value and words & _GPU_WORDS else None

@@ -27,4 +27,4 @@ def test_a_forecaster_from_a_gpu_predicts(one_gpu, dumps):
     data = one_gpu(as_on_a_gpu, pickle.dumps(forecaster))
     with pytest.warns(gpupickle.GPUPickleWarning, match=r"trainer_kwargs\['accelerator'\]"):
         gpupickle.loads(data)
-    assert gpupickle.loads(data).predict().equals(forecaster.predict())
+    assert gpupickle.loads(data, redirect=True).predict().equals(forecaster.predict())
