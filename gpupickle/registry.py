@@ -23,7 +23,8 @@ _BACKEND_OF = {
     **dict.fromkeys(("cloudpickle", "dill"), "cloudpickle"),
     **{name: name for name in ("implicit", "joblib", "sklearn", "skorch", "thinc")},
     "_loss": "sklearn",  # as some releases of scikit-learn named a compiled module
-    **{name: name for name in ("numba", "peft", "torchvision")},
+    **{name: name for name in ("peft", "torchvision")},
+    **dict.fromkeys(("numba", "umap"), "numba"),
     **dict.fromkeys(("pandas", "pytz"), "pandas"),
     **dict.fromkeys(("transformers", "kernels"), "transformers"),
     **dict.fromkeys(("numpy", "ml_dtypes"), "numpy"),

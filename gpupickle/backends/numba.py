@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 from gpupickle.files.source import Source
 from gpupickle.imports import exists
 from gpupickle.objects.stubs import is_stub, make_stub
-from gpupickle.registry import BACKENDS
+from gpupickle.registry import BACKENDS, Upgrade, Upgrades
 from gpupickle.unpickling import bytecode_version
 from gpupickle.unpickling.loop import Scanner
 from gpupickle.unpickling.session import current_session
+from gpupickle.unpickling.upgrades import CannotUpgrade
 
 _MODULE = "numba.core.serialize"
 _LIBRARIES = "umap", "pynndescent"  # whose functions fit the installed release only by name
@@ -77,3 +78,15 @@ def resolve(module: str, qualname: str) -> Any:
         return NotImplemented
     found = {"_unpickle__CustomPickled": _unpickle, "custom_rebuild": _rebuild}
     return found.get(qualname, NotImplemented)
+
+
+def _check_umap(model: Any, state: Any) -> Any:
+    """No state makes a later `transform` draw the random numbers that it did before 0.6."""
+    is_old = type(state) is dict and "_compatibility_layout" not in state
+    if is_old and "embedding_" in state and "_input_distance_func" in state:
+        raise CannotUpgrade("its transform would place new points elsewhere")
+    return state
+
+
+_ROWS = [Upgrade("umap_.UMAP", "0.6", _check_umap)]
+BACKENDS.add("upgrades", "umap")(Upgrades(_ROWS, ("0.6", "0.6"), distribution="umap-learn"))

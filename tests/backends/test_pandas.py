@@ -76,10 +76,9 @@ def test_the_objects_of_an_older_release_hold_what_they_did(name, options):
 
 
 def test_an_old_frame_works_and_is_saved_again():
-    (_, data, _), *_ = releases.cases("pandas-1.5.3.pkl")
-    frame = gpupickle.loads(gpupickle.dumps(gpupickle.loads(data)))
-    assert frame.loc[7, "a"] == 2
-    assert pd.concat([frame, frame]).groupby("d")["a"].sum().tolist() == [4, 2]
+    frame = gpupickle.loads(releases.data("first/pandas-1.5.3-frame.pkl"))
+    frame = gpupickle.loads(gpupickle.dumps(frame))
+    assert pd.concat([frame, frame]).groupby("shop")["sold"].sum().to_dict() == {3: 3.0, 7: 10.0}
 
 
 @pytest.mark.parametrize("name", ["pandas-1.0.5.pkl", "pandas-1.3.5.pkl"])

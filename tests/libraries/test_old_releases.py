@@ -1,7 +1,10 @@
 """What earlier releases of torchvision and XGBoost saved, and a UMAP of another Python."""
 
+import io
+
 import numpy as np
 import pytest
+import torch
 from sklearn.base import clone
 
 import gpupickle
@@ -41,16 +44,28 @@ def test_xgboosts_wrappers_predict_print_and_are_fitted_again(name, load):
                 ) == pytest.approx(1)
 
 
-def test_a_umap_of_another_python_gets_its_functions_by_name():
-    def use(data, rows):
+def test_a_umap_of_another_python_gives_its_old_points_or_is_refused():
+    def use(data, older):
         import umap
 
         for model in gpupickle.loads(data), releases.load_safely(data):
             assert model._input_distance_func is umap.distances.euclidean
-        return model.transform(rows), model.embedding_
+        with pytest.raises(gpupickle.LoadError, match=r"(?s)points elsewhere.*gpupickle env"):
+            gpupickle.loads(older)
+        return make_fitted.answer_of(model)
 
     pytest.importorskip("numba")
-    (_, data, answer), *_ = releases.cases("umap-0.5.6.pkl")
-    # Compiling takes a minute. Without it UMAP draws other random numbers, so points land nearby.
-    found, fitted = fresh(use, data, make_fitted.X[:8] * 0.9, env={"NUMBA_DISABLE_JIT": "1"})
-    assert np.abs(found - answer).max() < np.ptp(fitted, axis=0).min() / 4
+    [(_, data, answer)] = releases.cases("umap-0.6.1.pkl")
+    (_, older, _), *_ = releases.cases("umap-0.5.6.pkl")
+    assert b"_unpickle__CustomPickled" in data
+    found = fresh(use, data, older, env={"NUMBA_DISABLE_JIT": "1"})
+    np.testing.assert_allclose(found, answer, atol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["torchvision-0.9-resize", "transformers-4.46.3-bert"])
+def test_a_model_gives_the_answer_that_was_kept_beside_it(name):
+    pytest.importorskip(name.partition("-")[0])
+    kept = np.load(io.BytesIO(releases.data(f"first/{name}.npz")))
+    output = gpupickle.loads(releases.data(f"first/{name}.pt"))(torch.tensor(kept["x"]))
+    answer = getattr(output, "logits", output).detach()
+    np.testing.assert_allclose(answer, kept["answer"], atol=1e-5)

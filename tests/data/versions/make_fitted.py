@@ -1,7 +1,7 @@
 """Write fitted XGBoost or UMAP models, or NumPy's generators, with their answers.
 
-Usage: python make_fitted.py FOLDER xgboost|umap|numpy [--large]. A large UMAP keeps an index of
-its neighbours, which takes Numba a minute to compile.
+Usage: python make_fitted.py FOLDER xgboost|umap|numpy. Compiling a UMAP takes a minute, so
+the answers that the tests compare were written with NUMBA_DISABLE_JIT=1.
 """
 
 import importlib
@@ -33,12 +33,12 @@ def xgboost_cases(xgb):
 
 
 def umap_cases(umap):
-    options = {"n_neighbors": 5, "n_epochs": 12, "random_state": 0}
-    cases = {"euclidean": umap.UMAP(**options).fit(X)}
-    if "--large" in sys.argv:
-        cases["cosine"] = umap.UMAP(**options, metric="cosine").fit(X)
-        cases["indexed"] = umap.UMAP(**options, force_approximation_algorithm=True).fit(X)
-    return cases
+    model = umap.UMAP(n_neighbors=5, n_epochs=12, random_state=0).fit(X)
+    numba = importlib.import_module("numba")
+    if numba.config.DISABLE_JIT:  # the function is pickled as it is with the compiler on
+        compiled = numba.core.registry.CPUDispatcher(umap.distances.euclidean)
+        umap.distances.euclidean = model._input_distance_func = compiled
+    return {"euclidean": model}
 
 
 def numpy_cases(_):
