@@ -16,6 +16,7 @@ from tests.support.workers import fresh
 pytestmark = pytest.mark.slow
 
 REFUSED = {
+    "transformers-4.57.1/Olmo3ForCausalLM.pt": "now gives other outputs",
     "transformers-4.46.3/loose.pt": "not within a whole model",
     "transformers-4.46.3/relative.pt": "no place for its .*distance_embedding",
     "transformers-4.30.2/lora.pt": "until 0.7 an adapter",

@@ -9,6 +9,7 @@ from gpupickle.unpickling.upgrades import CannotUpgrade, Upgrader, release
 
 # These name code to fetch, or describe a run and not the model.
 _DROPPED = {"auto_map", "fusion_config", "distributed_config", "use_pretrained_backbone"}
+_COMPUTE_OTHERWISE = "doge", "olmo3"
 _SPELT_AS = {"_name_or_path": "name_or_path", "_output_attentions": "output_attentions"}
 
 
@@ -20,6 +21,8 @@ def upgrade_config(config: Any, state: Any) -> Any:
     if type(state) is not dict or not _is_old(state):
         return state
     current_session().check_change(config, state)
+    if config.model_type in _COMPUTE_OTHERWISE and "torchscript" in state:  # as in version 4
+        raise CannotUpgrade("this architecture now gives other outputs for the same weights")
     if state.get("quantization_config"):
         raise CannotUpgrade("its weights are quantized")
     if state.get("use_timm_backbone") or (state.get("backbone") and not state["backbone_config"]):

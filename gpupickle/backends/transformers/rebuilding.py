@@ -122,7 +122,9 @@ class _Move:
 
     def _move_settings(self, old: Any, new: Any) -> None:
         """Keep the hooks and numbers, and leave out what the old module was without."""
-        if "forward" in vars(old) and "_hf_hook" not in vars(old):
+        # Asking for hidden states can leave a module's own method among its attributes.
+        is_own = getattr(old.forward, "__func__", None) is type(old).forward
+        if "forward" in vars(old) and not is_own and "_hf_hook" not in vars(old):
             raise CannotUpgrade(f"the forward method of its {type(old).__name__} was replaced")
         for name, value in (*vars(old).items(), *old._modules.items(), *old._parameters.items()):
             is_number = type(value) in (int, float) and type(vars(new).get(name)) is type(value)

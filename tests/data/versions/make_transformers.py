@@ -43,7 +43,7 @@ ARCHITECTURES = [
         GPT2LMHeadModel GPT2DoubleHeadsModel GPTNeoXForCausalLM GPTJForCausalLM OPTForCausalLM
         BloomForCausalLM FalconForCausalLM LlamaForCausalLM MistralForCausalLM MixtralForCausalLM
         Qwen2ForCausalLM Qwen3ForCausalLM Qwen2MoeForCausalLM GemmaForCausalLM Gemma2ForCausalLM
-        StableLmForCausalLM
+        StableLmForCausalLM Olmo3ForCausalLM
         PhiForCausalLM Phi3ForCausalLM MambaForCausalLM T5EncoderModel CLIPTextModel""",
         TEXT,
         {},
