@@ -248,9 +248,9 @@ class _Function(Wrapped):
         binds = obj is not None and type(self.__wrapped__) is FunctionType
         return MethodType(self, obj) if binds else self
 
-    __doc__ = property(lambda self: self.__wrapped__.__doc__)  # type: ignore[assignment]
+    __doc__ = property(lambda self: self.__wrapped__.__doc__)
 
-    @property
+    @property  # type: ignore[misc]
     def __class__(self) -> type:
         """`inspect` takes only a function. cloudpickle would store one that it cannot find."""
         return type(self) if caller().startswith("cloudpickle") else type(self.__wrapped__)
