@@ -159,6 +159,7 @@ _WORDS = r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])"
 PREDICTING = ("forward", "predict", "predict_proba", "transform", "generate", "__call__")
 _GPU_WORDS = {"cuda", "gpu", "gpus", "ngpu", "ngpus", "gpuid", "usecuda", "usegpu"}
 _DEVICE_WORDS = {"device", "devices", "dev", "accelerator", "location", "ctx", *_GPU_WORDS}
+_VOCABULARIES = {"vocab", "vocabulary", "stoi"}  # in which "gpu" is a word, with its number
 _SWITCHES = {
     "use",
     "is",
@@ -251,6 +252,8 @@ def gpu_named_by(step: Step) -> str | None:
     name = holder.key if is_listed else step.key
     words = _words_of(name) if type(name) is str else frozenset()
     if not words & _DEVICE_WORDS or name == "is-cuda":  # cuDF's note of where a buffer was
+        return None
+    if type(holder.key) is str and _words_of(holder.key) & _VOCABULARIES:
         return None
     if isinstance(value, str):
         text = re.sub("^gpu", "cuda", value.lower())

@@ -50,7 +50,7 @@ def test_a_models_setting_for_an_absent_gpu_gets_one_warning_unless_it_is_redire
         Model(
             label="cuda",
             classes=["cuda", "gpu"],
-            vocabulary={"word": 1},
+            vocabulary={"word": 1, "gpu": 2},
             gpu_memory=8,
             use_static_cuda_launcher=True,
         ),

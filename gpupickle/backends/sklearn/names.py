@@ -1,11 +1,10 @@
 """What has become of the classes and functions that other releases of scikit-learn pickled."""
 
-import importlib
 import re
 from typing import Any
 
 from gpupickle.backends.sklearn import precision
-from gpupickle.imports import import_name
+from gpupickle.imports import exists, import_name
 from gpupickle.objects.stubs import make_stub
 from gpupickle.registry import BACKENDS, NAME_RULES, Placeholder
 from gpupickle.unpickling.session import current_session
@@ -105,10 +104,7 @@ def resolve(module: str, qualname: str) -> Any:
 
 
 def _exists(module: str, qualname: str) -> bool:
-    try:
-        return module != "_loss" and hasattr(importlib.import_module(module), qualname)
-    except ImportError:
-        return False
+    return module != "_loss" and exists(module, qualname)  # which may be anyone's module
 
 
 def _made_private(module: str, qualname: str) -> Any:
