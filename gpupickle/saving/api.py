@@ -139,7 +139,10 @@ def _save(obj: Any, file: File | Pending, options: SaveOptions) -> None:
     obj = without_wrappers(obj) if options.unwrap else obj
 
     def take_apart() -> Graph:
-        recorded = record(obj, options.example, dumps)
+        alike = functools.partial(
+            dumps, by_value=options.by_value, keep_globals=options.keep_globals
+        )
+        recorded = record(obj, options.example, alike)
         graph = _take_apart(obj, Hooks(), options)
         graph.opcodes = with_example(recorded, graph.opcodes)
         return graph
