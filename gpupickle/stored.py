@@ -16,6 +16,7 @@ _HOMES = {
     "keras_model": "keras.snapshot",
     "open_parcel": "interop.transport",
     "AdaBoostClassifier": "backends.sklearn.retired",
+    "CalibratedScores": "backends.sklearn.retired",
     "LogisticRegression": "backends.sklearn.retired",
     "LogisticRegressionCV": "backends.sklearn.retired",
     "OneVsRestClassifier": "backends.sklearn.retired",

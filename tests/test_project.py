@@ -123,4 +123,8 @@ def test_each_name_that_is_imported_late_exists():
     names = set(re.findall(r'"((?:backends|loading|redirecting|objects)(?:\.\w+){2,})"', sources))
     names |= set(re.findall(r'\bours\(\s*"([\w.]+)"', sources))
     assert len(names) > 20
-    assert all(import_ours(name) if is_module(name) else ours(name) for name in names)
+    for name in names:
+        try:
+            assert import_ours(name) if is_module(name) else ours(name)
+        except ModuleNotFoundError as error:  # it may import a library that is not here
+            assert not error.name.startswith("gpupickle")

@@ -98,7 +98,7 @@ def test_a_module_that_fails_on_cupy_names_it_and_keeps_the_cause(folder, monkey
     with pytest.raises(
         gpupickle.MissingCodeError, match=r"(?s)imports cupy.*CuPy is not"
     ) as caught:
-        gpupickle.loads(data)
+        gpupickle.loads(data, redirect=False)
     assert caught.value.__cause__.name == "cupy"
 
 

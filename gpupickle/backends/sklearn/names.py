@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from gpupickle.backends.sklearn import precision
+from gpupickle.backends.sklearn import precision, predictors
 from gpupickle.imports import exists, import_name
 from gpupickle.objects.stubs import make_stub
 from gpupickle.registry import BACKENDS, NAME_RULES, Placeholder
@@ -96,7 +96,9 @@ def resolve(module: str, qualname: str) -> Any:
                 return names.find(new_module, new_qualname)
     if re.fullmatch(_OBSOLETE, name) and not _exists(module, qualname):
         return make_stub(module, qualname)
-    if names.trust is None or names.trust.allows(module, qualname):
+    if names.may_import(module, qualname):
+        if name == f"{predictors.TREES}.Tree" and predictors.has_categories():
+            return predictors.empty_tree
         for pattern, replacement in _REPLACED.items():
             if re.fullmatch(pattern, name) and not _exists(module, qualname):
                 return replacement()

@@ -18,25 +18,45 @@ from gpupickle.backends.sklearn.rows import (
     written_by,
 )
 from gpupickle.format.strides import Array
-from gpupickle.imports import import_name
+from gpupickle.imports import import_name, ours
 from gpupickle.registry import State
 from gpupickle.unpickling.session import current_session
 from gpupickle.unpickling.upgrades import CannotUpgrade, release
 
-_MISSING_LEFT = "missing_go_to_left"
+TREES = "sklearn.tree._tree"
+# What a fitted tree or forest has if none of its features is a category.
+NO_CATEGORIES = "is_categorical_", "_preprocessor", "_categorical_encoder", "_categorical_counts"
+_MISSING_LEFT, _KIND = "missing_go_to_left", "split_kind"
 
 # Trees
 
 
-def add_side_for_missing(_: Any, state: State) -> None:
-    if _MISSING_LEFT not in state["nodes"].dtype.names:
-        state["nodes"] = _as_nodes(state["nodes"])
+def node_dtype() -> np.dtype[Any]:
+    found: np.dtype[Any] = import_name(TREES, "NODE_DTYPE")
+    return found
+
+
+def has_categories() -> bool:
+    """Whether the installed trees can split on categories."""
+    return _KIND in (node_dtype().names or ())
+
+
+def empty_tree(width: int, n_classes: Array, n_outputs: int, *categories: Array) -> Any:
+    """A `Tree`, which now takes each feature's number of categories, or -1."""
+    if has_categories() and not categories:
+        categories = (np.broadcast_to(np.intp(-1), width),)
+    return import_name(TREES, "Tree")(width, n_classes, n_outputs, *categories)
+
+
+def add_node_fields(_: Any, state: State) -> None:
+    if set(state["nodes"].dtype.names) < set(node_dtype().names or ()):
+        state["nodes"] = as_nodes(state["nodes"])
 
 
 def drop_side_for_missing(_: Any, state: State) -> None:
     if _MISSING_LEFT in state["nodes"].dtype.names:
         _refuse_missing_values(state["nodes"])
-        state["nodes"] = _as_nodes(state["nodes"])
+        state["nodes"] = as_nodes(state["nodes"])
 
 
 def refuse_missing_values(_: Any, state: State) -> None:
@@ -55,10 +75,13 @@ def _refuse_missing_values(nodes: Array) -> None:
         raise CannotUpgrade("it was fitted to missing values, which this release cannot take")
 
 
-def _as_nodes(old: Array) -> Array:
-    new = np.zeros(len(old), import_name("sklearn.tree._tree", "NODE_DTYPE"))
+def as_nodes(old: Array) -> Array:
+    """Nodes that split on numbers, with the fields of the installed release."""
+    new = np.zeros(len(old), node_dtype())
     for name in set(new.dtype.names or ()) & set(old.dtype.names or ()):
         new[name] = old[name]
+    if has_categories():
+        new[_KIND] = np.where(old["left_child"] < 0, -1, 0)
     return new
 
 
@@ -191,6 +214,30 @@ def keep_logistic_scheme(obj: Any, state: State) -> None:
         retire(obj, state, "penalty")
 
 
+def drop_penalty(obj: Any, state: State) -> None:
+    """`penalty` is gone, and the share of L1 says what it did."""
+    penalty, is_searched = state.get("penalty", "deprecated"), "l1_ratios" in state
+    name = "l1_ratios" if is_searched else "l1_ratio"
+    if is_word(penalty, "l1", "l2", None) or is_word(state.get(name), None, "warn"):
+        share = float(penalty == "l1")
+        state[name] = (share,) if is_searched else share
+    if penalty is None:
+        state["C"] = np.inf
+    if penalty != "elasticnet":  # which `pin_threshold` has to tell from "l1"
+        retire(obj, state, "penalty")
+
+
+def search_shares(_: Any, state: State) -> None:
+    """Have a search try the shares of L1 that its values for `penalty` stood for."""
+    for field in state.keys() & {"param_grid", "param_distributions"}:
+        if type(grid := state[field]) is dict:
+            known, state[field] = state["estimator"].get_params(), dict(grid)
+            for name in grid.keys() - known.keys():
+                if name.endswith("penalty") and set(grid[name]) <= {"l1", "l2"}:
+                    shares = [float(each == "l1") for each in state[field].pop(name)]
+                    state[field][name.removesuffix("penalty") + "l1_ratio"] = shares
+
+
 def recompute_pls(_: Any, state: State) -> None:
     """The coefficients have changed their name, their shape and their scale."""
     here = release(installed())
@@ -284,6 +331,21 @@ def can_tie(state: State) -> bool:
 def keep_last_of_ties(obj: Any, state: State) -> None:
     if written_by() and can_tie(state):
         keep_old_way(obj, "its way to break ties")
+
+
+def takes_logits(state: State) -> bool:
+    """Whether a calibrator is given other values from 1.10 on."""
+    estimator = state["estimator"]
+    is_same = state["method"] == "isotonic" and not hasattr(estimator, "decision_function")
+    return hasattr(estimator, "predict_proba") and not is_same
+
+
+def keep_calibrated_scores(_: Any, state: State) -> None:
+    if written_by() and takes_logits(state):
+        is_binary = len(state["classes"]) == 2 and state["method"] == "temperature"
+        if is_binary and not hasattr(state["estimator"], "decision_function"):
+            raise CannotUpgrade("its temperature would now scale other logits")
+        state["estimator"] = ours("backends.sklearn.retired.CalibratedScores")(state["estimator"])
 
 
 def freeze_prefit(_: Any, state: State) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import sklearn
 from scipy.special import expit
-from sklearn import ensemble, linear_model, multiclass
+from sklearn import base, ensemble, linear_model, multiclass
 from sklearn.utils.class_weight import compute_sample_weight
 
 from gpupickle.format.strides import Array
@@ -119,3 +119,21 @@ class OneVsRestClassifier(_Retired, multiclass.OneVsRestClassifier):  # type: ig
     def predict(self, X: Any) -> Any:
         scores = [multiclass._predict_binary(each, X) for each in reversed(self.estimators_)]
         return self.classes_[::-1][np.argmax(scores, axis=0)]
+
+
+@frozen
+class CalibratedScores(base.ClassifierMixin, base.BaseEstimator):  # type: ignore[misc]
+    """Gives a calibrator the scores that it was fitted on until 1.10, and not their logits."""
+
+    def __init__(self, estimator: Any) -> None:
+        self.estimator = estimator
+
+    @property
+    def classes_(self) -> Any:
+        return self.estimator.classes_
+
+    def decision_function(self, X: Any) -> Any:
+        if hasattr(self.estimator, "decision_function"):
+            return self.estimator.decision_function(X)
+        chances = self.estimator.predict_proba(X)
+        return chances[:, 1] if chances.shape[1] == 2 else chances

@@ -94,7 +94,7 @@ _RELEASES: dict[str, list[tuple[Any, ...]]] = {
         ("BaseEnsemble", *moves("_estimator", "estimator_")),
     ],
     "1.3": [
-        ("_tree.Tree", predictors.add_side_for_missing, predictors.drop_side_for_missing),
+        ("_tree.Tree", predictors.add_node_fields, predictors.drop_side_for_missing),
         (_TREE_CLASSIFIERS, respells("max_features", {"auto": "sqrt"})),
         (_TREES, respells("max_features", {"auto": 1.0})),
         (_WITH_LOSS, respells("loss", _LOSSES)),
@@ -133,6 +133,7 @@ _RELEASES: dict[str, list[tuple[Any, ...]]] = {
         ("KMeans", respells("algorithm", {"auto": "lloyd", "full": "lloyd"})),
         ("_BaseNMF NMF", None, respells("n_components", {"auto": None})),
     ],
+    "1.4.1": [("NeighborhoodComponentsAnalysis", None, counts("components_", 0))],
     "1.5": [
         ("TfidfTransformer", transformers.idf_from_matrix, transformers.idf_to_matrix),
         (_BAYES, renames("n_iter", "max_iter")),
@@ -204,6 +205,20 @@ _RELEASES: dict[str, list[tuple[Any, ...]]] = {
         ("loss.BaseLoss", adds("device", needs="closs")),
         (_BAYES, predictors.keep_uncentred, refuses("its deviations would change")),
     ],
+    "1.10": [
+        ("_tree.Tree", predictors.add_node_fields),
+        *(("BaseDecisionTree BaseForest", adds(name)) for name in predictors.NO_CATEGORIES),
+        ("MDS", transformers.split_mds_metric),
+        ("LogisticRegression", predictors.drop_penalty),
+        ("BaseSearchCV", predictors.search_shares),
+        ("SplineTransformer", adds("_unique_knot_mask", transformers.no_constant_features)),
+        ("SplineTransformer", transformers.wrap_periodic_splines),
+        (
+            "_CalibratedClassifier",
+            predictors.keep_calibrated_scores,
+            refuses("this release would calibrate other scores", predictors.takes_logits),
+        ),
+    ],
     "": [  # for any release but the one that is here
         ("_PLS", predictors.recompute_pls),
         ("SplineTransformer", transformers.remake_splines),
@@ -220,7 +235,7 @@ BACKENDS.add("upgrades", "sklearn")(
             Upgrade("MahalanobisDistance", "1.3", None, predictors.add_room_to_work),
             *(row(release, *each) for release, rows in _RELEASES.items() for each in rows),
         ],
-        proven=("1.0", "1.9"),
+        proven=("1.0", "1.10"),
         goes_back=True,
         version_in=lambda state: state.get("_sklearn_version") if type(state) is dict else None,
         distribution="scikit-learn",

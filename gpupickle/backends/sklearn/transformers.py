@@ -11,7 +11,8 @@ from gpupickle.backends.sklearn.rows import (
     written_by,
 )
 from gpupickle.imports import import_name
-from gpupickle.registry import State
+from gpupickle.objects.stubs import is_stub
+from gpupickle.registry import TYPE_RULES, ReplaceWith, State
 from gpupickle.unpickling.session import current_session
 from gpupickle.unpickling.upgrades import CannotUpgrade, release
 
@@ -44,11 +45,34 @@ def keep_tolerant_bins(_: Any, state: State) -> None:
 def remake_splines(_: Any, state: State) -> None:
     """SciPy 1.17 keeps a spline's fields under other names."""
     for spline in state.get("bsplines_", ()):
-        fields = {name.lstrip("_"): value for name, value in vars(spline).items()}
-        parts = [fields[name] for name in ("t", "c", "k", "extrapolate", "axis")]
-        made = import_name("scipy.interpolate", "BSpline").construct_fast(*parts)
-        current_session().check_change(spline, None)
-        spline.__dict__ = vars(made)
+        if "k" in vars(spline) or "_k" in vars(spline):
+            current_session().check_change(spline, None)
+            spline.__dict__ = vars(_spline_of(vars(spline)))
+
+
+@TYPE_RULES.add("repair", "scipy.interpolate._bsplines.BSpline")
+def repair_spline(spline: Any, state: Any) -> Any:
+    """A later SciPy does not take a dict for a spline's state at all."""
+    is_old = type(state) is dict and "__setstate__" in vars(type(spline)) and not is_stub(spline)
+    return ReplaceWith(_spline_of(state)) if is_old else state
+
+
+def _spline_of(state: State) -> Any:
+    fields = {name.lstrip("_"): value for name, value in state.items()}
+    parts = [fields[name] for name in ("t", "c", "k", "extrapolate", "axis")]
+    return import_name("scipy.interpolate", "BSpline").construct_fast(*parts)
+
+
+def wrap_periodic_splines(_: Any, state: State) -> None:
+    """It wrapped its input around itself, and now leaves that to each spline."""
+    if "bsplines_" in state and state["extrapolation"] == "periodic":
+        remake_splines(_, state)
+        make = import_name("scipy.interpolate", "BSpline").construct_fast
+        state["bsplines_"] = [make(old.t, old.c, old.k, "periodic") for old in state["bsplines_"]]
+
+
+def no_constant_features(state: State) -> Any:
+    return np.zeros(len(state["bsplines_"]), bool)
 
 
 def one_hot_widths(state: State) -> list[int]:
@@ -161,11 +185,12 @@ def pin_threshold(_: Any, state: State) -> None:
     if "ElasticNet" in name:
         is_sparse = written >= (1, 1) and not (name.startswith("MultiTask") and written >= (1, 7))
         state["threshold"] = 1e-5 if is_sparse else "mean"
-    elif name.startswith("LogisticRegression") and fields["penalty"] != "l1":
+    elif name.startswith("LogisticRegression") and fields.get("penalty", "l1") != "l1":
         state["threshold"] = 1e-5 if written >= (1, 8) else "mean"
 
 
 def split_mds_metric(obj: Any, state: State) -> None:
-    if type(state.get("metric")) is bool and "metric_mds" not in state:
+    if type(state.get("metric")) is bool:
+        state["dissimilarity"] = str(state["dissimilarity"]).replace("deprecated", "euclidean")
         state["metric_mds"], state["metric"] = state["metric"], state["dissimilarity"]
         retire(obj, state, "dissimilarity")
