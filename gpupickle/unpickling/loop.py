@@ -131,8 +131,10 @@ class OpcodeLoop(_PythonUnpickler):  # type: ignore[misc]
             return self._refuse_bytecode(writer, args)
         # The call may take a dict apart, and a stub is to have it whole.
         dicts = [(d, d.copy()) for d in args if type(d) is dict] if self._makes_stubs else []
+        failed = function
         try:
             made = self._attempt(f"calling {describe(function)}", function, *args)
+            failed = type(made)
             if self._makes_stubs:
                 self._check_whole(made, [args, *([*old.values()] for _, old in dicts)])
         except LoadError as error:
@@ -140,7 +142,7 @@ class OpcodeLoop(_PythonUnpickler):  # type: ignore[misc]
                 given.update(old)
             like = next(filter(is_stub, args), None)
             if like is None or type(error) is not LoadError:
-                like = self._instead_of(function, error)
+                like = self._instead_of(failed, error)
             return stubs.construct(function, args, None, "call", like=like)
         if type(made) is function:
             self._note(made, args)

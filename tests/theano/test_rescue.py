@@ -110,6 +110,7 @@ def test_a_function_of_cudnn_ops_says_that_it_has_no_cpu_form():
 
 
 @needs_corpus
+@pytest.mark.filterwarnings("ignore:a stub takes the place")  # of a function with a GPU's ops
 @pytest.mark.parametrize("path", sorted(REAL_CORPUS.glob("[tg][hp]*")), ids=lambda path: path.name)
 def test_every_real_file_loads_into_this_theano(path):
     with open(path, "rb") as file:
