@@ -84,7 +84,7 @@ class OpcodeLoop(_PythonUnpickler):  # type: ignore[misc]
                 "it runs more pickle opcodes than the limit; "
                 "if that is expected, pass limits={'opcodes': ...}"
             )
-        except (GPUPickleError, OSError, MemoryError):
+        except (GPUPickleError, OSError, MemoryError, Warning):  # which may have been made errors
             raise
         except Exception as error:
             raise DamagedFileError(f"the pickle is damaged {self.place()}: {error!r}") from error
