@@ -26,5 +26,5 @@ def test_a_forecaster_from_a_gpu_predicts(one_gpu, dumps):
     (forecaster := NeuralForecast([model], freq=1)).fit(SERIES)
     data = one_gpu(as_on_a_gpu, pickle.dumps(forecaster))
     with pytest.warns(gpupickle.GPUPickleWarning, match=r"trainer_kwargs\['accelerator'\]"):
-        gpupickle.loads(data)
-    assert gpupickle.loads(data, redirect=True).predict().equals(forecaster.predict())
+        gpupickle.loads(data, redirect=False)
+    assert gpupickle.loads(data).predict().equals(forecaster.predict())
