@@ -41,6 +41,7 @@ MAY_DIFFER = "~"  # begins a fact that says nothing of the code, as a cache's or
 UNKNOWN = "?"  # begins one that tells only a value's class
 
 _OF_THE_MACHINE = re.compile(r"(?i)cuda|gpu|device|avail|^_*ha(s|ve)_|rank$|workers$")
+_OF_CUPY = "cupy.", "gpupickle.backends.cupy."
 _MOST_ITEMS, _DEEPEST = 64, 4  # that have a fact each
 _LARGEST_TENSOR = 1 << 20  # elements; a larger one is not fetched from its device
 
@@ -142,7 +143,8 @@ def _flattened(
     elif travels(value) and _is_users(value):
         yield label, value
     elif name := _name_in_library(value):
-        yield label, f"={name}"
+        # CuPy's functions have other names than their stand-ins, as "cupy_absolute" has.
+        yield label, MAY_DIFFER * type(value).__module__.startswith(_OF_CUPY) + f"={name}"
         items = [("", None)] if travels(value) else []  # a closure, whose cells are not known
     elif wrapper := wrapping(value):
         yield label, wrapper[0]
@@ -302,7 +304,7 @@ def _differs(label: str, fact: int | str, found: Any) -> bool:
     """An item that only one side has is no change: a cache or a registry fills up with use."""
     if str(fact).startswith(MAY_DIFFER) or (found is None and "[" in label):
         return False
-    return type(found) is not str or found != fact
+    return type(found) is not str or found.removeprefix(MAY_DIFFER) != fact
 
 
 def _full_name(owner: str, label: str) -> str:
