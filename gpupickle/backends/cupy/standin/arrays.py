@@ -98,6 +98,8 @@ class ndarray(np.ndarray[Any, Any]):
         return as_cupy(array)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if not hasattr(function, "_implementation"):  # for like=, on which NumPy 1 would fail
+            return as_cupy(function(*args, **kwargs))
         return as_cupy(super().__array_function__(function, types, args, kwargs))
 
     def __repr__(self) -> str:
