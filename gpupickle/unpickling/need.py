@@ -49,6 +49,8 @@ class Need:
         self._choice = options.redirect
         if self._choice is None:
             self._choice = SCOPE_REDIRECT.get() if options.runs_code else False
+        if self._choice is None and Placement(self._device).is_chained:
+            self._choice = False  # a redirect would map again each device that has been placed
         self.is_met = False  # whether a model has been given one
         self._is_certain = False  # whether a step of the load could not do without it
         self._packages: set[str] = set()  # those whose stand-ins the load has used

@@ -121,6 +121,12 @@ class Placement:
         return self._rule == "auto" and not self._mapping
 
     @property
+    def is_chained(self) -> bool:
+        """Whether a mapping sends on one of its own targets, as when it swaps two GPUs."""
+        rule = self._mapping.get
+        return any(rule(new, rule(kind_of(new), new)) != new for new in self._mapping.values())
+
+    @property
     def has_placed(self) -> bool:
         """Whether there has been an array of any library but NumPy."""
         return bool(self._held)

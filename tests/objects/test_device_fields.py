@@ -59,7 +59,7 @@ def opened(config):
 def test_a_device_attribute_follows_and_a_label_does_not(route, kind):
     save, load = route
     for config in load(save(config_of(kind))):
-        assert type(config) is type(config_of(kind)())
+        assert config.__class__ is type(config_of(kind)())  # a partial is redirected
         assert opened(config).device == "cpu"
         assert opened(config).label == "cuda"
 
