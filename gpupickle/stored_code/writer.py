@@ -309,7 +309,9 @@ class Writer:
         if uses.is_users_module(module) and not self._is_named(vars(module)):
             return Call(SavedModule, self._namespace(vars(module)))
         self.named.append(module)
-        wanted = [module.__name__]
+        # A pickler writes one string once. Whether a module's name is the very string that code has
+        # for it depends on who imported it first, and a file's bytes must not.
+        wanted = [sys.intern(module.__name__)]
         for package in wanted if module.__name__ != "gpupickle" else ():  # which grows
             wanted += (f"{package}.{name}" for name in names if f"{package}.{name}" in sys.modules)
         return Call(makers.import_module, *wanted)
