@@ -7,14 +7,10 @@ it, so that a later save can sweep up after one that was killed.
 import contextlib
 import dataclasses
 import errno
-import functools
 import os
-import platform
-import re
 import shutil
 import tempfile
 import time
-import zlib
 from pathlib import Path
 from typing import Any
 
@@ -31,12 +27,8 @@ from gpupickle.files.location import (
     sync_folder,
 )
 from gpupickle.files.open import File, StorageOptions, check_open_file, locate
+from gpupickle.files.temporary import TEMPORARY, machine_tag, temporary_name
 
-TEMPORARY = re.compile(
-    r"\.(?P<of>.*)\.gpupickle-(?P<machine>[0-9a-f]{8})-(?P<process>[0-9]{1,9})"
-    r"-(?P<tag>[0-9a-f]{12})\.tmp",
-    re.DOTALL,
-)
 _FINISHED = ".finished"  # a file of this suffix beside a temporary one says that it must be kept
 _DAY = 24 * 60 * 60
 _MOST_NAMES = 20_000  # a longer listing would hold up the save
@@ -241,11 +233,6 @@ def _warn_once(folder: str, message: str) -> None:
         warn(message)
 
 
-def temporary_name(name: str) -> str:
-    """A new hidden name that says which file it is to become, and which process writes it."""
-    return f".{name[:48]}.gpupickle-{_machine()}-{os.getpid()}-{os.urandom(6).hex()}.tmp"
-
-
 def sweep(folder: Location) -> None:
     """Remove the temporary files that have been abandoned. Nothing here fails a save."""
     with contextlib.suppress(Exception):  # each file system has errors of its own
@@ -261,20 +248,10 @@ def is_abandoned(file: Location) -> bool:
     """
     if ours := TEMPORARY.fullmatch(file.name):
         with contextlib.suppress(Exception):
-            has_died = ours["machine"] == _machine() and _has_died(int(ours["process"]))
+            has_died = ours["machine"] == machine_tag() and _has_died(int(ours["process"]))
             if has_died or time.time() - file.modified() > _DAY:
                 return not file.beside(file.name + _FINISHED).exists()
     return False
-
-
-@functools.cache
-def _machine() -> str:
-    """A tag that two processes share only if a process id means the same to both."""
-    parts = [platform.node()]
-    with contextlib.suppress(OSError):  # machines and containers may share a name
-        parts.append(Path("/proc/sys/kernel/random/boot_id").read_text())
-        parts.append(os.readlink("/proc/self/ns/pid"))
-    return f"{zlib.crc32(repr(parts).encode()):08x}"
 
 
 def _has_died(process: int) -> bool:

@@ -12,9 +12,9 @@ from collections.abc import Hashable, Mapping
 from typing import Any
 
 from gpupickle.errors import LoadError, require
-from gpupickle.files.atomic import temporary_name
 from gpupickle.files.location import Fill, Local, Location, Permissions
 from gpupickle.files.source import Pulled
+from gpupickle.files.temporary import temporary_name
 
 _CACHES = {"simplecache", "filecache", "blockcache", "cached"}
 _S3, _GCS = {"s3", "s3a"}, {"gs", "gcs"}

@@ -23,6 +23,7 @@ from collections.abc import Callable, Sequence
 
 from gpupickle.files import atomic
 from gpupickle.files.location import Fill, Local, Location, Permissions, sync_folder
+from gpupickle.files.temporary import TEMPORARY, temporary_name
 
 MakeIndex = Callable[[list[str]], bytes]  # from the names of the shards
 _WRITING, _REMOVING = "writing-shards", "removing-shards"
@@ -141,7 +142,7 @@ class Shards:
 
     def _in_turn(self, role: str, work: Callable[[], None]) -> None:
         """Do some work under a marker, and then remove the shards that nothing names."""
-        marker = self._folder.child(atomic.temporary_name(role + self._key))
+        marker = self._folder.child(temporary_name(role + self._key))
         self._tag = marker.name.removesuffix(".tmp").rpartition("-")[2]
         self._spared.clear()
         self._spared.update({shard.name for shard in self.untagged()} - self._in_use())
@@ -203,7 +204,7 @@ class Shards:
 
     def _markers(self) -> list[re.Match[str]]:
         roles = _WRITING + self._key, _REMOVING + self._key
-        matches = map(atomic.TEMPORARY.fullmatch, self._names())
+        matches = map(TEMPORARY.fullmatch, self._names())
         return [match for match in matches if match and match["of"] in roles]
 
     def _living(self, markers: list[re.Match[str]]) -> list[re.Match[str]]:

@@ -17,7 +17,7 @@ import pytest
 import safetensors.numpy
 
 import gpupickle
-from gpupickle.files import atomic
+from gpupickle.files import temporary
 from gpupickle.files.location import Local
 from gpupickle.files.remote import Remote
 from tests.support.workers import script
@@ -205,7 +205,7 @@ def test_a_writer_on_another_machine_keeps_its_shards_for_a_day(tmp_path, monkey
         raise KeyboardInterrupt
 
     save(tmp_path, 1, 2)
-    monkeypatch.setattr(atomic, "_machine", lambda: "00000000")
+    monkeypatch.setattr(temporary, "machine_tag", lambda: "00000000")
     with pytest.raises(KeyboardInterrupt):
         happens(stall, 1, lambda: save(tmp_path, 2, 2), ["rename"])
     monkeypatch.undo()
