@@ -86,7 +86,10 @@ def write_atomically(
 
 def check_writable(file: Location) -> None:
     """Refuse to replace a read-only file, although its folder would allow that."""
-    if isinstance(file, Local) and file.exists() and not os.access(file.path, os.W_OK):
+    if not isinstance(file, Local) or os.access(file.path, os.W_OK):
+        return
+    # It is asked again, since another writer may have removed the file or made it meanwhile.
+    if file.exists() and not os.access(file.path, os.W_OK):
         raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), file.shown)
 
 
