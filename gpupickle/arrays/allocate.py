@@ -1,8 +1,11 @@
 """Host memory: for the arrays of a load, and for copies from devices."""
 
 import contextlib
+import ctypes
+import functools
 import mmap
 import os
+import time
 import weakref
 from collections.abc import Callable, Iterable
 
@@ -13,12 +16,20 @@ from gpupickle.format.framing import ALIGNMENT
 from gpupickle.format.strides import Array
 from gpupickle.format.workers import Workers
 
-# Host memory to be filled, in huge pages where there are any. They halve the time of a load.
+# Host memory to be filled, in huge pages or in small ones, whichever are faster at the time.
+#
+# Huge pages usually halve the time of a load. But a virtual machine may have handed its free ones
+# back to its host, and each then costs several times as much as the same memory in small pages.
+# There, choosing by the clock takes 40% off a first load. Repeated loads do not show it.
 
 # An array smaller than this gets its library's own memory. That can be resized, as torch's
 # quantization observers need, and ours cannot.
 SMALL = 64 << 10
 _HUGE_PAGE = 2 << 20
+_SLOW_SECONDS = 0.001  # for one huge page; a cheap one takes a tenth of that
+_SLOW_IN_A_ROW = 3
+_RETRY_SECONDS = 0.25
+_POPULATE_WRITE = 23  # Linux's advice to map a range at once, and not by a fault for each page
 
 
 def allocate(nbytes: int) -> Array:
@@ -48,20 +59,57 @@ class Arena:
         return whole[-address_of(whole) % ALIGNMENT :][:nbytes]
 
 
+def part_to_fill(array: Array, start: int, nbytes: int) -> memoryview:
+    """Get the pages for some bytes of an allocated array, just before they are overwritten."""
+    part = array.data[start : start + nbytes]
+    region = getattr(array.base, "obj", array.base)  # newer NumPy holds it by a memoryview
+    if type(region) is _Region and nbytes:
+        region.prepare(ctypes.addressof(ctypes.c_char.from_buffer(part)), nbytes)
+    return part
+
+
 def _padded(nbytes: int) -> int:
     return nbytes + -nbytes % ALIGNMENT
+
+
+class _Pace:
+    """Which size of page is the faster one at present. Some loads use many regions."""
+
+    _is_huge = True
+    _other_seconds = 0.0  # what the other size took, when it was given up
+    _slow_in_a_row = 0
+    _until = 0.0
+
+    def prefers_huge(self) -> bool:
+        if time.monotonic() > self._until:  # what was measured is out of date
+            self._is_huge, self._other_seconds = True, 0.0
+        return self._is_huge
+
+    def note(self, seconds: float) -> None:
+        """Take the time for a huge page's worth of new memory, in the size that is preferred."""
+        is_slow = seconds > max(_SLOW_SECONDS, self._other_seconds)
+        self._slow_in_a_row = self._slow_in_a_row + 1 if is_slow else 0
+        if self._slow_in_a_row >= _SLOW_IN_A_ROW:
+            self._is_huge, self._other_seconds = not self._is_huge, seconds
+            self._slow_in_a_row, self._until = 0, time.monotonic() + _RETRY_SECONDS
+
+
+_PACE = _Pace()
 
 
 class _Region(mmap.mmap):
     """The memory of an arena."""
 
     _next: int  # where the next array begins
+    _whole_pages: tuple[int, int]  # the start and size of the part that huge pages would fill
+    _is_huge: bool
 
     @classmethod
     def of(cls, nbytes: int) -> "_Region":
         region = cls(-1, nbytes + _HUGE_PAGE, mmap.MAP_PRIVATE)
         region._next = -address_of(np.frombuffer(region, np.uint8)) % _HUGE_PAGE
-        region.madvise(mmap.MADV_HUGEPAGE, region._next, nbytes - nbytes % _HUGE_PAGE)
+        region._whole_pages = region._next, nbytes - nbytes % _HUGE_PAGE
+        region._advise(_PACE.prefers_huge())
         return region
 
     def lend(self, nbytes: int) -> Array:
@@ -72,11 +120,35 @@ class _Region(mmap.mmap):
         weakref.finalize(array, self._give_back, start, start + nbytes).atexit = False
         return array
 
+    def prepare(self, address: int, nbytes: int) -> None:
+        """Fault in at most a huge page's worth. These calls let other threads run meanwhile."""
+        if (is_huge := _PACE.prefers_huge()) != self._is_huge:
+            self._advise(is_huge)
+        began = time.thread_time()
+        if not is_huge:
+            lead = address % mmap.PAGESIZE
+            _madvise()(address - lead, nbytes + lead, _POPULATE_WRITE)  # an old kernel just refuses
+            _PACE.note((time.thread_time() - began) * _HUGE_PAGE / (nbytes + lead))
+        elif -address % _HUGE_PAGE < nbytes:  # a new page begins here
+            ctypes.memset(address + nbytes - 1, 0, 1)
+            _PACE.note(time.thread_time() - began)
+
+    def _advise(self, is_huge: bool) -> None:
+        self._is_huge = is_huge
+        self.madvise(mmap.MADV_HUGEPAGE if is_huge else mmap.MADV_NOHUGEPAGE, *self._whole_pages)
+
     def _give_back(self, start: int, stop: int) -> None:
         """Free the pages that lie wholly between two offsets."""
         start, stop = start + -start % mmap.PAGESIZE, stop - stop % mmap.PAGESIZE
         with contextlib.suppress(OSError):  # as when the process has locked its memory
             self.madvise(mmap.MADV_DONTNEED, start, max(stop - start, 0))
+
+
+@functools.cache
+def _madvise() -> Callable[[int, int, int], int]:
+    function = ctypes.CDLL(None).madvise
+    function.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    return function
 
 
 # Host memory that is kept for copies from devices, and pinned for those that gain by it.

@@ -11,6 +11,7 @@ from gpupickle.format.framing import Header, Run, checksum
 from gpupickle.format.index import Index
 from gpupickle.format.workers import Progress, Stage, map_runs
 
+InPlace = Mapping[int, Callable[[int, int], memoryview]]
 Store = Callable[[int, int, int, int], object]  # (payload, start within it, host address, size)
 
 _BAD_LEAD_IN = "the padding before a payload is damaged"
@@ -62,12 +63,12 @@ class Reader:
     def read_payloads(
         self,
         store: Store | None = None,
-        in_place: Mapping[int, memoryview] | None = None,
+        in_place: InPlace | None = None,
         progress: Progress | None = None,
     ) -> None:
         """Hand each piece to `store`, or where it saves a copy, read it straight to its place.
 
-        `in_place` has the place of each such payload.
+        `in_place` has a function for each such payload: (start, size) -> that place.
         """
         source = self.source.buffered(self.start + self.end - self.source.position)
         in_place = in_place or {}
@@ -78,7 +79,7 @@ class Reader:
             for payload, begin, size, at, _ in run.pieces if in_place else ():
                 if payload in in_place:
                     source.read_at(self.start + run.start + done, view[done:at])
-                    targets[payload] = in_place[payload][begin : begin + size]
+                    targets[payload] = in_place[payload](begin, size)
                     source.read_at(self.start + run.start + at, targets[payload])
                     done = at + size
             source.read_at(self.start + run.start + done, view[done : run.nbytes])

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from gpupickle.arrays.allocate import SMALL, allocate_each
+from gpupickle.arrays.allocate import SMALL, allocate_each, part_to_fill
 from gpupickle.arrays.lazy import LazyArray
 from gpupickle.arrays.library import Library, normalize
 from gpupickle.arrays.memory import Memory, address_of, bytes_at
@@ -24,7 +24,7 @@ from gpupickle.files.source import Source
 from gpupickle.format import table
 from gpupickle.format.framing import ALIGNMENT, Checksum, split_annex
 from gpupickle.format.index import Entry, Global, Index, View
-from gpupickle.format.reader import Reader, Store
+from gpupickle.format.reader import InPlace, Reader, Store
 from gpupickle.format.strides import Array, Layout
 from gpupickle.format.workers import progress_bar
 from gpupickle.imports import import_ours
@@ -266,7 +266,7 @@ def _read_blocks(
         else:
             places[payload][0].write(blocks[payload], start, address, nbytes)
 
-    in_place = {number: host.data for number, host in hosts.items()}
+    in_place = {number: functools.partial(part_to_fill, host) for number, host in hosts.items()}
     with progress_bar(shows_progress, "Loading", reader.nbytes) as progress:
         reader.read_payloads(store, in_place, progress)
     for batch in batches:
@@ -285,18 +285,18 @@ class _CastReader:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._reader, name)
 
-    def read_payloads(self, store: Store, in_place: dict[int, memoryview], progress: Any) -> None:
+    def read_payloads(self, store: Store, in_place: InPlace, progress: Any) -> None:
         def cast(payload: int, start: int, address: int, nbytes: int) -> object:
             if not (stored := self.stored.get(payload)):
                 return store(payload, start, address, nbytes)
             data = self._casting.bytes(bytes_at(address, nbytes), stored)
             start = self._casting.scaled(start, stored)
             if payload in in_place:
-                address = address_of(np.asarray(in_place[payload])) + start
+                address = address_of(np.asarray(in_place[payload](start, len(data))))
                 return ctypes.memmove(address, address_of(data), len(data))
             return store(payload, start, address_of(data), len(data))
 
-        unchanged = {number: host for number, host in in_place.items() if number not in self.stored}
+        unchanged = {number: part for number, part in in_place.items() if number not in self.stored}
         self._reader.read_payloads(cast, unchanged, progress)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import gpupickle
+from gpupickle.arrays.allocate import _Pace
 from gpupickle.arrays.memory import address_of
 from tests.support.workers import fresh, script
 
@@ -68,9 +69,43 @@ def advice_for(array):
     return {"hg", "nh"} & set(flags.split())
 
 
+@pytest.fixture
+def clock(monkeypatch):
+    now = [1000.0]
+    monkeypatch.setattr("time.monotonic", lambda: now[0])
+    return now
+
+
+@pytest.mark.parametrize(
+    ("milliseconds", "prefers_huge"),
+    [
+        ([0.1] * 9, True),
+        ([4, 4, 0.1, 4, 4], True),
+        ([4, 4, 4], False),
+        ([4, 4, 4, 2, 2, 2, 2], False),
+        ([4, 4, 4, 6, 6, 6], True),
+        ([4, 4, 4, 6, 6, 6, 4, 4, 4], True),
+    ],
+)
+def test_the_faster_size_of_page_is_preferred(clock, milliseconds, prefers_huge):
+    pace = _Pace()
+    for each in milliseconds:
+        pace.note(each / 1000)
+    assert pace.prefers_huge() is prefers_huge
+    clock[0] += 1
+    assert pace.prefers_huge()
+
+
 @pytest.mark.skipif(not hasattr(mmap, "MADV_HUGEPAGE"), reason="needs huge pages")
-def test_a_large_array_asks_for_huge_pages():
-    assert advice_for(gpupickle.loads(gpupickle.dumps(np.arange(2 * MIB)))) == {"hg"}
+@pytest.mark.parametrize(("seconds", "advice"), [(60, "nh"), (0, "hg")])
+def test_huge_pages_are_given_up_where_they_are_slow(monkeypatch, clock, seconds, advice):
+    pace = _Pace()
+    monkeypatch.setattr(pace, "note", lambda _: _Pace.note(pace, seconds))
+    monkeypatch.setattr("gpupickle.arrays.allocate._PACE", pace)
+    values = np.arange(2 * MIB)
+    loaded = gpupickle.loads(gpupickle.dumps(values))
+    assert advice_for(loaded) == {advice}
+    assert np.array_equal(loaded, values)
 
 
 def test_each_of_a_files_many_objects_takes_no_huge_page_of_its_own(tmp_path):
