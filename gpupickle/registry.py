@@ -25,6 +25,8 @@ _BACKEND_OF = {
     "_loss": "sklearn",  # as some releases of scikit-learn named a compiled module
     **{name: name for name in ("peft", "torchvision")},
     **dict.fromkeys(("numba", "umap"), "numba"),
+    "triton": "triton",
+    "pycuda": "cuda_c",
     **dict.fromkeys(("pandas", "pytz"), "pandas"),
     **dict.fromkeys(("transformers", "kernels"), "transformers"),
     **dict.fromkeys(("numpy", "ml_dtypes"), "numpy"),
@@ -41,6 +43,7 @@ _BACKEND_OF = {
 }
 # The packages of the backends that have a part in `redirect()`.
 REDIRECTED_PACKAGES = [p for p, its in _BACKEND_OF.items() if its in ("torch", "cupy", "lightning")]
+REDIRECTED_PACKAGES += ["triton", "numba", "pycuda"]
 DEVICE_LIBRARIES = ("torch", "cupy", "jax", "pygpu")  # the packages that have device arrays
 BOOSTERS = ("catboost", "lightgbm", "xgboost")  # which have no arrays, and find their own GPUs
 # The packages whose objects, where they cannot run, load as their twins in another library.
@@ -163,6 +166,8 @@ class TypeRule(NamedTuple):
     fit: Callable[[Any, dict[str, Array], object], dict[str, Array]] | None = None
     # A wrapper or its stub -> what it wraps.
     inner: Callable[[Any], Any] | None = None
+    # What a decorator has made, such as a kernel -> what it was made of.
+    decorated: Callable[[Any], Any] | None = None
     # (obj, the save) -> a reduce tuple for an ordinary pickle, in place of `reduce`.
     reduce_plainly: Callable[[Any, PlainSave], Any] | None = None
     copies_on_write: bool = False  # whether its arrays share memory only until they are written

@@ -5,10 +5,12 @@ as pickle does for any other function. A fitted UMAP has several.
 """
 
 import io
+import sys
 from typing import Any, NamedTuple
 
+from gpupickle.backends.numba_cuda import saved
 from gpupickle.files.source import Source
-from gpupickle.imports import exists
+from gpupickle.imports import exists, ours
 from gpupickle.objects.stubs import is_stub, make_stub
 from gpupickle.registry import BACKENDS, Upgrade, Upgrades
 from gpupickle.unpickling import bytecode_version
@@ -74,10 +76,26 @@ def _rebuild(pickled: Any) -> Any:
 
 @BACKENDS.add("resolve", "numba")
 def resolve(module: str, qualname: str) -> Any:
+    if (
+        module == saved.DECORATORS
+        and qualname.endswith("vectorize")
+        and current_session().runs_code
+    ):
+        return saved.decorator_for_loads(qualname)
     if module != _MODULE or not current_session().names.can_import("numba"):
         return NotImplemented
     found = {"_unpickle__CustomPickled": _unpickle, "custom_rebuild": _rebuild}
     return found.get(qualname, NotImplemented)
+
+
+@BACKENDS.add("redirect", "numba")
+def redirect(patcher: Any) -> None:
+    patcher.after_import("numba.cuda", _redirect_cuda)
+
+
+def _redirect_cuda(patcher: Any) -> None:
+    if not sys.modules["numba"].config.ENABLE_CUDASIM:  # or it is the simulator already
+        ours("backends.numba_cuda.patches.install")(patcher)
 
 
 def _check_umap(model: Any, state: Any) -> Any:

@@ -25,6 +25,7 @@ CUPY_METHOD = "get()"  # the sign of code that may take an array for CuPy's with
 _GPU = re.compile(r"(?:torch\.)?(cuda(?::\d+)?)(?::|:\{.*\}|:%d|\.[\w.]+)?")
 _ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
 _ON_GPU = ("cuda", "pin_memory")
+_KERNELS = ("triton.runtime.", "numba.cuda.")  # the modules that are of use only with a GPU
 _MOST_STEPS = 50_000
 
 
@@ -57,6 +58,8 @@ def _parts(step: Step) -> Iterable[tuple[Any, Any]]:
     if cls is FunctionType:
         return enumerate(_named_by(value))
     if issubclass(cls, ModuleType):  # the function that names it has listed what it uses of it
+        return ()
+    if _is_for_kernels(value):
         return ()
     if issubclass(cls, dict):
         return list(dict.items(value)) if dict.__len__(value) <= LARGEST else ()
@@ -109,6 +112,8 @@ def _signs(value: Any) -> Iterator[str]:
         yield from _gpus(str(value))
     elif issubclass(type(value), type):
         yield from _gpus(str(value.__module__))
+    if _is_for_kernels(value):
+        yield "cuda"
     if has_stand_in(package := _package(value)):
         yield package
 
@@ -143,14 +148,22 @@ def _gpus(text: str) -> list[str]:
     return [match[1]] if (match := _GPU.fullmatch(text)) else []
 
 
+def _is_for_kernels(value: Any) -> bool:
+    return f"{_module(value)}.".startswith(_KERNELS)
+
+
 def _package(value: Any) -> str:
     """The package that a value is from or, for a part of a stand-in, that it stands in for."""
+    return _module(value).removeprefix("gpupickle.backends.").partition(".")[0]
+
+
+def _module(value: Any) -> str:
     if issubclass(type(value), ModuleType):
         name = object.__getattribute__(value, "__dict__").get("__name__")
     else:
         is_code = issubclass(type(value), type | FunctionType)
         name = (value if is_code else type(value)).__module__
-    return str(name).removeprefix("gpupickle.backends.").partition(".")[0]
+    return str(name)
 
 
 def _names(function: FunctionType) -> set[str]:

@@ -18,9 +18,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpupickle.imports import imported
+from gpupickle.imports import imported, package_of
 from gpupickle.objects.attributes import ATOMS, attributes_of
 from gpupickle.objects.device_fields import is_device_text
+from gpupickle.registry import has_backend, rule_for
 from gpupickle.stored_code import bytecode
 from gpupickle.stored_code.absent import Builtins, is_absent
 from gpupickle.stored_code.functions import wrapping
@@ -142,6 +143,8 @@ def _flattened(
         yield label, _of_atom(value, secrets)
     elif travels(value) and _is_users(value):
         yield label, value
+    elif (decorated := _decorated(value)) is not None:
+        yield from _flattened(label, decorated, secrets, depth)
     elif name := _name_in_library(value):
         # CuPy's functions have other names than their stand-ins, as "cupy_absolute" has.
         yield label, MAY_DIFFER * type(value).__module__.startswith(_OF_CUPY) + f"={name}"
@@ -171,6 +174,12 @@ def _flattened(
         yield from _flattened(f"{label}[{key}]", part, secrets, depth + 1) if key else ()
     if not all(key for key, _ in items):
         yield f"{label}[...]", UNKNOWN
+
+
+def _decorated(value: Any) -> Any:
+    """What a kernel was made of. Its name alone would not show that it has changed."""
+    inside = rule_for(type(value)).decorated if has_backend(package_of(type(value))) else None
+    return inside(value) if inside else None
 
 
 def _is_users(code: Any) -> bool:

@@ -194,7 +194,8 @@ class _Importer(Wrapped):
 
 def _is_for_want_of_a_gpu(error: Exception) -> bool:
     lacked = error.name if isinstance(error, ImportError) else None
-    says_so = re.search(r"cuda|nvidia|\bgpus?\b", f"{type(error).__name__} {error}", re.IGNORECASE)
+    signs = r"cuda|nvidia|\bgpus?\b|active drivers"  # the last is Triton's
+    says_so = re.search(signs, f"{type(error).__name__} {error}", re.IGNORECASE)
     return bool(says_so) or has_stand_in(str(lacked).partition(".")[0])
 
 

@@ -26,6 +26,7 @@ _TENSOR_MODULES = ("torch", "torch.nn", "_operator")
 
 @BACKENDS.add("redirect", "torch")
 def redirect(patcher: Any) -> None:
+    from gpupickle.backends import cuda_c
     from gpupickle.backends.torch.redirect import (
         cuda,
         helpers,
@@ -35,7 +36,7 @@ def redirect(patcher: Any) -> None:
         tensor_types,
     )
 
-    for part in (mode, cuda, tensor_types, helpers, precision, scripts):
+    for part in (mode, cuda, tensor_types, helpers, precision, scripts, cuda_c):
         part.install(patcher)
 
 

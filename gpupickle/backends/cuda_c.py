@@ -1,0 +1,42 @@
+"""CUDA C has no CPU form. Say so where a program would otherwise fail to find a compiler."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from gpupickle.arrays.library import kind_of
+from gpupickle.imports import REAL_IMPORT, import_real
+from gpupickle.redirecting.scope import NeedsGPUError, RedirectPatcher, target_of
+from gpupickle.registry import BACKENDS, library_named
+
+_EXTENSIONS = "torch.utils.cpp_extension"
+
+
+class _NoPyCUDA(NeedsGPUError, ModuleNotFoundError):
+    """Code that has another path catches an `ImportError`."""
+
+
+@BACKENDS.add("stand_in", "pycuda")
+def refuse_pycuda(name: str) -> None:
+    """Let it be imported only if it has a GPU."""
+    if REAL_IMPORT.get() == "pycuda":
+        return
+    try:
+        import_real("pycuda.driver").init()
+    except Exception as error:
+        raise _NoPyCUDA.of("PyCUDA, which runs CUDA C,") from error
+
+
+def install(patcher: RedirectPatcher) -> None:
+    """Have torch refuse to build an extension. `load` and `load_inline` both come to this."""
+    patcher.after_import(
+        _EXTENSIONS, lambda _: patcher.wrap(sys.modules[_EXTENSIONS], "_jit_compile", _build)
+    )
+
+
+def _build(original: Callable[..., Any], name: str, sources: Any, *args: Any, **kwargs: Any) -> Any:
+    torch: Any = library_named("torch")
+    has_cuda_c = any(str(each).endswith((".cu", ".cuh")) for each in sources)
+    if has_cuda_c and kind_of(target_of("cuda", torch)) != "cuda":
+        raise NeedsGPUError.of(f"the extension {name!r}, which is written in CUDA C,")
+    return original(name, sources, *args, **kwargs)
