@@ -4,7 +4,9 @@ import contextlib
 import contextvars
 import copy
 import functools
+import inspect
 from collections.abc import Collection, Iterator
+from types import MethodType
 from typing import Any
 
 from gpupickle.errors import UnsafeError
@@ -15,7 +17,7 @@ from gpupickle.objects import stubs
 from gpupickle.objects.attributes import attributes_of, has_slots, split_slots
 from gpupickle.objects.device_fields import loaded_parts
 from gpupickle.objects.stubs import Missing, is_packed
-from gpupickle.patching import caller
+from gpupickle.patching import Wrapped, caller
 from gpupickle.registry import TYPE_RULES, rule_for
 from gpupickle.stored_code.own import sends_to_workers
 from gpupickle.unpickling.session import active_session, running_or_new
@@ -57,14 +59,15 @@ class PortableNet:
                     f"{base.__name__}.{hidden[0]} would hide PortableNet's. List PortableNet "
                     f"first: class {cls.__name__}(PortableNet, {_other_bases(cls)})"
                 )
+        _wrap_own_reduce(cls)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         pickler = caller()
         is_copying = pickler == "copy"  # which keeps devices
         if is_copying and _AS_IT_IS.get() is not self:
             return _reduce_as_it_is(self)
-        # A subclass that has its own may look into the result, and so gets an ordinary one.
-        if _AS_IT_IS.get() is self or self.__class__.__reduce_ex__ is not PortableNet.__reduce_ex__:
+        # An override that calls this may look into the result, and so gets an ordinary one.
+        if _AS_IT_IS.get() is self or self.__reduce_ex__ != _mixins_reduce(self):
             return super().__reduce_ex__(protocol)
         # cloudpickle stores code itself, and is how joblib and others reach their workers.
         has_code = sends_to_workers(pickler) or pickler.startswith("cloudpickle.")
@@ -91,6 +94,35 @@ class PortableNet:
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         inherited = getattr(super(), "__deepcopy__", None)
         return inherited(memo) if inherited else _reconstruct(self, memo, *_reduce_as_it_is(self))
+
+
+class _OwnReduce(Wrapped):
+    """A subclass's ``__reduce_ex__``. A pickler gets the mixin's, which packs what this returns."""
+
+    def __init__(self, method: Any) -> None:
+        self.__wrapped__ = method
+
+    def __get__(self, net: Any, cls: type | None = None) -> Any:
+        if net is None or _AS_IT_IS.get() is net:
+            return self.__wrapped__.__get__(net, cls)
+        return _mixins_reduce(net)
+
+
+def _wrap_own_reduce(cls: type) -> None:
+    reduce = inspect.getattr_static(cls, "__reduce_ex__")
+    if reduce is not PortableNet.__reduce_ex__ and type(reduce) is not _OwnReduce:
+        type.__setattr__(cls, "__reduce_ex__", _OwnReduce(reduce))
+
+
+@TYPE_RULES.add("after_load", "gpupickle.mixin.PortableNet")
+def _wrap_stored_reduce(net: Any) -> None:
+    """A class from stored code gets its methods after `__init_subclass__` has run."""
+    if isinstance(net, PortableNet):
+        _wrap_own_reduce(type(net))
+
+
+def _mixins_reduce(net: PortableNet) -> Any:
+    return MethodType(PortableNet.__reduce_ex__, net)
 
 
 def _reconstruct(*args: Any) -> Any:
@@ -134,6 +166,7 @@ def restore_net(net: Any, packed: dict[str, Any]) -> None:
             raise UnsafeError(
                 f"it is not safe: it restores a {type(net).__name__} as a PortableNet"
             )
+        _wrap_stored_reduce(net)
         state, _ = portable_state.unpack_sharing(net, packed)
         state = portable_state.own_state(net, state, session)
     if state is None:

@@ -65,6 +65,24 @@ class Reducing(Net):
         return type(self), (self.weight,)
 
 
+class ReducingByProtocol(Net):
+    def __reduce_ex__(self, protocol):
+        return type(self), (self.weight,)
+
+
+class EditingItsReduction(Net):
+    def __reduce_ex__(self, protocol):
+        make, args, state, *rest = super().__reduce_ex__(protocol)
+        return make, args, {**state, "edits": state.get("edits", 0) + 1}, *rest
+
+
+class Inheriting(EditingItsReduction):
+    pass
+
+
+OWN_REDUCE_EX = [ReducingByProtocol, EditingItsReduction, Inheriting]
+
+
 class Setting(Net):
     def __reduce__(self):
         return object.__new__, (type(self),), self.weight, None, None, Net.__init__
@@ -84,7 +102,9 @@ class Stack(PortableNet, list):
     pass
 
 
-@pytest.mark.parametrize("cls", [Editing, Updating, Copying, Reducing, Setting, Frozen])
+@pytest.mark.parametrize(
+    "cls", [Editing, Updating, Copying, Reducing, Setting, Frozen, *OWN_REDUCE_EX]
+)
 def test_the_weights_and_the_device_arrive(moved, cls):
     net = moved(lambda: cls(on_gpu()))
     assert type(net) is cls
@@ -123,6 +143,17 @@ def test_safe_mode_restores_nothing_else_as_a_net():
     data = pickle.dumps(Net(torch.ones(1)), 2)
     with pytest.raises(gpupickle.UnsafeError, match="as a PortableNet"):
         gpupickle.loads(data, safe=True, rename={f"{__name__}.Net": "argparse.Namespace"})
+
+
+@pytest.mark.parametrize("cls", OWN_REDUCE_EX)
+def test_a_reduce_ex_of_its_own_runs_once_and_keeps_what_is_shared(moved, cls):
+    def make():
+        net = cls(torch.nn.Parameter(on_gpu()))
+        return net, torch.optim.SGD([net.weight])
+
+    net, optimizer = moved(make)
+    assert optimizer.param_groups[0]["params"][0] is net.weight
+    assert getattr(net, "edits", 1) == 1
 
 
 class Version1:
