@@ -14,13 +14,14 @@ from gpupickle.format import framing
 from gpupickle.mixin import state
 from tests import models, nets
 from tests.estimators import Ridge, X, Y
+from tests.sklearn_sweep import sweep
 from tests.support.workers import ROOT, fresh
 
 GOLDEN = ROOT / "tests" / "data" / "golden"
 GRID = np.arange(12.0).reshape(3, 4)
 # The files stay as they are while the libraries move on, and here their answers are compared.
 pytestmark = pytest.mark.filterwarnings("ignore:it was saved with .* is unproven")
-RELEASES = "0.1.0", "0.2.0"
+RELEASES = "0.1.0", "0.2.0", "0.3.0"
 EACH_RELEASE = pytest.mark.parametrize("release", RELEASES)
 
 
@@ -166,12 +167,37 @@ def test_nets_beside_arrays_that_were_left_to_pickle(release):
 @EACH_RELEASE
 @pytest.mark.parametrize("name", ["code.dump", "code.cloudpickle", "code-in-net.pickle"])
 @pytest.mark.parametrize("load", [gpupickle.load, unpickled])
-@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="the code is Python 3.11's bytecode")
 def test_a_net_whose_class_was_stored_predicts(release, name, load):
+    if release in ("0.1.0", "0.2.0") and sys.version_info[:2] != (3, 11):
+        pytest.skip("the code is Python 3.11's bytecode")
     net = load(GOLDEN / release / name)
     found = getattr(net, "part", net)(models.FEATURES)
     expected = (models.MLP()(models.FEATURES) * 2 + torch.tensor([1, 2])) ** 3
     assert_close(found.detach(), expected.detach())
+
+
+def test_the_mixins_third_state_joins_a_net_to_what_is_beside_it():
+    assert state.JOINING_VERSION == 3 and b"theirs" in read("0.3.0/beside.pickle", bytes)
+    beside = gpupickle.load(GOLDEN / "0.3.0" / "beside.pickle")
+    (net, optimizer), owner = beside["optimizer"], beside["owner"]
+    assert optimizer.param_groups[0]["params"][0] is net.embed.weight
+    assert owner.nets[0].owner is owner
+    whole, part = unpickled(GOLDEN / "0.3.0" / "ties.pickle")["views"]
+    part.rows.zero_()
+    assert whole.rows.tolist() == [[0, 1, 2, 3], [0] * 4, [0] * 4]
+
+
+@pytest.mark.parametrize("loads", [gpupickle.loads, pickle.loads])
+def test_upgraded_estimators_that_were_saved_again(loads):
+    release, saved, scores = gpupickle.load(GOLDEN / "0.3.0" / "upgraded.pkl.xz")
+    for case, data in saved.items():
+        assert b"gpupickle.stored" in data
+        answers = sweep.stored()[release][case][1]
+        assert sweep.judge(release, case, data, answers, loads)[0] == "right"
+    x = np.eye(scores.estimator.n_features_in_)
+    assert_close(
+        scores.decision_function(x), scores.estimator.coef_.T + scores.estimator.intercept_
+    )
 
 
 def test_nets_that_share_a_part_and_one_that_is_made_with_its_arrays():

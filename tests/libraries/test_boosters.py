@@ -78,6 +78,14 @@ def test_the_settings_follow_to_the_cpu(name, route, tmp_path):
     assert found.fit(X, Y).score(X, Y) > 0.6
 
 
+@pytest.mark.filterwarnings("ignore:it was saved with .* is unproven")
+def test_the_settings_that_a_release_stored_follow_to_the_cpu():
+    models, answers = gpupickle.load(DATA.parent / "golden" / "0.3.0" / "boosters.pkl.xz")
+    for name, model in models.items():
+        assert model.get_params().items() >= MODELS[name][1].items()
+        np.testing.assert_allclose(model.predict_proba(X), answers[name], 1e-6)
+
+
 @pytest.mark.filterwarnings("ignore:device=.* moved nothing")
 @pytest.mark.parametrize("dumps", [pickle.dumps, gpupickle.dumps])
 def test_the_settings_stay_where_the_library_has_the_gpu(dumps, monkeypatch):

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import gpupickle
+from gpupickle.patching import original_of
 from tests import configs, models
 from tests.support.savers import torch_saved
 
@@ -59,7 +60,7 @@ def opened(config):
 def test_a_device_attribute_follows_and_a_label_does_not(route, kind):
     save, load = route
     for config in load(save(config_of(kind))):
-        assert config.__class__ is type(config_of(kind)())  # a partial is redirected
+        assert type(original_of(config)) is type(config_of(kind)())  # a partial is redirected
         assert opened(config).device == "cpu"
         assert opened(config).label == "cuda"
 

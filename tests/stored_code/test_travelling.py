@@ -17,6 +17,7 @@ from tests.support.workers import ROOT, launcher
 
 DATA = ROOT / "tests" / "data"
 GOLDEN = [DATA / "golden" / f"source-3.{minor}.pkl.xz" for minor in (10, 15)]
+GOLDEN += [DATA / "golden" / "0.3.0" / "source.pkl.xz"]
 
 
 def answers(models):
@@ -231,6 +232,16 @@ def test_the_mixin_and_portable_take_the_code_along(machine, define, dumps, base
     for first, second in loaded:
         assert first.predict(1) == second.predict(1) == (4, True)
         assert type(first) is type(second)
+
+
+@pytest.mark.parametrize("dumps", [lambda obj: pickle.dumps(obj), gpupickle.dumps])
+def test_a_stored_net_with_a_reduce_ex_of_its_own_is_saved_again(machine, define, dumps):
+    own = "    def __reduce_ex__(self, protocol): return super().__reduce_ex__(protocol)\n"
+    data = dumps(define(PORTABLE + "    " + own).Net())
+    machine.leave()
+    net = gpupickle.loads(data)
+    net, block = gpupickle.loads(pickle.dumps([net, net.block]))
+    assert net.block is block and net.predict(1) == (4, True)
 
 
 def test_a_plain_unpickler_takes_a_modules_class_by_name(machine):

@@ -2,7 +2,8 @@
 
 PYTHONPATH=<a checkout of the release>:. tests/cudasim/run python tests/data/golden/make.py
 
-The checkout must hold the package alone, so that the tests' models are taken from here.
+For 0.3.0 on, also run make_source.py with the target ``<the folder>/source.pkl.xz``. The checkout
+must hold the package alone, so that the tests' models are taken from here.
 """
 
 import pickle
