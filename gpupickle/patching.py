@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import inspect
 import operator
 import sys
 import weakref
@@ -23,13 +24,19 @@ PLUMBING: set[str] = set()
 
 def caller() -> str:
     """The name of the module that called the running function, whatever patches are between."""
-    frame: FrameType | None = sys._getframe(1).f_back
+    frame = calling_frame(2)
+    return str(frame.f_globals.get("__name__")) if frame else ""
+
+
+def calling_frame(depth: int = 1) -> FrameType | None:
+    """The frame of that call, for the function that is `depth` calls up."""
+    frame: FrameType | None = sys._getframe(depth).f_back
     while frame:
         module = str(frame.f_globals.get("__name__"))
         if frame.f_code.co_filename != _THIS_FILE and module.rpartition(".")[0] not in PLUMBING:
-            return module
+            break
         frame = frame.f_back
-    return ""
+    return frame
 
 
 _THIS_FILE = caller.__code__.co_filename  # by which a trampoline is known, under any globals
@@ -186,6 +193,13 @@ class Patcher:
             self._add(_CodeSite, function, "__code__", wrapper)
         else:
             self.wrap(module, name, wrapper)
+
+    def wrap_within(self, function: Any, wrapper: Wrapper) -> None:
+        """The same for the function beneath any decorators. It must have no free variables."""
+        function = inspect.unwrap(getattr(function, "__func__", function))
+        if "__signature__" not in vars(function):  # by which callers choose what to pass
+            function.__signature__ = inspect.signature(function)
+        self._add(_CodeSite, function, "__code__", wrapper)
 
     def patch_for(self, owner: Any, name: str, wrapper: Wrapper) -> tuple[Any, str, Any]:
         """What to set to have a function wrapped, or calls of a class that cannot be changed."""

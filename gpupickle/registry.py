@@ -13,6 +13,7 @@ from gpupickle.arrays.record import Record
 from gpupickle.errors import OptionError
 from gpupickle.format.strides import Array
 from gpupickle.imports import dotted_name, import_ours, imported, is_importable
+from gpupickle.packages import REDIRECTED_PACKAGES as REDIRECTED_PACKAGES
 
 R = TypeVar("R", "TypeRule", "NameRule", "Backend")
 F = TypeVar("F")
@@ -41,9 +42,6 @@ _BACKEND_OF = {
     **dict.fromkeys(("builtins", "__builtin__", "collections", "copyreg", "functools"), "python"),
     **dict.fromkeys(("pathlib", "_codecs", "_operator", "gpupickle"), "python"),
 }
-# The packages of the backends that have a part in `redirect()`.
-REDIRECTED_PACKAGES = [p for p, its in _BACKEND_OF.items() if its in ("torch", "cupy", "lightning")]
-REDIRECTED_PACKAGES += ["triton", "numba", "pycuda"]
 DEVICE_LIBRARIES = ("torch", "cupy", "jax", "pygpu")  # the packages that have device arrays
 BOOSTERS = ("catboost", "lightgbm", "xgboost")  # which have no arrays, and find their own GPUs
 # The packages whose objects, where they cannot run, load as their twins in another library.

@@ -11,14 +11,19 @@ from types import FunctionType
 from typing import Any
 
 from gpupickle.arrays.library import ACCELERATORS, kind_of
-from gpupickle.imports import dotted_name, import_name
+from gpupickle.imports import dotted_name, import_name, ours
 from gpupickle.objects.recipes import DeviceValue
 from gpupickle.objects.stubs import is_stub
-from gpupickle.registry import NAME_RULES, TYPE_RULES, Path, State
+from gpupickle.registry import BACKENDS, NAME_RULES, TYPE_RULES, Path, State
 from gpupickle.unpickling.session import current_session
 
 _MODULE = "torch.nn.modules.module.Module"
 _ALIGN = "accelerate.hooks.AlignDevicesHook"
+
+
+@BACKENDS.add("redirect", "accelerate")
+def redirect(patcher: Any) -> None:
+    ours("backends.torch.redirect.device_maps.install")(patcher)
 
 
 def _device_value(device: Any) -> DeviceValue | None:

@@ -24,6 +24,7 @@ from gpupickle.format.compare import (
     only_nan,
 )
 from gpupickle.format.example import StoredExample
+from gpupickle.interop.run import RUN_VARIABLE
 from gpupickle.saving.api import dumps
 from gpupickle.saving.example import unrecorded
 
@@ -32,6 +33,7 @@ _WITHOUT_GPUS = {
     **dict.fromkeys(("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"), "-1"),
     "JAX_PLATFORMS": "cpu",
     "GPUPICKLE_DEVICE": "cpu",  # for MPS, which nothing hides
+    RUN_VARIABLE: "",  # or a redirect would hide what the model lacks
 }
 _GRACE = 5  # seconds, in which the child is to say where it hung and stop by itself
 _LOG_TAIL = 8000

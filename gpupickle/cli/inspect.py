@@ -16,7 +16,7 @@ from gpupickle.cli.common import (
     table,
 )
 from gpupickle.errors import shortened
-from gpupickle.inspecting.survey import CODE, MODULE, NATIVE, NESTED, SETTING
+from gpupickle.inspecting.kinds import CODE, MODULE, NATIVE, NESTED, SETTING
 
 SUMMARY = "list what a file holds and needs"
 EXAMPLES = ["model.pkl", "--json s3://bucket/model.pt"]

@@ -5,11 +5,19 @@ import os
 import pickle
 import sys
 
+import gpupickle
 from gpupickle.cli.common import FAILED, INTERRUPTED, MISUSED, say
 from gpupickle.errors import DeviceError
 
 SUMMARY = "run a Python program that was written for a GPU on the devices that are here"
-EXAMPLES = ["demo.py --image cat.png", "--pretend-gpu -m package.module"]
+EXAMPLES = [
+    "demo.py --image cat.png",
+    "--pretend-gpu -m package.module",
+    "torchrun --nproc-per-node 2 train.py",
+]
+
+# To check any other device imports NumPy, before the program has set its environment.
+_USUAL_DEVICES = (None, "auto", "cpu", "cuda", "cuda:0", "mps")
 
 _WEIGHTS_ONLY = (
     "torch refused that file because loading it could run code, and gpupickle never overrides "
@@ -19,7 +27,7 @@ _WEIGHTS_ONLY = (
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [--device D] [--pretend-gpu] (SCRIPT | -m MODULE) [ARGS...]"
+    parser.usage = "%(prog)s [--device D] [--pretend-gpu] (SCRIPT | COMMAND | -m MODULE) [ARGS...]"
     parser.add_argument(
         "--device", metavar="D", help="where requests for a GPU go; auto by default"
     )
@@ -30,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does"
     )
     parser.add_argument(
-        "script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="followed by its own arguments"
+        "script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="or a command; and its arguments"
     )
 
 
@@ -43,12 +51,19 @@ def run(arguments: argparse.Namespace) -> int:
         del words[0]
     if not words:
         return _misused("name a script, or a module after -m")
-    if not is_module and not os.path.exists(words[0]):
-        return _misused(f"there is no script {words[0]}")
     try:
+        command = None if is_module else running.command_named(words[0])
+        if not (is_module or command or os.path.exists(words[0])):
+            return _misused(f"there is no script or command {words[0]}")
+        if arguments.device not in _USUAL_DEVICES:
+            gpupickle.redirect(arguments.device)
         running.cover_process(arguments.device, arguments.pretend_gpu)
+        if command:
+            running.run_command(command, words[1:])
     except DeviceError as error:
         return _misused(str(error))
+    except OSError as error:
+        return _misused(f"cannot run {words[0]}: {error.strerror}")
     try:
         (running.run_module if is_module else running.run_script)(words[0], words[1:])
     except SystemExit:

@@ -13,7 +13,8 @@ from gpupickle.arrays.lazy import LazyArray, record_of_host
 from gpupickle.arrays.library import is_host
 from gpupickle.errors import DamagedFileError
 from gpupickle.imports import dotted_name
-from gpupickle.inspecting.survey import CODE, CUPY, MODULE, NATIVE, NESTED, SETTING
+from gpupickle.inspecting.kinds import CODE, MODULE, NATIVE, NESTED, SETTING
+from gpupickle.inspecting.survey import CUPY
 from gpupickle.loading.array_files import Named
 from gpupickle.objects.attributes import ATOMS, vars_of
 from gpupickle.objects.stubs import ARGS, ENTRIES, Missing

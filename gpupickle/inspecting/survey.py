@@ -13,6 +13,7 @@ from gpupickle.arrays.library import is_host
 from gpupickle.errors import GPUPickleError, as_damage
 from gpupickle.files.source import Source
 from gpupickle.imports import dotted_name
+from gpupickle.inspecting.kinds import CODE, MODULE, NATIVE, NESTED, SETTING
 from gpupickle.inspecting.stored import MAKER, Listing
 from gpupickle.loading.checkpoint import Checkpoint
 from gpupickle.objects.attributes import ATOMS, vars_of
@@ -25,7 +26,6 @@ from gpupickle.unpickling.bytecode_version import foreign_writer, function_name
 from gpupickle.unpickling.safe import loop_for
 from gpupickle.unpickling.session import Session
 
-SETTING, MODULE, CODE, NESTED, NATIVE = "setting", "module", "code", "nested file", "native data"
 CUPY = ("cupy", "cupyx")
 
 _GPU_PACKAGES = {

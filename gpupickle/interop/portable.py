@@ -57,10 +57,21 @@ def portable(device: Any = AUTO, *, redirect: bool | None = None) -> Scoped:
     values |= {} if redirect is None else {SCOPE_REDIRECT: redirect}
 
     def new_scope() -> Scope:
-        patchers = [_PATCHER, TORCH_LOAD] if is_importable("torch") else [_PATCHER]
-        return Scope(patchers, values)
+        libraries = filter(is_importable, _PATCHERS_OF)
+        return Scope([_PATCHER, *(p for name in libraries for p in _PATCHERS_OF[name])], values)
 
     return Scoped(new_scope)
+
+
+def portable_without_imports() -> Scoped:
+    """The same, but for only those libraries that are given to `patch_for_good`, whenever it is."""
+    values = {patcher.inside: True for each in _PATCHERS_OF.values() for patcher in each}
+    return Scoped(lambda: Scope([_PATCHER], values))
+
+
+def patch_for_good(package: str) -> None:
+    for patcher in _PATCHERS_OF.get(package, ()):
+        patcher.hold(patch_for_good)
 
 
 class _PicklingPatcher(Patcher):
@@ -96,14 +107,17 @@ def _install(patcher: _PicklingPatcher) -> None:
     if is_importable("joblib"):
         patcher.wrap(importlib.import_module("joblib"), "load", _joblib_load)
         patcher.wrap(importlib.import_module("joblib"), "dump", _joblib_dump)
-    for library in DEVICE_LIBRARIES:
-        if (patch := BACKENDS.named(library).patch) and is_importable(library):
-            patch(patcher)
     for cls, rule in user_classes().items():
         patcher.reduce(cls, rule.reduce[0], but_for=["copy"])
 
 
 _PATCHER = _PicklingPatcher(_install)
+_PATCHERS_OF: dict[str, list[Patcher]] = {
+    name: [_PicklingPatcher(patch)]
+    for name in DEVICE_LIBRARIES
+    if (patch := BACKENDS.named(name).patch)
+}
+_PATCHERS_OF["torch"].append(TORCH_LOAD)
 
 # Loading
 

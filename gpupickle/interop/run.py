@@ -1,29 +1,40 @@
-"""Run a whole program, its threads and worker processes included, portable and redirected."""
+"""Run a whole program, its threads and the Pythons that it starts, portable and redirected.
+
+Every such Python imports this module, so it imports nothing that needs NumPy.
+"""
 
 import atexit
 import builtins
 import contextlib
 import importlib
 import io
+import json
 import os
 import pkgutil
 import runpy
+import shutil
+import signal
+import subprocess
 import sys
+import sysconfig
+import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from importlib.machinery import SourceFileLoader
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from gpupickle.imports import is_importable
-from gpupickle.interop.portable import portable
+from gpupickle.imports import import_ours, is_importable, is_present, ours
 from gpupickle.patching import wrap_for_good
-from gpupickle.redirecting.api import redirect
-from gpupickle.redirecting.scope import FOR_EVERY_THREAD
-from gpupickle.unpickling.options import AUTO
+from gpupickle.redirecting.waiting import when_needed
 
+# Has the settings of the run, for the Pythons that it starts. If it is empty they are left alone.
+RUN_VARIABLE = "GPUPICKLE_RUN"
+_STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
 # The modules whose `get_preparation_data` says what a new interpreter is to do first.
 _SPAWNERS = ("multiprocessing.spawn", "joblib.externals.loky.backend.spawn")
+_REQUIRED = ("numpy", "cloudpickle", "xxhash", "zlib_ng", "ml_dtypes")
 _STARTERS = ("gpupickle.", "runpy")
+_COVERED: list["Settings"] = []  # those that this process has been given, the one in force last
 
 
 class Settings(NamedTuple):
@@ -34,30 +45,105 @@ class Settings(NamedTuple):
 
     @contextlib.contextmanager
     def scopes(self) -> Iterator[None]:
-        device = AUTO if self.device is None else self.device
-        with portable(device), redirect(device, pretend_gpu=self.pretend_gpu):
+        devices = [] if self.device is None else [self.device]
+        redirect = ours("redirecting.api.redirect")(*devices, pretend_gpu=self.pretend_gpu)
+        with ours("interop.portable.portable_without_imports")(), redirect:
             yield
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A spawned process unpickles these before it imports the program, and so takes them on."""
+        """A spawned process unpickles these before it imports the program, and so takes them on.
+
+        That serves one whose Python ignores the environment, as under ``-E``.
+        """
         return cover_process, tuple(self)
 
 
 def cover_process(device: str | None, pretend_gpu: bool) -> None:
-    """Open the scopes until the process ends, and have all that it starts do the same.
+    """Have the scopes open until the process ends, and have all that it starts do the same.
 
     A forked process needs nothing, since it goes on from a thread that is inside them.
     """
-    settings, stack = Settings(device, pretend_gpu), contextlib.ExitStack()
-    stack.enter_context(settings.scopes())
+    settings = Settings(device, pretend_gpu)
+    if _COVERED[-1:] == [settings]:
+        return
+    if not _COVERED:
+        wrap_for_good(os, "putenv", _put_variable)
+        wrap_for_good(subprocess.Popen, "__init__", _start_process)
+    _COVERED.append(settings)
+    os.environ.update({RUN_VARIABLE: json.dumps(settings), "PYTHONPATH": _path_from(os.environ)})
+    stack = contextlib.ExitStack()
     atexit.register(stack.close)  # so after the program's threads and its own exit handlers
-    FOR_EVERY_THREAD.append(settings.scopes)
+    when_needed(lambda: _open_scopes(settings, stack))
+
+
+def _open_scopes(settings: Settings, stack: contextlib.ExitStack) -> None:
+    scope = import_ours("redirecting.scope")
+    scope.FOR_EVERY_PACKAGE.append(ours("interop.portable.patch_for_good"))
+    stack.enter_context(settings.scopes())
+    scope.FOR_EVERY_THREAD.append(settings.scopes)
 
     def prepare(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> dict[str, Any]:
         return {**original(*args, **kwargs), "gpupickle": settings}
 
     for name in filter(is_importable, _SPAWNERS):
         wrap_for_good(importlib.import_module(name), "get_preparation_data", prepare)
+
+
+# Other processes
+
+
+def cover_child() -> None:
+    """Take on the settings of the run that has started this Python, if it has all that we need."""
+    if os.environ.get(RUN_VARIABLE) and all(is_present(name, "__name__") for name in _REQUIRED):
+        cover_process(*json.loads(os.environ[RUN_VARIABLE]))
+
+
+def _path_from(variables: Any) -> str:
+    return _with_startup(variables.get("PYTHONPATH", ""))
+
+
+def _with_startup(path: Any) -> str:
+    folders = os.fsdecode(path).split(os.pathsep) if path else []
+    return os.pathsep.join([_STARTUP, *(folder for folder in folders if folder != _STARTUP)])
+
+
+def _put_variable(original: Callable[..., None], name: Any, value: Any) -> None:
+    """The program may set a path of its own for what it starts."""
+    original(name, _with_startup(value) if os.fsdecode(name) == "PYTHONPATH" else value)
+
+
+def _start_process(original: Callable[..., None], /, *args: Any, **options: Any) -> None:
+    """Or it may give a process a whole environment."""
+    if options.get("env") is not None:
+        given = {os.fsdecode(name): value for name, value in options["env"].items()}
+        run = {RUN_VARIABLE: os.environ.get(RUN_VARIABLE, "")}
+        options["env"] = {**run, **given, "PYTHONPATH": _path_from(given)}
+    original(*args, **options)
+
+
+# Starting the program
+
+
+def command_named(name: str) -> str | None:
+    """The executable that a name stands for, unless it is a Python program at that very path."""
+    if os.path.isfile(name):
+        with open(name, "rb") as file:
+            first = file.readline(256)
+        is_shell = first.startswith(b"#!") and b"python" not in first and not name.endswith(".py")
+        is_binary = b"\0" in first and not zipfile.is_zipfile(name)
+        return os.path.abspath(name) if is_shell or is_binary else None
+    if os.path.exists(os.path.join(name, "__main__.py")):
+        return None
+    # Ours come first, since the environment that has gpupickle need not have been activated.
+    return shutil.which(name, path=sysconfig.get_path("scripts")) or shutil.which(name)
+
+
+def run_command(path: str, arguments: Sequence[str]) -> None:
+    """Become another program, such as ``torchrun`` or a shell, whose Pythons are covered."""
+    if os.name == "nt":  # where nothing would wait for it
+        sys.exit(subprocess.call([path, *arguments]))
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # which Python ignores, and a shell must not
+    os.execv(path, [path, *arguments])
 
 
 def run_module(name: str, arguments: Sequence[str]) -> None:

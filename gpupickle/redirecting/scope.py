@@ -14,7 +14,7 @@ from typing import Any
 
 from gpupickle.arrays.library import Library
 from gpupickle.errors import DeviceError
-from gpupickle.imports import LOCK
+from gpupickle.imports import LOCK, imported
 from gpupickle.objects.attributes import vars_of
 from gpupickle.patching import PLUMBING, Patcher, Scope, Scoped, caller, own_attribute, unwind
 from gpupickle.redirecting.aliases import Alias, state_of_imports
@@ -31,6 +31,8 @@ PLUMBING.add(__name__.rpartition(".")[0])
 
 # What each thread that is started from a scope does its work in, if a whole program is redirected.
 FOR_EVERY_THREAD: list[Enter] = []
+# What is then called with the name of each redirected package, once it has been imported.
+FOR_EVERY_PACKAGE: list[Callable[[str], None]] = []
 
 _PRETEND_GPU = ContextVar("pretend_gpu", default=False)
 
@@ -137,6 +139,16 @@ class RedirectPatcher(Patcher):
         self.undo.append(functools.partial(self._awaited.pop, package, None))
         self._awaited[package] = install
 
+    def wrap_after_import(self, module: str, wrappers: dict[str, Function]) -> None:
+        """Wrap a module's functions, by their qualified names. Its release may lack some."""
+
+        def install(patcher: RedirectPatcher) -> None:
+            for name, wrapper in wrappers.items():
+                if function := imported(module, name):
+                    patcher.wrap_within(function, wrapper)
+
+        self.after_import(module, install)
+
     def on_each_thread(self, enter: Function, leave: Function) -> None:
         """Have a thread call `enter` in its first scope, and `leave`, maybe twice, at the end."""
         self.undo.append(functools.partial(self._for_threads.pop, enter, None))
@@ -179,7 +191,8 @@ class RedirectPatcher(Patcher):
 
     def catch_up(self) -> None:
         """Patch the libraries that have been imported since this was last called."""
-        for package in filter(_is_imported, self._awaited.keys() & sys.modules.keys()):
+        # One that is patched may await others.
+        while package := next(filter(_is_imported, self._awaited.keys() & sys.modules.keys()), ""):
             with LOCK:
                 if install := self._awaited.pop(package, None):
                     install(self)
@@ -238,6 +251,8 @@ def _install_in_executors(patcher: RedirectPatcher) -> None:
 def _install_backend(package: str, patcher: RedirectPatcher) -> None:
     if install := BACKENDS.named(package).redirect:
         install(patcher)
+    for notify in FOR_EVERY_PACKAGE:
+        notify(package)
 
 
 # Imports

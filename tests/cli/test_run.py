@@ -3,10 +3,13 @@
 import subprocess
 import sys
 import textwrap
+import venv
 
+import numpy as np
 import pytest
 
-from tests.support.workers import launcher
+import gpupickle
+from tests.support.workers import ROOT, launcher
 
 
 @pytest.fixture(scope="module")
@@ -156,3 +159,94 @@ def test_threads_and_workers_are_covered_and_weights_only_stands(python, one_gpu
     source = "import torch; print(torch.load('model.pt').weight.device)"
     allowed = {"TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "1"}
     assert python(*RUN, "demo.py", source=source, frameworks=True, **allowed).stdout == "cpu\n"
+
+
+ENVIRONMENT = """
+    import os, sys
+    assert "numpy" not in sys.modules
+    os.environ["OPENBLAS_NUM_THREADS"] = "2"
+    import numpy, threadpoolctl
+    print(threadpoolctl.threadpool_info()[0]["num_threads"])
+    os.environ["OMP_NUM_THREADS"] = "2"
+    import torch
+    print(torch.get_num_threads())
+    torch.ones(1).cuda()
+"""
+
+
+def test_the_program_may_set_the_environment_before_its_imports(python):
+    expected = python("demo.py", source=ENVIRONMENT, frameworks=True)
+    found = python(*RUN, "demo.py", frameworks=True)
+    assert found.stdout == expected.stdout and found.returncode == 0, found.stderr
+
+
+FIRST_NEEDS = {
+    "a thread": "import threading; threading.Thread(target=work).start()",
+    "a task": "import asyncio\nasync def task(): work()\nasyncio.run(task())",
+    "a function of pickle": "from pickle import loads; loads(open('ours.pkl', 'rb').read())",
+    "gpupickle itself": "from gpupickle import load",
+    "an import by name": "import importlib; importlib.import_module('cupy')",
+}
+
+
+@pytest.mark.parametrize("need", FIRST_NEEDS)
+def test_whatever_first_needs_the_scopes_opens_them_for_all(python, tmp_path, need):
+    gpupickle.dump(np.ones(1), tmp_path / "ours.pkl", compress="zlib")
+    work = "def work():\n    import cupy\n    print(cupy.ones(1).get())"
+    done = python(*RUN, "demo.py", source=f"{work}\n{FIRST_NEEDS[need]}\nwork()")
+    assert set(done.stdout.split()) == {"[1.]"} and not done.stderr, done.stderr
+
+
+CHILDREN = """
+    import os, subprocess, sys
+
+    def child(**options):
+        subprocess.run([sys.executable, "child.py"], **options)
+
+    path = os.environ["PYTHONPATH"].split(os.pathsep, 1)[1]
+    child()
+    child(env={"PYTHONPATH": path})
+    child(env={**os.environ, "GPUPICKLE_RUN": ""})
+    os.environ["PYTHONPATH"] = path
+    os.system(f"{sys.executable} child.py")
+"""
+CHILD = """
+import builtins
+try:
+    import cupy
+    print(cupy.ones(1).get().item(), builtins.CUSTOM)
+except ImportError:
+    print("uncovered", builtins.CUSTOM)
+"""
+
+
+@pytest.fixture
+def customized(tmp_path):
+    """A path that has the user's own `sitecustomize`."""
+    (tmp_path / "child.py").write_text(CHILD)
+    (folder := tmp_path / "site").mkdir()
+    (folder / "sitecustomize.py").write_text("import builtins; builtins.CUSTOM = 'own'")
+    return {"PYTHONPATH": f"{folder}:{ROOT}"}
+
+
+def test_every_python_that_the_program_starts_is_covered(python, customized):
+    done = python(*RUN, "demo.py", source=CHILDREN, **customized)
+    expected = ["1.0 own", "1.0 own", "uncovered own", "1.0 own"]
+    assert done.stdout.splitlines() == expected and not done.stderr, done.stderr
+
+
+def test_a_shell_script_is_covered_and_keeps_its_status(python, tmp_path, customized):
+    (script := tmp_path / "train.sh").write_text(f'#!/bin/sh\n{sys.executable} "$1"\nexit 7')
+    script.chmod(0o755)
+    for command in ["train.sh"], ["sh", "train.sh"]:
+        done = python(*RUN, *command, "child.py", **customized)
+        assert (done.stdout, done.returncode) == ("1.0 own\n", 7), done.stderr
+
+
+@pytest.mark.parametrize("path", ["site", f"site:{ROOT}"])
+def test_a_python_that_cannot_run_gpupickle_is_unharmed(python, tmp_path, customized, path):
+    venv.create(tmp_path / "bare", symlinks=True)
+    command = ["bare/bin/python", "child.py"]
+    source = f"import subprocess; subprocess.run({command}, env={{'PYTHONPATH': {path!r}}})"
+    done = python(*RUN, "demo.py", source=source)
+    assert (done.stdout, done.stderr) == ("uncovered own\n", "")

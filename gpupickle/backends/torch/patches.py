@@ -29,14 +29,16 @@ def redirect(patcher: Any) -> None:
     from gpupickle.backends import cuda_c
     from gpupickle.backends.torch.redirect import (
         cuda,
+        groups,
         helpers,
         mode,
         precision,
         scripts,
         tensor_types,
+        workers,
     )
 
-    for part in (mode, cuda, tensor_types, helpers, precision, scripts, cuda_c):
+    for part in (mode, cuda, tensor_types, helpers, precision, scripts, cuda_c, groups, workers):
         part.install(patcher)
 
 

@@ -1,9 +1,16 @@
 """transformers: the models, configs and tokenizers that another of its releases saved."""
 
-from gpupickle.backends.transformers import configs, kernels, models, processors, tokenizers
+from gpupickle.backends.transformers import (
+    configs,
+    devices,
+    kernels,
+    models,
+    processors,
+    tokenizers,
+)
 from gpupickle.registry import BACKENDS, Upgrade, Upgrades
 
-__all__ = ["kernels"]
+__all__ = ["devices", "kernels"]
 
 # No state says which release wrote it: a config's `transformers_version` is that of the files
 # which it was first read from. So each row tells an old state by its keys.

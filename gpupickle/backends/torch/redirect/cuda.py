@@ -11,8 +11,16 @@ from typing import Any
 import torch
 
 from gpupickle.arrays.library import stands_for
-from gpupickle.backends.torch.redirect import generators
-from gpupickle.backends.torch.redirect.devices import TORCH, gpu, has_cuda, is_pretending, name_of
+from gpupickle.backends.torch.redirect import generators, workers
+from gpupickle.backends.torch.redirect.devices import (
+    TORCH,
+    current_gpu,
+    gpu,
+    has_cuda,
+    is_pretending,
+    name_of,
+    set_current_gpu,
+)
 from gpupickle.patching import caller
 from gpupickle.redirecting.host import CAPABILITY, Event, Stream, ignore, memory_size
 from gpupickle.redirecting.scope import NeedsGPUError, RedirectPatcher
@@ -71,7 +79,6 @@ def _refuse_graph(*args: Any, **kwargs: Any) -> None:
 _OF_A_DEVICE: dict[str, Callable[[], Any]] = {
     **dict.fromkeys(["reset_peak_memory_stats", "reset_accumulated_memory_stats"], ignore),
     **dict.fromkeys(["current_stream", "default_stream"], Stream),
-    "set_device": ignore,
     "synchronize": _synchronize,
     "get_device_properties": _properties,
     "mem_get_info": lambda: (memory_size(), memory_size()),
@@ -83,7 +90,7 @@ _OF_A_DEVICE: dict[str, Callable[[], Any]] = {
 
 # The same for the compiled functions beneath `torch.accelerator`, which take a device's number.
 _OF_AN_ACCELERATOR: dict[str, Callable[[], Any]] = {
-    **dict.fromkeys(["setDeviceIndex", "resetPeakStats", "resetAccumulatedStats"], ignore),
+    **dict.fromkeys(["resetPeakStats", "resetAccumulatedStats"], ignore),
     **dict.fromkeys(["exchangeDevice", "maybeExchangeDevice"], int),
     "getStream": Stream,
     "synchronizeDevice": _synchronize,
@@ -98,7 +105,7 @@ _WITHOUT_CUDA: dict[str, Function] = {
     "set_per_process_memory_fraction": ignore,
     "initial_seed": generators.initial_seed,
     "set_rng_state": generators.set_rng_state,
-    "current_device": int,
+    "current_device": current_gpu,
     "stream": lambda stream: contextlib.nullcontext(),
     "is_bf16_supported": lambda *args, **kwargs: True,
     "is_current_stream_capturing": bool,
@@ -113,7 +120,7 @@ _ELSEWHERE: list[tuple[Any, str, Function]] = [
     (torch.cuda.Event, "__new__", _Event),
     (torch.cuda.CUDAGraph, "__new__", _refuse_graph),
     (torch.Tensor, "record_stream", ignore),
-    (torch._C, "_accelerator_getDeviceIndex", int),
+    (torch._C, "_accelerator_getDeviceIndex", current_gpu),
     (torch._C, "_accelerator_setStream", ignore),
     (torch._C, "_accelerator_emptyHostCache", ignore),
     # The steps of `DataParallel`, as they would be for one device.
@@ -131,6 +138,10 @@ def _of_a_device(
     if target.type != "cuda":
         return instead()
     return original(_numbered(target), *args[1:], **options)
+
+
+def _set_device(original: Function, /, device: Any) -> None:
+    _of_a_device(partial(set_current_gpu, device), original, device)
 
 
 def _numbered(device: Any) -> Any:
@@ -153,7 +164,12 @@ def _is_available(original: Function) -> Any:
 
 
 def _device_count(original: Function) -> Any:
-    return original() or int(is_pretending())
+    if count := original():
+        return count
+    if is_pretending():  # each of a launcher's workers expects a GPU of its own
+        return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    workers.check_count_of_none()
+    return 0
 
 
 def _current_accelerator(original: Function, /, *args: Any, **options: Any) -> Any:
@@ -206,6 +222,8 @@ _PATCHES: list[tuple[Any, str, Function]] = [
     (_ACCELERATOR, "is_available", _is_available),
     (_ACCELERATOR, "device_count", _device_count),
     (_ACCELERATOR, "current_accelerator", _current_accelerator),
+    (torch.cuda, "set_device", _set_device),
+    (torch._C, "_accelerator_setDeviceIndex", _set_device),
     (torch.cuda, "_lazy_init", _start_cuda),
     (torch.cuda, "manual_seed", _seed),
     (torch.cuda, "manual_seed_all", _seed),

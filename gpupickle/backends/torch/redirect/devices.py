@@ -4,6 +4,7 @@ import functools
 import inspect
 import numbers
 import re
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,7 @@ from gpupickle.arrays.library import ACCELERATORS, kind_of
 from gpupickle.backends.torch.storage import Torch, host_device
 from gpupickle.patching import PLUMBING
 from gpupickle.redirecting.scope import is_redirecting, pretends, target_of
+from gpupickle.unpickling.placement import REDIRECTION
 
 PLUMBING.add(__name__.rpartition(".")[0])
 
@@ -25,6 +27,7 @@ _TOLD_THE_TRUTH = (
     *("torch", "torchvision", "triton", "transformers", "accelerate", "kernels"),
     *("lightning", "pytorch_lightning", "lightning_fabric"),
 )
+_CURRENT: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()  # by redirection
 
 
 def name_of(device: Any) -> str | None:
@@ -59,6 +62,16 @@ def gpu(device: Any = None) -> Any:
 def has_cuda() -> bool:
     """Whether a request for CUDA gets it."""
     return kind_of(target_of("cuda", TORCH)) == "cuda"
+
+
+def current_gpu() -> int:
+    """The number of the pretended GPU that a bare "cuda" means."""
+    return _CURRENT.get(REDIRECTION.get(), 0) if _CURRENT and is_redirecting() else 0
+
+
+def set_current_gpu(device: Any) -> None:
+    if index := (name_of(device) or "").partition(":")[2]:
+        _CURRENT[REDIRECTION.get()] = int(index)
 
 
 def is_pretending() -> bool:

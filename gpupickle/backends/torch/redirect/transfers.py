@@ -17,6 +17,7 @@ from torch.utils._device import _device_constructors
 from gpupickle.arrays.library import is_host, normalize, stands_for
 from gpupickle.backends.torch.redirect.devices import (
     TORCH,
+    current_gpu,
     gpu,
     has_cuda,
     is_pretending,
@@ -115,6 +116,8 @@ def arrive(tensor: Any, result: Any, target: str) -> Any:
 
 
 def _numbered(device: str) -> str:
+    if device == "cuda":
+        return f"cuda:{current_gpu()}"
     return device if device == SOME_GPU else normalize(device)
 
 
@@ -271,7 +274,9 @@ def _is_cuda(original: Function, tensor: Any) -> Any:
 
 
 def _get_device(original: Function, tensor: Any) -> Any:
-    return max(original(tensor), 0) if passes_for_cuda(tensor) else original(tensor)
+    if not passes_for_cuda(tensor):
+        return original(tensor)
+    return int((mark_of(tensor) or "").partition(":")[2] or current_gpu())
 
 
 def _is_pinned(original: Function, tensor: Any, /, *args: Any, **options: Any) -> Any:

@@ -1,0 +1,176 @@
+"""Process groups, and the launchers of their workers. Every group is real, and on loopback."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import gpupickle
+from tests.redirecting import ranks
+from tests.support.workers import launcher
+
+
+def launch(*words):
+    env = {**launcher()[1], "GLOO_SOCKET_IFNAME": "lo", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+    command = [sys.executable, "-m", "gpupickle", "run", *map(str, words)]
+    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=240)
+    assert done.returncode == 0, done.stderr
+
+
+def two_workers(folder):
+    """The options of torchrun. They meet in a file, as its server listens on every interface."""
+    meeting = "--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={folder}/rdzv"
+    return "--nproc-per-node=2", "--local-addr=127.0.0.1", *meeting
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    launch("--pretend-gpu", "torchrun", *two_workers(folder), ranks.__file__, folder)
+    return [json.loads((folder / f"{rank}.json").read_text()) for rank in (0, 1)]
+
+
+@pytest.mark.parametrize("case", ranks.CASES)
+def test_two_workers_of_torchrun(results, case):
+    for result in results:
+        assert result[case] == "passed", result[case]
+
+
+ACCELERATED = """
+import sys, torch
+from accelerate import Accelerator, InitProcessGroupKwargs
+
+group = InitProcessGroupKwargs("nccl", f"file://{sys.argv[1]}/store")
+accelerator = Accelerator(kwargs_handlers=[group])
+net = accelerator.prepare(torch.nn.Linear(1, 1))
+accelerator.backward(net(torch.tensor([[accelerator.process_index + 1.0]]).cuda()))
+with open(f"{sys.argv[1]}/gradients", "a") as file:
+    print(accelerator.unwrap_model(net).weight.grad.item(), file=file)
+accelerator.end_training()
+"""
+
+
+def test_the_workers_of_accelerate_train_together(tmp_path):
+    pytest.importorskip("accelerate")
+    (script := tmp_path / "train.py").write_text(ACCELERATED)
+    launch("-m", "torch.distributed.run", *two_workers(tmp_path), script, tmp_path)
+    assert (tmp_path / "gradients").read_text().split() == ["1.5", "1.5"]
+
+
+@pytest.fixture
+def start(monkeypatch):
+    """Starts a group of this process alone."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)  # which torch replaces
+
+    def start(*args, **options):
+        ranks.init_process_group(*args, store=dist.HashStore(), rank=0, world_size=1, **options)
+
+    yield start
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("backend", [None, "nccl", "gloo", "cpu:gloo,cuda:nccl"])
+@pytest.mark.parametrize("device_id", [None, 0, torch.device("cuda:1")])
+def test_a_group_is_gloos_however_it_is_asked_for(start, backend, device_id):
+    with gpupickle.redirect():
+        start(backend, device_id=device_id)
+        dist.all_gather(parts := [torch.empty(3).cuda()], torch.arange(3.0).cuda())
+        dist.barrier(device_ids=[0])
+    assert parts[0].tolist() == [0, 1, 2] and dist.get_backend() == "gloo"
+
+
+def test_one_rank_trains_with_sync_batch_norm(start):
+    with gpupickle.redirect():
+        start("nccl")
+        norm = torch.nn.SyncBatchNorm(1).cuda(0)
+        net = ranks.DistributedDataParallel(norm, device_ids=[0], output_device=0)
+        net(torch.tensor([[1.0], [3.0]]).cuda()).sum().backward()
+    assert norm.running_mean.item() == pytest.approx(0.2) and norm.bias.grad == 2
+
+
+def test_a_gpu_that_is_here_keeps_nccl(one_gpu):
+    def backends():
+        found = []
+        for device in "auto", "cpu":
+            with gpupickle.redirect(device):
+                dist.init_process_group(store=dist.HashStore(), rank=0, world_size=1)
+                found.append(dist.get_backend_config().partition(",")[0])
+                dist.destroy_process_group()
+        return found
+
+    def on_loopback():
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("GLOO_SOCKET_IFNAME", "lo")
+            patch.setenv("NCCL_SOCKET_IFNAME", "lo")
+            return backends()
+
+    assert one_gpu(on_loopback) == ["cuda:nccl", "cpu:gloo"]
+
+
+# One worker for each GPU
+
+
+def in_a_loop(Thread):
+    count = torch.cuda.device_count()
+    print(count)
+    for rank in range(count):
+        Thread(rank)
+
+
+def in_another_function(Thread):
+    start_each(torch.cuda.device_count(), Thread)
+
+
+def start_each(world_size, Thread):
+    for each in [Thread(rank) for rank in range(world_size)]:
+        print(each)
+
+
+def with_a_path_for_the_cpu(Thread):
+    count = torch.cuda.device_count()
+    if count == 0:
+        count = 1
+    for rank in range(count):
+        Thread(rank)
+
+
+def with_at_least_one(Thread):
+    count = torch.cuda.device_count()
+    count = max(count, 1)
+    for rank in range(count):
+        Thread(rank)
+
+
+def after_listing_the_gpus(Thread):
+    for rank in range(torch.cuda.device_count()):
+        print(rank)
+    Thread(0)
+
+
+@pytest.mark.parametrize("program", [in_a_loop, in_another_function])
+def test_a_loop_that_would_start_no_worker_is_refused(program):
+    started = []
+    with gpupickle.redirect(), pytest.raises(gpupickle.DeviceError, match="--pretend-gpu"):
+        program(started.append)
+    with gpupickle.redirect(pretend_gpu=True):
+        program(started.append)
+    assert started == [0]
+
+
+@pytest.mark.parametrize(
+    "program", [with_a_path_for_the_cpu, with_at_least_one, after_listing_the_gpus]
+)
+def test_code_that_does_its_work_without_gpus_is_left_alone(program):
+    with gpupickle.redirect():
+        program((started := []).append)
+    assert started == [0]
+
+
+def test_to_spawn_no_workers_is_refused():
+    with gpupickle.redirect(), pytest.raises(gpupickle.DeviceError, match="--pretend-gpu"):
+        torch.multiprocessing.spawn(print, nprocs=torch.cuda.device_count())
