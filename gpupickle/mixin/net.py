@@ -149,7 +149,7 @@ def _redirecting(net: Any, packed: dict[str, Any]) -> Iterator[None]:
     with contextlib.closing(session.need) as need:
         need.notice(type(net))
         yield
-        need.finish(net, list(loaded_parts(net)), session.placer.placement)
+        need.finish(net, list(loaded_parts(net)))
 
 
 @TYPE_RULES.add("reduce", "gpupickle.mixin.PortableNet")

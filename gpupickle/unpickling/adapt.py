@@ -35,7 +35,7 @@ def adapt(root: Any, session: Session, outer: Session | None = None) -> Any:
     if session.options.unwrap:
         root = ours("objects.unwrap.unwrap")(root)
     with as_failure_to_adapt():
-        root = session.need.finish(root, parts, placement)
+        root = session.need.finish(root, parts)
     if outer:
         outer.placer.placement.learn_from(placement)
     elif settings and not session.need.is_met and REDIRECTION.get() is None:

@@ -44,12 +44,12 @@ class Need:
     library that it imports for the first time would otherwise find CuPy, and keep it for good.
     """
 
-    def __init__(self, options: LoadOptions) -> None:
-        self._device = options.device
+    def __init__(self, options: LoadOptions, placement: Placement) -> None:
+        self._device, self._placement = options.device, placement
         self._choice = options.redirect
         if self._choice is None:
             self._choice = SCOPE_REDIRECT.get() if options.runs_code else False
-        if self._choice is None and Placement(self._device).is_chained:
+        if self._choice is None and placement.is_chained:
             self._choice = False  # a redirect would map again each device that has been placed
         self.is_met = False  # whether a model has been given one
         self._is_certain = False  # whether a step of the load could not do without it
@@ -122,7 +122,7 @@ class Need:
 
     # When it has been read
 
-    def finish(self, root: Any, parts: list[Step], placement: Placement) -> Any:
+    def finish(self, root: Any, parts: list[Step]) -> Any:
         """Return the loaded object, redirected if it needs to be. `parts` are its own."""
         offers, self._offers = self._offers, []
         if self._choice is False:
@@ -136,7 +136,7 @@ class Need:
             parts = list(loaded_parts(root, apart_from=apart))
         code = _own_code(parts)
         signs = self._packages | (_signs_in(*code) if code else set())
-        if not (self._choice or self._is_needed(parts, code, signs, placement)):
+        if not (self._choice or self._is_needed(parts, code, signs)):
             return root
         if ours("objects.gpu_code.CUPY_METHOD") in signs:
             signs.add("cupy")
@@ -148,12 +148,11 @@ class Need:
         self.is_met = bool(code or self._choice)
         return root
 
-    def _is_needed(
-        self, parts: list[Step], code: list[Any], signs: set[str], placement: Placement
-    ) -> bool:
+    def _is_needed(self, parts: list[Step], code: list[Any], signs: set[str]) -> bool:
         if any(_choice_of(each) for each in code):
             return True
-        gpus = [each for each in placement.saved_gpus if each[1].package in REDIRECTED_PACKAGES]
+        saved = self._placement.saved_gpus
+        gpus = [each for each in saved if each[1].package in REDIRECTED_PACKAGES]
         if code:
             settings = (gpu_named_by(step) for step in parts if type(step.value) in ATOMS)
             if self._is_certain or self._asks({*signs, *filter(None, settings)}):

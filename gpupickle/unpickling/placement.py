@@ -232,11 +232,11 @@ class Block(NamedTuple):
 class ArrayPlacer:
     """Turns bytes into a library's arrays, on the devices that the `Placement` chooses."""
 
-    def __init__(self, options: LoadOptions, names: Names) -> None:
+    def __init__(self, options: LoadOptions, names: Names, placement: Placement) -> None:
         self._options = options
         self._names = names
         self._locations: dict[tuple[str, str], tuple[Library, str]] = {}
-        self.placement = Placement("auto" if options.is_lazy else options.device, options.saved_on)
+        self.placement = placement
         self.casting: Casting | None = None
         if options.dtype is not None:
             self.casting = ours("unpickling.casting.Casting")(options.dtype)

@@ -18,7 +18,7 @@ from gpupickle.unpickling.follow import DeviceFollower
 from gpupickle.unpickling.names import Names
 from gpupickle.unpickling.need import Need
 from gpupickle.unpickling.options import LoadOptions
-from gpupickle.unpickling.placement import ArrayPlacer
+from gpupickle.unpickling.placement import ArrayPlacer, Placement
 from gpupickle.versions import Versions
 
 T = TypeVar("T")
@@ -103,9 +103,10 @@ class Session:
     def __init__(self, options: LoadOptions | None = None) -> None:
         self.is_bare = options is None  # it serves one part of another unpickler's object
         self.options = options = options or LoadOptions()
-        self.need = Need(options)
+        placement = Placement("auto" if options.is_lazy else options.device, options.saved_on)
+        self.need = Need(options, placement)
         self.names = Names(options, self.need)
-        self.placer = ArrayPlacer(options, self.names)
+        self.placer = ArrayPlacer(options, self.names, placement)
         self.follower = DeviceFollower(self.placer, self.is_lazy)
         self.findings = Findings()
         self.memo: Any = None  # the `SharedMemo` of the file's plain pickles, once there are any
