@@ -18,6 +18,7 @@ from gpupickle.packages import REDIRECTED_PACKAGES as REDIRECTED_PACKAGES
 R = TypeVar("R", "TypeRule", "NameRule", "Backend")
 F = TypeVar("F")
 
+FUSED_PACKAGES = ("flash_attn", "xformers", "apex")  # which only fuse what torch has
 # The module in `gpupickle.backends` for each top-level package.
 _BACKEND_OF = {
     **{name: name for name in ("accelerate", "chainer", "cudf", "gnumpy")},
@@ -33,6 +34,7 @@ _BACKEND_OF = {
     **dict.fromkeys(("numpy", "ml_dtypes"), "numpy"),
     **dict.fromkeys(("torch", "torch_utils"), "torch"),
     **dict.fromkeys(("cupy", "cupyx"), "cupy"),
+    **dict.fromkeys(FUSED_PACKAGES, "fused"),
     **dict.fromkeys(("cuml", "_pickle"), "cuml"),  # `cuml.accel` names only `pickle.loads`
     **dict.fromkeys(("catboost", "lightgbm", "xgboost"), "boosters"),
     **dict.fromkeys(("lightning", "pytorch_lightning", "lightning_fabric"), "lightning"),

@@ -95,7 +95,11 @@ def _worker(name, doc, gpus=0, **options):
 
 _two = _worker("two_gpus", "A process with cuda:0 and cuda:1.", 2)
 _one = _worker("one_gpu", "A process with cuda:0.", 1)
-_none = _worker("no_gpu", "A process that has no GPU, and no CuPy.", without=["cupy", "cupyx"])
+_none = _worker(
+    "no_gpu",
+    "A process that has no GPU, and none of the packages for one.",
+    without=["cupy", "cupyx", "flash_attn", "xformers", "apex"],
+)
 _bare = _worker(
     "no_frameworks",
     "A process with gpupickle, but no GPU and no framework.",

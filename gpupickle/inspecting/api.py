@@ -7,6 +7,7 @@ from typing import Any
 from gpupickle.arrays.lazy import record_of_host
 from gpupickle.arrays.library import kind_of
 from gpupickle.arrays.payloads import overlapping
+from gpupickle.backends.fused.names import definition_of, is_covered_module
 from gpupickle.errors import warn
 from gpupickle.files.open import File, StorageOptions
 from gpupickle.format.example import StoredExample
@@ -43,12 +44,12 @@ def inspect(
     names = {name for name in session.names.resolved if name[0].partition(".")[0] != "gpupickle"}
     needed = {name for name in session.names.needed if name[0].partition(".")[0] != "gpupickle"}
     missing = {
-        name for name in needed - {_DILLS_MAIN} if not (survey.holds(*name) or is_present(*name))
+        name for name in needed - {_DILLS_MAIN} if not (survey.holds(*name) or _is_here(*name))
     }
     if any(row["library"] == "torch" for row in rows) and not is_present("torch", "Tensor"):
         missing.add(("torch", "Tensor"))
     imports = sorted(filter(is_third_party, survey.imports))
-    absent = [x for x in imports if x in survey.needed_imports and not is_present(x, "__name__")]
+    absent = [x for x in imports if x in survey.needed_imports and not _is_here(x, "__name__")]
     report = {
         "file": source.name,
         "bytes": source.size,
@@ -100,6 +101,14 @@ def stored_example(checkpoint: Checkpoint) -> StoredExample | None:
     """The example of a file's first object, which is the one that `load` gives."""
     data = checkpoint.session.findings.example_of(checkpoint.objects[0])
     return None if data is None else StoredExample.decode(data)
+
+
+def _is_here(module: str, qualname: str) -> bool:
+    """Whether a load finds a name, if only as a redirect's plain form of it."""
+    is_covered = is_covered_module(module) and (
+        qualname == "__name__" or definition_of(module, qualname) is not None
+    )
+    return is_covered or is_present(module, qualname)
 
 
 def _dotted(names: Iterable[tuple[str, str]]) -> list[str]:

@@ -18,7 +18,7 @@ from gpupickle.inspecting.survey import CUPY
 from gpupickle.loading.array_files import Named
 from gpupickle.objects.attributes import ATOMS, vars_of
 from gpupickle.objects.stubs import ARGS, ENTRIES, Missing
-from gpupickle.registry import TWINS_IN
+from gpupickle.registry import FUSED_PACKAGES, TWINS_IN
 from gpupickle.stored_code.load import PYTHON
 
 _LONGEST_TEXT = 60
@@ -143,11 +143,11 @@ def _of_gpu_needs(report: dict[str, Any]) -> Iterator[str]:
     needs = report["may_need_gpu"]
     kinds = {need["kind"] for need in needs}
     modules = {need["what"] for need in needs if need["kind"] == MODULE}
-    if kinds & {SETTING, CODE} or modules & {*CUPY}:
+    if kinds & {SETTING, CODE} or modules & {*CUPY, *FUSED_PACKAGES}:
         yield "its code may ask for a GPU, which gpupickle.load redirects"
     if NESTED in kinds:
         yield "it nests a file of GPU arrays, so open it with gpupickle.load, not with pickle"
-    if others := sorted(modules - {*CUPY}):
+    if others := sorted(modules - {*CUPY, *FUSED_PACKAGES}):
         yield f"it uses {', '.join(others)}, which may not work without a GPU"
     if NATIVE in kinds:
         yield "a library's own data names a GPU, and that library may or may not need one"

@@ -24,8 +24,8 @@ CUPY_METHOD = "get()"  # the sign of code that may take an array for CuPy's with
 
 _GPU = re.compile(r"(?:torch\.)?(cuda(?::\d+)?)(?::|:\{.*\}|:%d|\.[\w.]+)?")
 _ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
-_ON_GPU = ("cuda", "pin_memory")
 _KERNELS = ("triton.runtime.", "numba.cuda.")  # the modules that are of use only with a GPU
+_ON_GPU = ("cuda", "pin_memory", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION", "FLASH_ATTENTION")
 _MOST_STEPS = 50_000
 
 

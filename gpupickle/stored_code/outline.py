@@ -21,7 +21,7 @@ import numpy as np
 from gpupickle.imports import imported, package_of
 from gpupickle.objects.attributes import ATOMS, attributes_of
 from gpupickle.objects.device_fields import is_device_text
-from gpupickle.registry import has_backend, rule_for
+from gpupickle.registry import FUSED_PACKAGES, has_backend, rule_for
 from gpupickle.stored_code import bytecode
 from gpupickle.stored_code.absent import Builtins, is_absent
 from gpupickle.stored_code.functions import wrapping
@@ -41,7 +41,9 @@ from gpupickle.stored_code.uses import Use, import_ahead, is_module, uses_of
 MAY_DIFFER = "~"  # begins a fact that says nothing of the code, as a cache's or a path's
 UNKNOWN = "?"  # begins one that tells only a value's class
 
-_OF_THE_MACHINE = re.compile(r"(?i)cuda|gpu|device|avail|^_*ha(s|ve)_|rank$|workers$")
+_OF_THE_MACHINE = re.compile(
+    r"(?i)cuda|gpu|device|avail|^_*ha(s|ve)_|rank$|workers$|flash_att|xformers|use_(flash|apex)"
+)
 _OF_CUPY = "cupy.", "gpupickle.backends.cupy."
 _MOST_ITEMS, _DEEPEST = 64, 4  # that have a fact each
 _LARGEST_TENSOR = 1 << 20  # elements; a larger one is not fetched from its device
@@ -147,7 +149,8 @@ def _flattened(
         yield from _flattened(label, decorated, secrets, depth)
     elif name := _name_in_library(value):
         # CuPy's functions have other names than their stand-ins, as "cupy_absolute" has.
-        yield label, MAY_DIFFER * type(value).__module__.startswith(_OF_CUPY) + f"={name}"
+        may_differ = type(value).__module__.startswith(_OF_CUPY) or _is_optional(value)
+        yield label, MAY_DIFFER * may_differ + f"={name}"
         items = [("", None)] if travels(value) else []  # a closure, whose cells are not known
     elif wrapper := wrapping(value):
         yield label, wrapper[0]
@@ -180,6 +183,12 @@ def _decorated(value: Any) -> Any:
     """What a kernel was made of. Its name alone would not show that it has changed."""
     inside = rule_for(type(value)).decorated if has_backend(package_of(type(value))) else None
     return inside(value) if inside else None
+
+
+def _is_optional(code: Any) -> bool:
+    """Whether some code is from a package for which a module may have a fallback."""
+    module = vars(code).get("__name__") if is_module(code) else getattr(code, "__module__", "")
+    return str(module).partition(".")[0] in FUSED_PACKAGES
 
 
 def _is_users(code: Any) -> bool:

@@ -6,7 +6,7 @@ import os
 import pickle
 import threading
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from types import CodeType, FunctionType, MethodType, UnionType
 from typing import TYPE_CHECKING, Any, ForwardRef, TypeVar
 
@@ -100,7 +100,7 @@ class CodePickler(pickle.Pickler):
         """The name for a stub, a backend's replacement, or a type that pickle cannot find."""
         if type(obj) is StubType:
             name = obj.__saved_as__
-        elif type(obj) in (type, FunctionType):
+        elif issubclass(type(obj), type | FunctionType) and issubclass(type(obj), Hashable):
             name = name_of_builtin(obj) or REPLACED_NAMES.get(obj)
         else:
             name = obj._origin and Name(*obj._origin) if is_absent(obj) else None

@@ -51,7 +51,8 @@ class Definitions:
             and sys.modules[obj.__name__] is obj
         ):
             self.writer.add_module(obj)
-        if reduced is not NotImplemented and type(obj) is not CACHED:
+        is_by_name = type(obj) is CACHED or (type(reduced) is str and isinstance(obj, type))
+        if reduced is not NotImplemented and not is_by_name:
             return reduced
         if type(obj) is CodeType:
             return Call(use, self.writer.refer(obj))

@@ -11,7 +11,7 @@ from typing import Any
 
 from gpupickle.arrays.library import ACCELERATORS, DEVICE_NAME, kind_of
 from gpupickle.errors import DeviceError
-from gpupickle.imports import ours, package_of
+from gpupickle.imports import is_present, ours, package_of
 from gpupickle.objects.attributes import ATOMS
 from gpupickle.objects.device_fields import gpu_named_by, loaded_parts
 from gpupickle.objects.stubs import RuleFinder, is_stub
@@ -168,6 +168,8 @@ class Need:
         ]
         for sign in signs:
             if has_stand_in(sign):
+                if not is_present(sign, "__name__"):  # whatever GPUs are here
+                    return True
                 gpu, names = "cuda", [sign] if library_named(sign) else imported
             elif DEVICE_NAME.fullmatch(sign) and kind_of(sign) in ACCELERATORS:
                 gpu, names = sign, imported
@@ -191,7 +193,10 @@ class _Importer(Wrapped):
         return self._need.importing(self.__wrapped__, name, *args)
 
 
-def _is_for_want_of_a_gpu(error: Exception) -> bool:
+def _is_for_want_of_a_gpu(error: BaseException) -> bool:
+    """A module may have caught the first error, and raised one in its own words."""
+    if error.__context__ and _is_for_want_of_a_gpu(error.__context__):
+        return True
     lacked = error.name if isinstance(error, ImportError) else None
     signs = r"cuda|nvidia|\bgpus?\b|active drivers"  # the last is Triton's
     says_so = re.search(signs, f"{type(error).__name__} {error}", re.IGNORECASE)

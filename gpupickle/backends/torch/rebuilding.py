@@ -25,6 +25,7 @@ from gpupickle.objects.stubs import EFFECTS, Missing, is_stub, make_stub
 from gpupickle.registry import BACKENDS, NAME_RULES, TYPE_RULES, Placeholder, ReplaceWith
 from gpupickle.unpickling.allowed import QUANTIZED, STORAGE_TYPES, TENSOR_TYPES
 from gpupickle.unpickling.loop import raw_bytes
+from gpupickle.unpickling.names import REPLACED_NAMES
 from gpupickle.unpickling.placement import Block
 from gpupickle.unpickling.session import current_session
 
@@ -237,6 +238,8 @@ def rebuild_subclass(function: Any, cls: Any, args: tuple[Any, ...], state: Any)
         if type(state[0]) is dict and state[0].get("_is_param"):
             return _call("torch.nn", "Parameter", whole, requires_grad)
         return _flagged(whole, requires_grad, None)
+    if isinstance(cls, type) and cls.__module__.startswith("xformers.") and cls in REPLACED_NAMES:
+        return _with_attributes(object.__new__(cls), state)  # a mask's plain form is no tensor
     tensor = session.call(function, tuple(args))
     if session.is_lazy:
         rebuild = make_stub("torch._tensor", "_rebuild_from_type_v2")

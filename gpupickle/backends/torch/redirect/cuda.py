@@ -159,6 +159,11 @@ def _start_cuda(original: Function) -> None:
     original()
 
 
+def _allow_plain_attention(original: Function, is_allowed: bool) -> None:
+    """It is the one backend that every device has, for any arguments."""
+    original(is_allowed or not has_cuda())
+
+
 def _is_available(original: Function) -> Any:
     return original() or is_pretending()
 
@@ -224,6 +229,7 @@ _PATCHES: list[tuple[Any, str, Function]] = [
     (_ACCELERATOR, "current_accelerator", _current_accelerator),
     (torch.cuda, "set_device", _set_device),
     (torch._C, "_accelerator_setDeviceIndex", _set_device),
+    (torch._C, "_set_sdp_use_math", _allow_plain_attention),
     (torch.cuda, "_lazy_init", _start_cuda),
     (torch.cuda, "manual_seed", _seed),
     (torch.cuda, "manual_seed_all", _seed),

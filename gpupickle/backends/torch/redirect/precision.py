@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import torch.utils.checkpoint
+from torch.backends.cuda import enable_math_sdp, math_sdp_enabled
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from gpupickle.backends.torch.redirect.devices import gpu, has_cuda, name_of, named, with_arguments
@@ -22,6 +23,7 @@ Function = Callable[..., Any]
 
 _HALVES = {torch.float16, torch.bfloat16}
 _LACKING = re.compile(r"(not implemented for '|Unsupported dtype )(Half|BFloat16)")
+_NO_ATTENTION = re.compile("No viable backend|No available kernel")
 _PIECE = 1 << 19  # elements of a weight that are widened at once, and so stay in the cache
 
 
@@ -82,7 +84,13 @@ def call(function: Function, /, *args: Any, **options: Any) -> Any:
 
 
 def call_again(error: RuntimeError, function: Function, args: Any, options: Any) -> Any:
-    """Retry what the CPU lacks in half precision, or what autocast lets mix. Or else raise."""
+    """Retry what the CPU lacks in half precision, what autocast lets mix, or else raise.
+
+    So too attention that was left with only the backends of a GPU.
+    """
+    if _NO_ATTENTION.search(str(error)) and not (math_sdp_enabled() or has_cuda()):
+        enable_math_sdp(True)  # which was switched off outside any scope, and now stays on
+        return call(function, *args, **options)
     dtypes = _float_dtypes(args, options)
     half = next(iter(dtypes & _HALVES), None)
     has_one_output = not isinstance(options.get("out"), tuple | list)

@@ -1,0 +1,232 @@
+"""apex's optimizers, with its defaults and its layout of state, and its old mixed precision.
+
+Their methods are patched into the real classes too, so they use nothing but the real attributes.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.optim.optimizer import Optimizer, required
+
+from gpupickle.backends.fused.modules import refuse
+from gpupickle.backends.fused.saved import Named
+from gpupickle.errors import warn
+
+# The options that are attributes, and so are left out when one of apex's own is pickled.
+_UNSAVED = {"adam_w_mode": 1, "use_nvlamb": False, "wd_after_momentum": False}
+
+
+class _Optimizer(Optimizer, metaclass=Named):
+    """Without `set_grad_none`, apex's `zero_grad` calls torch's, which also sets them to None."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        options = {name: vars(self)[name] for name in _UNSAVED if name in vars(self)}
+        return {**super().__getstate__(), **options}
+
+
+def _option(optimizer: Any, name: str) -> Any:
+    """One of the unsaved options. Each says how weight decay acts."""
+    if not hasattr(optimizer, name):
+        setattr(optimizer, name, _UNSAVED[name])
+        if name == "use_nvlamb" or any(group["weight_decay"] for group in optimizer.param_groups):
+            warn(
+                f"a pickle of {type(optimizer).__name__} does not have its {name}, so the default "
+                "is used. If it had another, set that attribute before the first step"
+            )
+    return getattr(optimizer, name)
+
+
+def _loss(closure: Callable[[], Any] | None) -> Any:
+    return None if closure is None else closure()
+
+
+def _trained(group: dict[str, Any]) -> list[Any]:
+    return [each for each in group["params"] if each.grad is not None]
+
+
+def _adam_updates(
+    optimizer: Any, group: dict[str, Any], dtype: Any = None, clip: Any = 1.0
+) -> Iterator[tuple[Any, Any]]:
+    """Advance a group's moments, and give each of its weights with the direction of its step.
+
+    The count of steps is the group's, and not each weight's as in torch.
+    """
+    group["step"] = group.get("step", 0) + 1
+    (beta1, beta2), decay = group["betas"], group["weight_decay"]
+    count, is_decoupled = int(group["step"]), _option(optimizer, "adam_w_mode")
+    share = 1 - beta1 if group.get("grad_averaging", True) else 1
+    bias1, bias2 = (1 - beta**count if group["bias_correction"] else 1 for beta in (beta1, beta2))
+    for weight in _trained(group):
+        state, values, grad = optimizer.state[weight], weight.float(), weight.grad.float() / clip
+        if not state:
+            state["exp_avg"] = torch.zeros_like(weight, dtype=dtype)
+            state["exp_avg_sq"] = torch.zeros_like(weight, dtype=dtype)
+        grad = grad if is_decoupled else grad + decay * values
+        mean = beta1 * state["exp_avg"].float() + share * grad
+        square = beta2 * state["exp_avg_sq"].float() + (1 - beta2) * grad * grad
+        state["exp_avg"].copy_(mean)
+        state["exp_avg_sq"].copy_(square)
+        update = mean / bias1 / ((square / bias2).sqrt() + group["eps"])
+        yield weight, update + decay * values if is_decoupled else update
+
+
+class FusedAdam(_Optimizer):
+    def __init__(
+        self,
+        params: Any,
+        lr: float = 1e-3,
+        bias_correction: bool = True,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        adam_w_mode: bool = True,
+        weight_decay: float = 0.0,
+        amsgrad: bool = False,
+        set_grad_none: bool = True,
+        capturable: bool = False,
+        master_weights: bool = False,
+    ) -> None:
+        refuse("FusedAdam", amsgrad=amsgrad, master_weights=master_weights)
+        rate = torch.tensor(lr) if capturable else lr
+        defaults = {"lr": rate, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        Optimizer.__init__(self, params, {**defaults, "bias_correction": bias_correction})
+        self.adam_w_mode, self.set_grad_none = int(adam_w_mode), set_grad_none
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        refuse("FusedAdam", master_weights=getattr(self, "master_weights", False))
+        loss = _loss(closure)
+        with torch.no_grad():
+            for group in self.param_groups:
+                for weight, update in _adam_updates(self, group, torch.float32):
+                    weight.sub_(group["lr"] * update)
+        return loss
+
+
+class FusedLAMB(_Optimizer):
+    def __init__(
+        self,
+        params: Any,
+        lr: float = 1e-3,
+        bias_correction: bool = True,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-6,
+        weight_decay: float = 0.01,
+        amsgrad: bool = False,
+        adam_w_mode: bool = True,
+        grad_averaging: bool = True,
+        set_grad_none: bool = True,
+        max_grad_norm: float = 1.0,
+        use_nvlamb: bool = False,
+    ) -> None:
+        refuse("FusedLAMB", amsgrad=amsgrad)
+        defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        more = {"grad_averaging": grad_averaging, "max_grad_norm": max_grad_norm}
+        Optimizer.__init__(self, params, {**defaults, "bias_correction": bias_correction, **more})
+        self.adam_w_mode, self.use_nvlamb = int(adam_w_mode), use_nvlamb
+        self.set_grad_none = set_grad_none
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Adam on gradients that are clipped together, with each step scaled to its weight."""
+        loss = _loss(closure)
+        with torch.no_grad():
+            grads = (each.grad for group in self.param_groups for each in _trained(group))
+            total = sum(float(grad.float().norm()) ** 2 for grad in grads) ** 0.5
+            clip = max(1.0, total / self.defaults["max_grad_norm"])
+            for group in self.param_groups:
+                is_scaled = group["weight_decay"] or _option(self, "use_nvlamb")
+                for weight, update in _adam_updates(self, group, clip=clip):
+                    size, length = weight.float().norm(), update.norm()
+                    ratio = size / length if is_scaled and size and length else 1
+                    weight.sub_(group["lr"] * ratio * update)
+        return loss
+
+
+class FusedSGD(_Optimizer):
+    def __init__(
+        self,
+        params: Any,
+        lr: float = required,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float = 0,
+        nesterov: bool = False,
+        wd_after_momentum: bool = False,
+        materialize_master_grads: bool = True,
+        set_grad_none: bool = False,
+    ) -> None:
+        if nesterov and (momentum <= 0 or dampening):
+            raise ValueError("nesterov needs a momentum, and no dampening")
+        defaults = {"lr": lr, "momentum": momentum, "dampening": dampening}
+        more = {"weight_decay": weight_decay, "nesterov": nesterov}
+        Optimizer.__init__(self, params, {**defaults, **more})
+        self.wd_after_momentum, self.set_grad_none = wd_after_momentum, set_grad_none
+        self.materialize_master_grads = materialize_master_grads
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss, is_after = _loss(closure), _option(self, "wd_after_momentum")
+        with torch.no_grad():
+            for group in self.param_groups:
+                for weight in _trained(group):
+                    grad, decay = weight.grad.float(), group["weight_decay"] * weight.float()
+                    update = _with_momentum(
+                        group, self.state[weight], weight, grad if is_after else grad + decay
+                    )
+                    weight.sub_(group["lr"] * (update + decay if is_after else update))
+        return loss
+
+
+def _with_momentum(group: dict[str, Any], state: dict[str, Any], weight: Any, grad: Any) -> Any:
+    momentum, speed = group["momentum"], grad
+    if "momentum_buffer" in state:
+        speed = momentum * state["momentum_buffer"].float() + (1 - group["dampening"]) * grad
+    kept = state.setdefault("momentum_buffer", torch.zeros_like(weight))
+    if not momentum:
+        return grad
+    kept.copy_(speed)
+    return grad + momentum * speed if group["nesterov"] else speed
+
+
+# apex.amp. Like `autocast` in a redirect it lowers nothing, so there is no loss to scale.
+
+
+def initialize(
+    models: Any,
+    optimizers: Any = None,
+    enabled: bool = True,
+    opt_level: str = "O1",
+    *,
+    keep_batchnorm_fp32: Any = None,
+    master_weights: Any = None,
+    loss_scale: Any = None,
+    min_loss_scale: Any = None,
+    max_loss_scale: Any = None,
+    num_losses: int = 1,
+    verbosity: int = 1,
+    **others: Any,
+) -> Any:
+    refuse("amp.initialize", **others)
+    return models if optimizers is None else (models, optimizers)
+
+
+def scale_loss(
+    loss: Any,
+    optimizers: Any,
+    loss_id: int = 0,
+    model: Any = None,
+    delay_unscale: bool = False,
+    delay_overflow_check: bool = False,
+) -> contextlib.AbstractContextManager[Any]:
+    return contextlib.nullcontext(loss)
+
+
+def master_params(optimizer: Any) -> Iterator[Any]:
+    return (each for group in optimizer.param_groups for each in group["params"])
+
+
+def state_dict() -> dict[str, Any]:
+    return {}
+
+
+def load_state_dict(state_dict: dict[str, Any]) -> None:
+    """All that it has is the scales of the losses."""
