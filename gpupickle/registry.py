@@ -13,12 +13,12 @@ from gpupickle.arrays.record import Record
 from gpupickle.errors import OptionError
 from gpupickle.format.strides import Array
 from gpupickle.imports import dotted_name, import_ours, imported, is_importable
+from gpupickle.packages import FUSED_PACKAGES
 from gpupickle.packages import REDIRECTED_PACKAGES as REDIRECTED_PACKAGES
 
 R = TypeVar("R", "TypeRule", "NameRule", "Backend")
 F = TypeVar("F")
 
-FUSED_PACKAGES = ("flash_attn", "xformers", "apex")  # which only fuse what torch has
 # The module in `gpupickle.backends` for each top-level package.
 _BACKEND_OF = {
     **{name: name for name in ("accelerate", "chainer", "cudf", "gnumpy")},

@@ -18,7 +18,8 @@ from gpupickle.inspecting.survey import CUPY
 from gpupickle.loading.array_files import Named
 from gpupickle.objects.attributes import ATOMS, vars_of
 from gpupickle.objects.stubs import ARGS, ENTRIES, Missing
-from gpupickle.registry import FUSED_PACKAGES, TWINS_IN
+from gpupickle.packages import FUSED_PACKAGES
+from gpupickle.registry import TWINS_IN
 from gpupickle.stored_code.load import PYTHON
 
 _LONGEST_TEXT = 60

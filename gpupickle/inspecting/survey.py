@@ -21,7 +21,7 @@ from gpupickle.objects.device_fields import Held, gpu_settings, path_of
 from gpupickle.objects.recipes import Call
 from gpupickle.objects.stubs import ARGS, EFFECTS, STATE, Missing, StubType, make_stub
 from gpupickle.objects.walk import Step, walk
-from gpupickle.registry import FUSED_PACKAGES
+from gpupickle.packages import FUSED_PACKAGES
 from gpupickle.stored_code.load import ANY_PYTHON, PYTHON, Definition
 from gpupickle.unpickling.bytecode_version import foreign_writer, function_name
 from gpupickle.unpickling.safe import loop_for

@@ -106,6 +106,7 @@ class _Thread(threading.local):
     def __init__(self) -> None:
         self.scopes: set[object] = set()
         self.undo: list[Callable[[], object]] = []
+        self.is_installing = False
 
 
 _THREAD = _Thread()
@@ -191,11 +192,17 @@ class RedirectPatcher(Patcher):
 
     def catch_up(self) -> None:
         """Patch the libraries that have been imported since this was last called."""
+        if _THREAD.is_installing:  # which imports, and a backend that is half imported has no rules
+            return
         # One that is patched may await others.
         while package := next(filter(_is_imported, self._awaited.keys() & sys.modules.keys()), ""):
             with LOCK:
                 if install := self._awaited.pop(package, None):
-                    install(self)
+                    try:
+                        _THREAD.is_installing = True
+                        install(self)
+                    finally:
+                        _THREAD.is_installing = False
         for enter, leave in list(self._for_threads.items()):
             if leave not in _THREAD.undo:
                 _THREAD.undo.append(leave)

@@ -21,7 +21,8 @@ import numpy as np
 from gpupickle.imports import imported, package_of
 from gpupickle.objects.attributes import ATOMS, attributes_of
 from gpupickle.objects.device_fields import is_device_text
-from gpupickle.registry import FUSED_PACKAGES, has_backend, rule_for
+from gpupickle.packages import FUSED_PACKAGES
+from gpupickle.registry import has_backend, rule_for
 from gpupickle.stored_code import bytecode
 from gpupickle.stored_code.absent import Builtins, is_absent
 from gpupickle.stored_code.functions import wrapping

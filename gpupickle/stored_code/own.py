@@ -11,6 +11,7 @@ from typing import Any
 from gpupickle.imports import imported
 from gpupickle.objects.recipes import Name
 from gpupickle.objects.stubs import StubType
+from gpupickle.packages import FUSED_PACKAGES
 from gpupickle.unpickling.names import REPLACED_NAMES
 
 SCRIPT = "__main__"
@@ -95,6 +96,8 @@ def is_own_module(name: str) -> bool:
     """Whether an imported module is Python source that no installed distribution provides."""
     module, package = sys.modules.get(name), name.partition(".")[0]
     if not isinstance(module, ModuleType) or package in (SCRIPT, "gpupickle"):
+        return False
+    if FUSED_PACKAGES.get(package) in sys.modules:  # which is often built in a checkout
         return False
     attributes = vars(module)
     if isinstance(file := attributes.get("__file__"), str) and os.path.isabs(file):

@@ -20,7 +20,7 @@ from gpupickle import DeviceError, GPUPickleWarning, MissingCodeError, UnsafeErr
 from tests.redirecting import fused
 from tests.support.docs import examples
 from tests.support.savers import joblib_saved, torch_saved
-from tests.support.workers import launcher
+from tests.support.workers import Worker, launcher
 
 SAVERS = {
     "dump": gpupickle.dumps,
@@ -284,6 +284,36 @@ def test_an_optimizer_resumes(no_gpu, name):
     no_gpu(run)
 
 
+INSTALLED = {
+    "flash_attn/flash_attn_interface.py": "def flash_attn_func(q, k, v): raise OSError('no GPU')",
+    "apex/normalization/fused_layer_norm.py": """import torch
+class FusedLayerNorm(torch.nn.LayerNorm):
+    def forward(self, input): raise OSError('no GPU')
+""",
+}
+
+
+def test_packages_in_a_checkout_are_patched_at_once_and_are_not_stored(tmp_path):
+    def run():
+        sys.path.insert(0, str(tmp_path))
+        from apex.normalization.fused_layer_norm import FusedLayerNorm
+        from flash_attn.flash_attn_interface import flash_attn_func
+
+        x, layer = torch.ones(1, 2, 1, 8), FusedLayerNorm(8)
+        with redirect():
+            assert torch.equal(flash_attn_func(x, x, x), x)
+        data = gpupickle.dumps(layer)
+        assert b"no GPU" not in data and not gpupickle.loads(data)(x).any()
+        with pytest.raises(OSError, match="no GPU"):
+            layer(x)
+
+    for name, source in INSTALLED.items():
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text(source)
+    with Worker() as worker:
+        worker(run)
+
+
 # torch's own backends
 
 
@@ -313,6 +343,7 @@ def test_the_example_in_the_manual(no_gpu):
 
 
 PROGRAM = """
+    from flash_attn import flash_attn_func
     import importlib.util, torch
     from tests.redirecting import fused
 

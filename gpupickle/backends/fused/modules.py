@@ -11,9 +11,10 @@ from typing import Any
 from gpupickle.backends.fused import names
 from gpupickle.errors import DeviceError
 from gpupickle.imports import REAL_IMPORT, file_of, is_importable, is_present, ours
+from gpupickle.packages import FUSED_PACKAGES
 from gpupickle.redirecting.probes import is_probing
 from gpupickle.redirecting.scope import RedirectPatcher, is_redirecting
-from gpupickle.registry import BACKENDS, FUSED_PACKAGES
+from gpupickle.registry import BACKENDS
 
 Function = Callable[..., Any]
 
@@ -114,7 +115,6 @@ def install(package: str, patcher: RedirectPatcher) -> None:
     for module, its_names in names.needing_a_gpu().items():
         if module.startswith(f"{package}."):
             patcher.after_import(module, functools.partial(_patch, module, its_names))
-    patcher.catch_up()
 
 
 def _patch(module: str, its_names: list[str], patcher: RedirectPatcher) -> None:
