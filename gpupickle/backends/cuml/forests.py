@@ -7,7 +7,7 @@ import numpy as np
 from gpupickle.backends.cuml import treelite
 from gpupickle.backends.cuml.state import Saved, fitted, sklearn
 from gpupickle.backends.rapids import Refusal
-from gpupickle.backends.sklearn import predictors
+from gpupickle.backends.sklearn import trees as layout
 from gpupickle.format.strides import Array
 
 # By cuML's names, and by the numbers that it had for those. The others are the default.
@@ -32,7 +32,7 @@ def options(saved: Saved, cls: Any) -> dict[str, Any]:
 def forest(model: Any, saved: Saved) -> Any:
     trees, width = read_trees(saved), saved.need("n_features_in_", "n_cols")
     shared: dict[str, Any] = {"n_features_in_": width, "n_outputs_": 1}
-    shared |= dict.fromkeys(predictors.NO_CATEGORIES if predictors.has_categories() else ())
+    shared |= dict.fromkeys(layout.NO_CATEGORIES if layout.has_categories() else ())
     if is_classifier := sklearn("base.is_classifier")(model):
         count = saved.number("n_classes_", "num_classes")
         # The workers of Dask keep no labels, and take only indices.
@@ -67,20 +67,16 @@ def _shares(values: Array) -> Array:
 
 def _tree(tree: treelite.Tree, width: int, is_classifier: bool) -> Any:
     levels, splits = _levels(tree, width), tree.left >= 0
-    nodes = np.zeros(len(splits), predictors.node_dtype())
-    nodes["left_child"] = np.where(splits, tree.left, -1)
-    nodes["right_child"] = np.where(splits, tree.right, -1)
-    nodes["feature"] = np.where(splits, tree.feature.astype(np.intp), -2)
-    nodes["threshold"] = np.where(splits, _thresholds(tree), -2)
-    if "missing_go_to_left" in (nodes.dtype.names or ()):
-        nodes["missing_go_to_left"] = tree.default_left
+    nodes = layout.new_nodes(
+        left_child=np.where(splits, tree.left, -1),
+        right_child=np.where(splits, tree.right, -1),
+        feature=np.where(splits, tree.feature.astype(np.intp), -2),
+        threshold=np.where(splits, _thresholds(tree), -2),
+        missing_go_to_left=tree.default_left,
+    )
     values = _fill_splits(nodes, tree, levels, is_classifier)
-    made = predictors.empty_tree(width, np.array(values.shape[1:], np.intp), 1)
-    state = {
-        "max_depth": len(levels),
-        "node_count": len(nodes),
-        "nodes": predictors.as_nodes(nodes),
-    }
+    made = layout.empty_tree(width, np.array(values.shape[1:], np.intp), 1)
+    state = {"max_depth": len(levels), "node_count": len(nodes), "nodes": nodes}
     made.__setstate__({**state, "values": values[:, None, :]})
     return made
 

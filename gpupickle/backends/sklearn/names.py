@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from gpupickle.backends.sklearn import precision, predictors
+from gpupickle.backends.sklearn import precision, trees
 from gpupickle.imports import exists, import_name
 from gpupickle.objects.stubs import make_stub
 from gpupickle.registry import BACKENDS, NAME_RULES, Placeholder
@@ -97,8 +97,8 @@ def resolve(module: str, qualname: str) -> Any:
     if re.fullmatch(_OBSOLETE, name) and not _exists(module, qualname):
         return make_stub(module, qualname)
     if names.may_import(module, qualname):
-        if name == f"{predictors.TREES}.Tree" and predictors.has_categories():
-            return predictors.empty_tree
+        if name == f"{trees.MODULE}.Tree" and trees.has_categories():
+            return trees.empty_tree
         for pattern, replacement in _REPLACED.items():
             if re.fullmatch(pattern, name) and not _exists(module, qualname):
                 return replacement()

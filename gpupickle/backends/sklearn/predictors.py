@@ -1,8 +1,6 @@
-"""The edits for classifiers and regressors that only one row of the table needs.
+"""The edits for classifiers and regressors that only one row of the table needs."""
 
-They also run in safe mode, so they follow a tree's links with NumPy, which checks bounds.
-"""
-
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -22,92 +20,6 @@ from gpupickle.imports import import_name, ours
 from gpupickle.registry import State
 from gpupickle.unpickling.session import current_session
 from gpupickle.unpickling.upgrades import CannotUpgrade, release
-
-TREES = "sklearn.tree._tree"
-# What a fitted tree or forest has if none of its features is a category.
-NO_CATEGORIES = "is_categorical_", "_preprocessor", "_categorical_encoder", "_categorical_counts"
-_MISSING_LEFT, _KIND = "missing_go_to_left", "split_kind"
-
-# Trees
-
-
-def node_dtype() -> np.dtype[Any]:
-    found: np.dtype[Any] = import_name(TREES, "NODE_DTYPE")
-    return found
-
-
-def has_categories() -> bool:
-    """Whether the installed trees can split on categories."""
-    return _KIND in (node_dtype().names or ())
-
-
-def empty_tree(width: int, n_classes: Array, n_outputs: int, *categories: Array) -> Any:
-    """A `Tree`, which now takes each feature's number of categories, or -1."""
-    if has_categories() and not categories:
-        categories = (np.broadcast_to(np.intp(-1), width),)
-    return import_name(TREES, "Tree")(width, n_classes, n_outputs, *categories)
-
-
-def add_node_fields(_: Any, state: State) -> None:
-    if set(state["nodes"].dtype.names) < set(node_dtype().names or ()):
-        state["nodes"] = as_nodes(state["nodes"])
-
-
-def drop_side_for_missing(_: Any, state: State) -> None:
-    if _MISSING_LEFT in state["nodes"].dtype.names:
-        _refuse_missing_values(state["nodes"])
-        state["nodes"] = as_nodes(state["nodes"])
-
-
-def refuse_missing_values(_: Any, state: State) -> None:
-    """Some trees could take missing values before the others, and the forests, could."""
-    for holder in state, *map(vars, state.get("estimators_", ())):
-        nodes = holder["tree_"].__getstate__()["nodes"] if "tree_" in holder else None
-        if nodes is not None and _MISSING_LEFT in nodes.dtype.names:
-            _refuse_missing_values(nodes)
-
-
-def _refuse_missing_values(nodes: Array) -> None:
-    """A tree that was fitted without any would send them to the larger side of each split."""
-    splits, sizes = nodes[nodes["left_child"] >= 0], nodes["n_node_samples"]
-    to_larger = sizes[splits["left_child"]] > sizes[splits["right_child"]]
-    if (splits[_MISSING_LEFT] != to_larger).any() or np.isinf(splits["threshold"]).any():
-        raise CannotUpgrade("it was fitted to missing values, which this release cannot take")
-
-
-def as_nodes(old: Array) -> Array:
-    """Nodes that split on numbers, with the fields of the installed release."""
-    new = np.zeros(len(old), node_dtype())
-    for name in set(new.dtype.names or ()) & set(old.dtype.names or ()):
-        new[name] = old[name]
-    if has_categories():
-        new[_KIND] = np.where(old["left_child"] < 0, -1, 0)
-    return new
-
-
-def counts_to_fractions(_: Any, state: State) -> None:
-    """A classifier's leaves held counts, which each prediction divided by their sum."""
-    if "tree_" in state and "monotonic_cst" not in state:
-        values = state["tree_"].value
-        totals = values.sum(axis=2, keepdims=True)
-        values /= np.where(totals == 0, 1, totals)
-
-
-def add_path_lengths(_: Any, state: State) -> None:
-    if "estimators_" in state and "_decision_path_lengths" not in state:
-        trees = [each.tree_ for each in state["estimators_"]]
-        average = import_name("sklearn.ensemble._iforest", "_average_path_length")
-        state["_average_path_length_per_tree"] = [average(tree.n_node_samples) for tree in trees]
-        state["_decision_path_lengths"] = list(map(_depths, trees))
-
-
-def _depths(tree: Any) -> Array:
-    depths = np.ones(len(left := tree.children_left), np.int64)
-    right = tree.children_right
-    for node in np.flatnonzero(left >= 0):  # each comes before its children
-        depths[left[node]] = depths[right[node]] = depths[node] + 1
-    return depths
-
 
 # Boosting
 
@@ -227,17 +139,6 @@ def drop_penalty(obj: Any, state: State) -> None:
         retire(obj, state, "penalty")
 
 
-def search_shares(_: Any, state: State) -> None:
-    """Have a search try the shares of L1 that its values for `penalty` stood for."""
-    for field in state.keys() & {"param_grid", "param_distributions"}:
-        if type(grid := state[field]) is dict:
-            known, state[field] = state["estimator"].get_params(), dict(grid)
-            for name in grid.keys() - known.keys():
-                if name.endswith("penalty") and set(grid[name]) <= {"l1", "l2"}:
-                    shares = [float(each == "l1") for each in state[field].pop(name)]
-                    state[field][name.removesuffix("penalty") + "l1_ratio"] = shares
-
-
 def recompute_pls(_: Any, state: State) -> None:
     """The coefficients have changed their name, their shape and their scale."""
     here = release(installed())
@@ -354,13 +255,33 @@ def freeze_prefit(_: Any, state: State) -> None:
         state.update(estimator=frozen, cv=None, ensemble="auto")
 
 
-def rename_searched(_: Any, state: State) -> None:
-    """Have a search try the values that it had for `base_estimator` on `estimator`."""
-    for field in state.keys() & {"param_grid", "param_distributions"}:
-        if type(grid := state[field]) is dict and any("base_estimator" in name for name in grid):
-            known = state["estimator"].get_params()
-            renamed = {name: name.replace("base_estimator", "estimator") for name in grid}
-            state[field] = {n if n in known else renamed[n]: values for n, values in grid.items()}
+def searches(successor: Callable[[str, Any], tuple[str, Any]]) -> Edit:
+    """Have a search try `successor(name, values)` for each parameter that its estimator lacks."""
+
+    def edit(_: Any, state: State) -> None:
+        for field in state.keys() & {"param_grid", "param_distributions"}:
+            state[field] = mended(state[field], state["estimator"])
+
+    def mended(grid: Any, estimator: Any) -> Any:
+        if type(grid) is list:
+            return [mended(each, estimator) for each in grid]
+        if type(grid) is not dict or all(successor(*pair)[0] == pair[0] for pair in grid.items()):
+            return grid
+        known = estimator.get_params()
+        return dict(pair if pair[0] in known else successor(*pair) for pair in grid.items())
+
+    return edit
+
+
+def for_base_estimator(name: str, values: Any) -> tuple[str, Any]:
+    return name.replace("base_estimator", "estimator"), values
+
+
+def for_penalty(name: str, values: Any) -> tuple[str, Any]:
+    """The shares of L1 that the values for `penalty` stood for."""
+    if name.endswith("penalty") and np.iterable(values) and set(values) <= {"l1", "l2"}:
+        return name.removesuffix("penalty") + "l1_ratio", [float(each == "l1") for each in values]
+    return name, values
 
 
 def has_many_labels(state: State) -> bool:

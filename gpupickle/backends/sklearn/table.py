@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from gpupickle.backends.sklearn import predictors, transformers
+from gpupickle.backends.sklearn import predictors, transformers, trees
 from gpupickle.backends.sklearn.rows import (
     adds,
     copies,
@@ -94,14 +94,14 @@ _RELEASES: dict[str, list[tuple[Any, ...]]] = {
         ("BaseEnsemble", *moves("_estimator", "estimator_")),
     ],
     "1.3": [
-        ("_tree.Tree", predictors.add_node_fields, predictors.drop_side_for_missing),
+        ("_tree.Tree", trees.add_node_fields, trees.drop_side_for_missing),
         (_TREE_CLASSIFIERS, respells("max_features", {"auto": "sqrt"})),
         (_TREES, respells("max_features", {"auto": 1.0})),
         (_WITH_LOSS, respells("loss", _LOSSES)),
         ("BaseSGD", respells("penalty", {"none": None})),
         ("MissingIndicator", copies("_n_features", "n_features_in_")),
         ("AdditiveChi2Sampler", None, refuses("it now works out its interval as it runs")),
-        ("IsolationForest", predictors.add_path_lengths),
+        ("IsolationForest", trees.add_path_lengths),
         ("BaseRandomProjection", counts("components_", 0)),
         ("FastICA", respells("whiten", {True: "arbitrary-variance"}), copies("whiten", "_whiten")),
         ("KernelPCA", transformers.keep_open_gamma, renames("gamma_", "gamma")),
@@ -114,7 +114,7 @@ _RELEASES: dict[str, list[tuple[Any, ...]]] = {
         ("AdaBoostClassifier", predictors.keep_plain_votes, refuses("its scores would change"))
     ],
     "1.4": [
-        ("DecisionTreeClassifier", predictors.counts_to_fractions),
+        ("DecisionTreeClassifier", trees.counts_to_fractions),
         (
             "BaseGradientBoosting",
             predictors.remake_boosting_loss,
@@ -122,9 +122,9 @@ _RELEASES: dict[str, list[tuple[Any, ...]]] = {
         ),
         ("BaseHistGradientBoosting", adds("_preprocessor"), lacks("_preprocessor", None)),
         (_WITH_BASE, _FROM_BASE),
-        ("BaseForest", None, predictors.refuse_missing_values),
+        ("BaseForest", None, trees.refuse_missing_values),
         ("TargetEncoder", None, lacks("target_type_", "binary", "continuous")),
-        ("BaseSearchCV", predictors.rename_searched),
+        ("BaseSearchCV", predictors.searches(predictors.for_base_estimator)),
         ("OneHotEncoder", renames("sparse", "sparse_output")),
         ("ColumnTransformer", transformers.fit_passthroughs, _HAS_PASSTHROUGHS),
         ("LogisticRegression", respells("penalty", {"none": None})),
@@ -162,7 +162,7 @@ _RELEASES: dict[str, list[tuple[Any, ...]]] = {
         ("SelfTrainingClassifier", None, _TO_BASE),
         ("_BaseScorer", _HAS_NO_NOTICE),
         ("RidgeClassifier RidgeClassifierCV", None, predictors.as_row),
-        ("ExtraTreeClassifier ExtraTreeRegressor", None, predictors.refuse_missing_values),
+        ("ExtraTreeClassifier ExtraTreeRegressor", None, trees.refuse_missing_values),
         ("GroupKFold", adds("shuffle", False, needs="n_splits")),
     ],
     "1.7": [
@@ -206,11 +206,11 @@ _RELEASES: dict[str, list[tuple[Any, ...]]] = {
         (_BAYES, predictors.keep_uncentred, refuses("its deviations would change")),
     ],
     "1.10": [
-        ("_tree.Tree", predictors.add_node_fields),
-        *(("BaseDecisionTree BaseForest", adds(name)) for name in predictors.NO_CATEGORIES),
+        ("_tree.Tree", trees.add_node_fields),
+        *(("BaseDecisionTree BaseForest", adds(name)) for name in trees.NO_CATEGORIES),
         ("MDS", transformers.split_mds_metric),
         ("LogisticRegression", predictors.drop_penalty),
-        ("BaseSearchCV", predictors.search_shares),
+        ("BaseSearchCV", predictors.searches(predictors.for_penalty)),
         ("SplineTransformer", adds("_unique_knot_mask", transformers.no_constant_features)),
         ("SplineTransformer", transformers.wrap_periodic_splines),
         (
