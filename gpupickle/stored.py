@@ -17,9 +17,11 @@ _HOMES = {
     "open_parcel": "interop.transport",
     "AdaBoostClassifier": "backends.sklearn.retired",
     "CalibratedScores": "backends.sklearn.retired",
+    "LinearSVC": "backends.cuml.kept",
     "LogisticRegression": "backends.sklearn.retired",
     "LogisticRegressionCV": "backends.sklearn.retired",
     "OneVsRestClassifier": "backends.sklearn.retired",
+    "PCA": "backends.cuml.kept",
 }
 
 

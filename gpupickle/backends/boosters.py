@@ -23,6 +23,7 @@ from gpupickle.registry import BACKENDS, NAME_RULES, TYPE_RULES, Path, State, Up
 from gpupickle.unpickling.session import current_session
 
 _GPU = r"(cuda|gpu)(:\d+)?"
+_GPU_STATISTICS = ".*(FeatureFreq|FloatTargetMeanValue|CtrBorderType=Median).*"
 # For each library: a setting, the values of it that ask for a GPU, and its value for the CPU.
 _SETTINGS: dict[str, dict[str, tuple[str, Any]]] = {
     "xgboost": {
@@ -42,6 +43,13 @@ _SETTINGS: dict[str, dict[str, tuple[str, Any]]] = {
         # These have values that only the GPU's trainer takes.
         "bootstrap_type": ("Poisson", "Bernoulli"),
         "score_function": ("NewtonL2|NewtonCosine|LOOL2|SolarL2|SatL2", "Cosine"),
+        "data_partition": ("DocParallel", "FeatureParallel"),
+        "grow_policy": ("Region", "SymmetricTree"),
+        "leaf_estimation_backtracking": ("Armijo", "AnyImprovement"),
+        "ctr_history_unit": ("Group", "Sample"),
+        "fixed_binary_splits": (r"\d+", ()),
+        "simple_ctr": (_GPU_STATISTICS, ("Borders", "Counter")),
+        "combinations_ctr": (_GPU_STATISTICS, ("Borders", "Counter")),
     },
 }
 _TABLES = "kwargs", "_other_params", "params", "_init_params"  # the dicts that hold more settings
@@ -59,7 +67,9 @@ def _fields(package: str, attributes: State) -> Mapping[Path, DeviceValue]:
     for path, table in _tables(attributes):
         for name, (pattern, on_host) in _SETTINGS[package].items():
             value = table.get(name)
-            if type(value) in (str, int) and re.fullmatch(pattern, str(value), re.IGNORECASE):
+            items = value if type(value) in (list, tuple) else [value]
+            texts = (str(item) for item in items if type(item) in (str, int))
+            if any(re.fullmatch(pattern, text, re.IGNORECASE) for text in texts):
                 saved_on = f"cuda:{_number_of_gpu(attributes)}"
                 found[(*path, name)] = DeviceValue(on_host, f"{package}.setting", saved_on, value)
     return found

@@ -138,7 +138,7 @@ def _show_needs(report: dict[str, Any], whole: bool) -> None:
     hint = "--all lists them" if count > _SHORT_TABLE and not whole else ""
     field("arrays", f"{count}, of {parameters:,} parameters: {totals}" if count else "none", hint)
     stored = tuple(f"{module}." for module in report["stored_modules"])
-    names = [name for name in (*report["names"], *report["imports"]) if not name.startswith(stored)]
+    names = [name for name in (*report["needs"], *report["imports"]) if not name.startswith(stored)]
     missing = report["missing"]
     if whole:
         field("needs", ", ".join(name for name in names if name not in missing))

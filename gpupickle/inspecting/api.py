@@ -29,8 +29,9 @@ def inspect(
 
     The result is what ``gpupickle inspect --json`` prints. Its keys are "file", "bytes",
     "containers", "writer", "distributions", "unproven", "objects", "summary", "arrays", "devices",
-    "names", "imports", "missing", "unsafe", "bytecode", "code", "stored_modules", "globals",
-    "left_behind", "may_need_gpu", "example" and "verdict".
+    "names", "needs", "imports", "missing", "unsafe", "bytecode", "code", "stored_modules",
+    "globals", "left_behind", "may_need_gpu", "example" and "verdict". The file holds the "names",
+    and a load without a GPU imports the "needs".
     """
     with open_checkpoint(file, storage_options) as source:
         checkpoint = Checkpoint(source, limits=limits)
@@ -65,6 +66,7 @@ def inspect(
         "arrays": rows,
         "devices": devices,
         "names": _dotted(names),
+        "needs": _dotted(needed),
         "imports": imports,
         "missing": sorted([*_dotted(missing), *absent]),
         "unsafe": sorted({*_dotted(needed - ALLOWED), *findings.code}),

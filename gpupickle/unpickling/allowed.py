@@ -175,8 +175,8 @@ _SKLEARN_PARTS = {
     "tree._tree": "Tree",
     "utils._bunch": "Bunch",
 }
-_RETIRED = """AdaBoostClassifier CalibratedScores LogisticRegression LogisticRegressionCV
-    OneVsRestClassifier"""
+_RETIRED = """AdaBoostClassifier CalibratedScores LinearSVC LogisticRegression
+    LogisticRegressionCV OneVsRestClassifier PCA"""
 _SKORCH = {
     "skorch.net": "NeuralNet",
     "skorch.classifier": "NeuralNetBinaryClassifier NeuralNetClassifier",

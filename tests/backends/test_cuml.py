@@ -8,6 +8,7 @@ import copy
 import gzip
 import io
 import pickle
+import re
 import sys
 import types
 from pathlib import Path
@@ -15,7 +16,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import scipy.sparse
-from scipy.special import expit
+from scipy.special import expit, softmax
 from sklearn import (
     cluster,
     datasets,
@@ -32,17 +33,16 @@ from sklearn.base import clone
 from sklearn.calibration import CalibratedClassifierCV
 
 import gpupickle
+from gpupickle.cli.commands import main
 from tests.support.rapids import Reduced, cuml_array, estimator, instance, named, saved, serialized
 from tests.support.savers import joblib_saved
 from tests.support.workers import CORPUS, needs_corpus
 
-pytestmark = [
-    pytest.mark.filterwarnings("ignore:cuML's whitened PCA"),
-    pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning"),
-]
+pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
 DATA = Path(__file__).parents[1] / "data" / "rapids"
 MADE = DATA / "cuml-26.10"
+WHITENED = MADE / "PCA-whiten.pkl"
 EXPECTED = dict(np.load(MADE / "expected.npz"))
 FRAMES = pickle.loads(gzip.decompress((DATA / "treelite-frames.pkl.gz").read_bytes()))
 X, Y = datasets.load_iris(return_X_y=True)
@@ -104,7 +104,7 @@ ROUTES = {
 
 
 @pytest.mark.parametrize("route", ROUTES)
-@pytest.mark.parametrize("path", sorted(MADE.glob("*.pkl")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", sorted({*MADE.glob("*.pkl")} - {WHITENED}), ids=lambda p: p.stem)
 def test_an_estimator_gives_its_answers_for_either_precision(path, route, tmp_path):
     model = ROUTES[route](path, tmp_path)
     assert type(model).__module__.startswith("sklearn.")
@@ -128,11 +128,17 @@ def test_a_clone_can_be_fitted_and_the_tools_agree_with_load(path):
         np.testing.assert_array_equal(weights[name], getattr(model, name))
     report = gpupickle.inspect(path)
     assert (report["missing"], report["may_need_gpu"]) == ([], [])
+    assert {name.partition(".")[0] for name in report["needs"]} - {"numpy"} == {"sklearn"}
     assert "into those of scikit-learn" in report["verdict"]
     with pytest.raises(gpupickle.UnsafeError) as refusal:
         gpupickle.load(path, safe=True)
     assert refusal.value.names == report["unsafe"]
     assert type(gpupickle.load(path, safe=True, trusted=report["unsafe"])) is type(model)
+
+
+def test_the_command_does_not_say_that_cuml_is_needed(capsys):
+    main(["inspect", str(MADE / "KMeans.pkl")])
+    assert re.search(r"^needs +numpy, sklearn$", capsys.readouterr().out, re.MULTILINE)
 
 
 def test_kmeans_still_checks_the_width_of_its_input():
@@ -288,6 +294,12 @@ def bayes(model, release=22.04, **renamed):
     return model, Y * 3, lambda m: alike("naive_bayes.naive_bayes", m, release, renamed)
 
 
+def without_its_rows(model):
+    arrays = {key: value for key, value in vars(model).items() if key.endswith("_")}
+    del arrays["n_samples_"], arrays["n_features_in_"]
+    return estimator("decomposition.pca_mg.PCAMG", 23.04, arrays, n_components=2)
+
+
 def rows_index():
     header = {"index_column": {"start": 0, "stop": 4}, "name": None}
     return serialized(
@@ -403,6 +415,7 @@ LAYOUTS = {
     "normalizer": scaler(preprocessing.Normalizer("l1")),
     "binarizer": scaler(preprocessing.Binarizer(threshold=2.0)),
     "PCA 0.15": (decomposition.PCA(2), None, lambda m: alike("decomposition.pca", m, 0.15)),
+    "PCA on Dask": (decomposition.PCA(2), None, without_its_rows),
     "SVD 22.04": (
         decomposition.TruncatedSVD(2),
         None,
@@ -486,25 +499,49 @@ def test_an_svc_that_was_fitted_on_sparse_rows_takes_either_kind():
     assert_close(model.predict(scipy.sparse.csr_matrix(X)), original.predict(X))
 
 
-def test_a_linear_svc_has_its_probabilities_or_says_that_it_has_not():
-    original, scale = svm.LinearSVC().fit(X, TWO * 1), np.array([[2.0, 0], [-1, 0]]).T
-    model = loaded(linear_machine(original, 25.12, arrays={"prob_scale_": scale[:1]}))
-    assert_close(model.predict_proba(X)[:, 1], expit(2 * original.decision_function(X) - 1))
-    with pytest.warns(gpupickle.GPUPickleWarning, match="no predict_proba"):
-        model = loaded(linear_machine(original, 24.10, arrays={"probScale_": scale[:1]}))
-    assert_close(model.predict(X), original.predict(X))
+def each_way(obj):
+    """The twin as it is loaded, and when it has been saved again."""
+    model = loaded(obj)
+    safely = loaded(obj, **SAFE), gpupickle.loads(gpupickle.dumps(model), **SAFE)
+    return model, loaded(model), *safely
 
 
-def test_the_steps_after_a_new_kmeans_get_the_squares_that_it_gave():
+@pytest.mark.parametrize("release, name", [(24.10, "probScale_"), (25.12, "prob_scale_")])
+@pytest.mark.parametrize("labels", [TWO * 1, Y], ids=["two", "three"])
+def test_a_linear_svc_has_its_probabilities(labels, release, name):
+    original = svm.LinearSVC().fit(X, labels)
+    scale = np.array([[2.0, 1], [0.5, 3], [1, -2]])[: len(original.coef_)]
+    scores = original.decision_function(X) * scale[:, 0] + scale[:, 1]
+    chances = softmax(np.column_stack([0 * scores, scores]) if scores.ndim == 1 else scores, 1)
+    assert (chances.argmax(1) != original.predict(X)).any()
+    for model in each_way(linear_machine(original, release, arrays={name: scale})):
+        assert_close(model.predict_proba(X), chances)
+        assert_close(model.predict(X), chances.argmax(1) if release > 25 else original.predict(X))
+    assert type(clone(model)).__module__.startswith("sklearn.")
+
+
+def test_a_new_kmeans_gives_the_squares_of_its_distances(tmp_path):
+    means = cluster.KMeans(3, n_init=1).fit(X)
+    new = alike("cluster.kmeans", means, 25.06, n_features_in_=4)
+    (path := tmp_path / "old.pkl").write_bytes(saved(new))
+    for model in *each_way(new), *(route(path, tmp_path) for route in ROUTES.values()):
+        assert type(model) is cluster.KMeans
+        assert_close(model.transform(X.astype(float)), means.transform(X) ** 2)
+    assert_close(model.fit(X + 9).transform(model.cluster_centers_).diagonal(), np.zeros(3))
+
+
+def test_the_steps_after_a_kmeans_get_what_it_gave_or_are_refused():
     means = cluster.KMeans(3, n_init=1).fit(X)
     last = linear_model.Ridge().fit(means.transform(X) ** 2, NUMBER)
     steps = [("a", alike("cluster.kmeans", means, 25.06, n_features_in_=4)), ("b", last)]
-    for dumps in pickle.dumps, lambda obj: gpupickle.dumps(obj, by_value=False):
+    writers = pickle.dumps, lambda obj: gpupickle.dumps(obj, by_value=False)
+    for dumps in writers:
         model = gpupickle.loads(saved(pipeline.Pipeline(steps), dumps))
         assert_close(model.predict(X), last.predict(means.transform(X) ** 2))
     steps[0][1].init_size = 0
-    with pytest.raises(gpupickle.LoadError, match=r"26\.08 squares"):
-        loaded(pipeline.Pipeline(steps))
+    for dumps in writers:
+        with pytest.raises(gpupickle.LoadError, match=r"26\.08 squares"):
+            gpupickle.loads(saved(pipeline.Pipeline(steps), dumps))
     assert_close(loaded(pipeline.Pipeline(steps[:1])).predict(X), means.predict(X))
 
 
@@ -514,9 +551,20 @@ def test_an_unfitted_estimator_keeps_its_options():
     assert not hasattr(model, "support_")
 
 
-def test_a_whitened_pca_says_how_it_differs():
-    with pytest.warns(gpupickle.GPUPickleWarning, match="number of rows in each call"):
-        gpupickle.load(MADE / "PCA-whiten.pkl")
+@pytest.mark.filterwarnings("error")
+def test_a_whitened_pca_scales_by_the_rows_of_each_call_as_cumls_does(tmp_path):
+    stock = decomposition.PCA(2).fit(X)
+    projected = stock.transform(X[:10])
+    whitened = projected * 3 / stock.singular_values_
+    again = gpupickle.loads(gpupickle.dumps(gpupickle.load(WHITENED)), **SAFE)
+    gpupickle.convert(WHITENED, tmp_path / "new.pkl")
+    for model in gpupickle.load(WHITENED), again, pickle.loads((tmp_path / "new.pkl").read_bytes()):
+        assert_close(model.transform(EXPECTED["X"]), EXPECTED["PCA-whiten.transform"])
+        assert_close(model.transform(X[:10].astype(float)), whitened)
+        assert_close(model.inverse_transform(whitened), stock.inverse_transform(projected))
+    assert repr(model).startswith("PCA(")
+    assert_close(model.fit_transform(X[:10]).std(0, ddof=1), np.ones(2))
+    assert type(model) is type(clone(again)) is decomposition.PCA
 
 
 # Forests
@@ -546,7 +594,8 @@ def test_the_frames_of_each_treelite_give_the_forests_answers(treelite, kind):
     model = loaded(forest(frames, classes))
     assert_close(model.predict(X) if classes is None else model.predict_proba(X), answers)
     assert classes is None or set(model.predict(X)) == set(classes)
-    assert model.feature_importances_.sum() == pytest.approx(1)
+    total = np.nan if treelite == "0.92" else 1  # its builder keeps no counts of rows
+    assert model.feature_importances_.sum() == pytest.approx(total, nan_ok=True)
     clone(model).fit(X, Y)
 
 
@@ -570,7 +619,7 @@ def test_importances_are_those_of_the_forest_that_was_fitted():
 
 
 def old_frames(trees):
-    """Frames as Treelite 0.9 has them, but with thresholds of float64."""
+    """Frames with the header of Treelite 0.9, and the nodes of float64 that came after it."""
     node = np.dtype("i4,i4,u4,f8,u8,f8,f8,i1,i1,?,?,?,?")
     frames = [np.array([n]) for n in (4, 1, True)] + [np.array([(b"identity", 1, 0)], "S256,f4,f4")]
     for left, right, feature, threshold, value, count in trees:

@@ -86,6 +86,22 @@ def test_the_settings_that_a_release_stored_follow_to_the_cpu():
         np.testing.assert_allclose(model.predict_proba(X), answers[name], 1e-6)
 
 
+@pytest.mark.parametrize("route", ["pickle's file", "our file, by pickle"])
+def test_catboost_is_fitted_again_whichever_options_of_the_gpu_it_had(route, tmp_path):
+    (model := catboost())._init_params.update(
+        data_partition="DocParallel",
+        grow_policy="Region",
+        leaf_estimation_backtracking="Armijo",
+        ctr_history_unit="Group",
+        fixed_binary_splits=[0],
+        simple_ctr=["Borders", "FeatureFreq"],
+        combinations_ctr=["Borders:CtrBorderType=Median"],
+    )
+    found = ROUTES[route](model, tmp_path)
+    assert clone(found).fit(X, Y).score(X, Y) > 0.6
+    assert found.fit(X, Y).score(X, Y) > 0.6
+
+
 @pytest.mark.filterwarnings("ignore:device=.* moved nothing")
 @pytest.mark.parametrize("dumps", [pickle.dumps, gpupickle.dumps])
 def test_the_settings_stay_where_the_library_has_the_gpu(dumps, monkeypatch):

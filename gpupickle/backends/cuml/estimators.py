@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpupickle.backends.cuml import forests, kmeans, linear, svm
-from gpupickle.backends.cuml.state import Saved, configured, fitted
+from gpupickle.backends.cuml.state import Saved, configured, fitted, keep_cumls_way
 from gpupickle.backends.rapids import Refusal
-from gpupickle.errors import warn
 
 _PLAIN = type(None), int, float, str, dict  # what an estimator has before it is fitted
 
@@ -79,16 +78,16 @@ def _svd(model: Any, saved: Saved) -> Any:
 
 def _pca(model: Any, saved: Saved) -> Any:
     if model.whiten and not saved.get("sparse_model"):
-        warn(
-            "cuML's whitened PCA scales its output by the number of rows in each call. "
-            "scikit-learn's gives what that gives for as many rows as it was fitted on"
-        )
+        keep_cumls_way(model)
+    _svd(model, saved)
+    # A fit on Dask does not keep the number of rows.
+    rows = np.rint(model.singular_values_[0] ** 2 / (model.explained_variance_[0] or 1)) + 1
     return fitted(
-        _svd(model, saved),
+        model,
         mean_=saved.array("mean_").reshape(-1),
         noise_variance_=saved.number("noise_variance_"),
         n_components_=len(model.components_),
-        n_samples_=saved.number("n_samples_", "n_rows"),
+        n_samples_=saved.number("n_samples_", "n_rows", default=int(rows)),
     )
 
 

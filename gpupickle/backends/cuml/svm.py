@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 
 from gpupickle.backends.cuml import linear
-from gpupickle.backends.cuml.state import Saved, fitted, sklearn
+from gpupickle.backends.cuml.state import Saved, fitted, keep_cumls_way, sklearn
 from gpupickle.backends.rapids import Refusal
-from gpupickle.errors import warn
 from gpupickle.format.strides import Array
 from gpupickle.objects.stubs import is_stub
 
@@ -196,11 +195,12 @@ def linear_svc(model: Any, saved: Saved) -> Any:
     coef, classes = saved.array("coef_"), saved.classes("classes_")
     linear.classifier(model, coef, linear.intercepts(saved, saved, coef), classes)
     fitted(model, n_iter_=saved.get("n_iter_", default=0))
-    if "probScale_" in saved:  # until 25.12, when `predict` did not go by the probabilities
-        warn("scikit-learn's LinearSVC has no predict_proba, so that of cuML's is left behind")
-    if "prob_scale_" not in saved:
+    if "prob_scale_" not in saved and "probScale_" not in saved:
         return model
-    if len(classes) > 2:
-        raise Refusal("it predicts by a softmax of scaled scores, which scikit-learn's cannot")
-    slope, offset = saved.array("prob_scale_").reshape(-1, order="F")[:2]
-    return _calibrated([(model, [-slope], [-offset])], classes, model)
+    scales, rows = saved.array("prob_scale_", "probScale_").ravel("F"), len(model.coef_)
+    slopes, offsets = scales[: 2 * rows].reshape(2, rows)
+    by_chances = "prob_scale_" in saved  # from 25.12
+    if by_chances and len(classes) == 2:
+        return _calibrated([(model, -slopes, -offsets)], classes, model)
+    keep_cumls_way(model)
+    return fitted(model, _slopes=slopes, _offsets=offsets, _predicts_by_chances=by_chances)

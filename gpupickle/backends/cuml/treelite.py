@@ -25,7 +25,7 @@ _TREE = """size:i4 has_categories:? kind:i1[] left:i4[] right:i4[] feature:i4[] 
     has_weight:?[] gain:f8[] has_gain:?[] extensions:i4 node_extensions:i4"""
 _FLOATS = {2: "f4", 3: "f8"}
 _PLAIN_TRANSFORMS = b"identity", b"identity_multiclass", b"max_index"
-_NODE_FIELDS = 13  # of the record that a node was until version 4
+_NODE_FIELDS = 13, 14  # of the record that a node was until version 4. Before 1, padding was one
 
 
 class Tree(NamedTuple):
@@ -62,7 +62,7 @@ def read_bytes(data: bytes) -> list[Tree]:
 
 def read_frames(frames: list[Array]) -> list[Tree]:
     """Read a list of arrays, one for each field, as cuML has until 25.04."""
-    nodes = [at for at, frame in enumerate(frames) if len(frame.dtype.names or ()) == _NODE_FIELDS]
+    nodes = [at for at, frame in enumerate(frames) if len(frame.dtype.names or ()) in _NODE_FIELDS]
     if not nodes:
         rest = iter(frames)
         return _read_version_4(lambda name, kind: next(rest))

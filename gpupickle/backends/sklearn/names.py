@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from gpupickle.backends.sklearn import precision, trees
+from gpupickle.backends.sklearn import hooks, trees
 from gpupickle.imports import exists, import_name
 from gpupickle.objects.stubs import make_stub
 from gpupickle.registry import BACKENDS, NAME_RULES, Placeholder
@@ -83,7 +83,7 @@ def resolve(module: str, qualname: str) -> Any:
     """Find what takes the place of a name that the installed release lacks."""
     session, name = current_session(), f"{module}.{qualname}"
     names = session.names
-    if (kept := precision.resolve(module, qualname)) is not NotImplemented:
+    if (kept := hooks.resolve(module, qualname)) is not NotImplemented:
         return kept
     if session.is_lazy and any(re.fullmatch(p, name) for p in (*_MOVED, _OBSOLETE, *_REPLACED)):
         return make_stub(module, qualname)  # which a report is not to list as missing

@@ -19,7 +19,7 @@ from gpupickle.imports import frozen
 _Base: Any = object  # so that a mixin may use what only the estimator has
 
 
-class _Retired(_Base):  # type: ignore[misc]
+class Retired(_Base):  # type: ignore[misc]
     """Predicts as the model did. To fit or clone it gives scikit-learn's own class."""
 
     def __getstate__(self) -> dict[str, Any]:
@@ -39,7 +39,7 @@ class _Retired(_Base):  # type: ignore[misc]
         return estimator
 
 
-class _Logistic(_Retired):
+class _Logistic(Retired):
     """One class against the rest, or a softmax over two classes, as `multi_class` chose."""
 
     _is_softmax = False
@@ -84,7 +84,7 @@ class LogisticRegressionCV(_Logistic, linear_model.LogisticRegressionCV):  # typ
 
 
 @frozen
-class AdaBoostClassifier(_Retired, ensemble.AdaBoostClassifier):  # type: ignore[misc]
+class AdaBoostClassifier(Retired, ensemble.AdaBoostClassifier):  # type: ignore[misc]
     """SAMME.R, which went in 1.6, or SAMME as until 1.3.1, with no votes against a class."""
 
     _is_real = False
@@ -113,7 +113,7 @@ class AdaBoostClassifier(_Retired, ensemble.AdaBoostClassifier):  # type: ignore
 
 
 @frozen
-class OneVsRestClassifier(_Retired, multiclass.OneVsRestClassifier):  # type: ignore[misc]
+class OneVsRestClassifier(Retired, multiclass.OneVsRestClassifier):  # type: ignore[misc]
     """Of classes that tie, the last one wins, as until 1.8."""
 
     def predict(self, X: Any) -> Any:
