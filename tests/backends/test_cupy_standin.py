@@ -171,6 +171,19 @@ SPELLINGS = {
     "cp.random.RandomState(1).randint(9, size=3)": "np.random.RandomState(1).randint(9, size=3)",
     "cp.random.default_rng(1).random(2)": "np.random.default_rng(1).random(2)",
     "cupyx.scipy.special.logsumexp(w)": "scipy.special.logsumexp(W)",
+    "cp.mgrid[0:2, 0:2]": "np.mgrid[0:2, 0:2]",
+    "w[2, 1].round(1)": "W[2, 1].round(1)",
+    "w.ptp()": "np.ptp(W)",
+    "(x := cp.zeros(2)).scatter_add([0, 2], 1) or x": "[2.0, 0.0]",
+    "cp.array(W.astype('>f4'), blocking=True)": "W",
+    "cp.in1d(w, w[0])": "np.arange(6) < 2",
+    "cp.product(cp.asfarray([2, 3])) * cp.NINF": "-np.inf",
+    "cp.ndarray(2, 'f', w.data + 8)": "W[1]",
+    "cp.random.Generator(cp.random.XORWOW(1)).random(2)": "np.random.default_rng(1).random(2)",
+    "cp.random.set_random_state(cp.random.RandomState(1)) or cp.random.rand(2)": (
+        "np.random.RandomState(1).rand(2)"
+    ),
+    "cupyx.rsqrt(w + 1)": "1 / np.sqrt(W + 1)",
     "cupyx.scipy.sparse.csr_matrix(w).T.tocsr().toarray()": "W.T",
 }
 
@@ -208,6 +221,70 @@ def test_arrays_are_copied_to_and_from_the_stand_in_as_for_a_gpu(no_gpu):
     no_gpu(run)
 
 
+def test_pinned_memory_is_the_hosts(no_gpu):
+    def run():
+        with redirect():
+            import cupy as cp
+            import cupyx
+
+            pool = cp.cuda.PinnedMemoryPool()
+            cp.cuda.set_pinned_memory_allocator(pool.malloc)
+            for memory in cp.cuda.alloc_pinned_memory(16), pool.malloc(16):
+                host = np.frombuffer(memory, np.float32, 4)
+                cp.arange(4, dtype="f").get(out=host)
+                assert (host.tolist(), host.ctypes.data) == ([0, 1, 2, 3], memory.ptr)
+            zeros = cupyx.zeros_like_pinned(cp.asarray(W))
+            assert (type(zeros), zeros.shape, zeros.any()) == (np.ndarray, W.shape, False)
+
+    no_gpu(run)
+
+
+def test_an_array_may_be_made_over_a_tensors_pointer(no_gpu):
+    def run():
+        with redirect():
+            import cupy as cp
+            import torch
+
+            tensor = torch.zeros(2, device="cuda")
+            memory = cp.cuda.UnownedMemory(tensor.data_ptr(), 8, tensor)
+            array = cp.ndarray(2, "f", cp.cuda.MemoryPointer(memory, 0))
+            array += 1
+            assert (tensor.tolist(), array.data.ptr) == ([1, 1], tensor.data_ptr())
+
+    no_gpu(run)
+
+
+def test_code_that_profiles_and_plans_runs(no_gpu):
+    def run():
+        with redirect():
+            import cupy as cp
+            from cupyx.profiler import benchmark, time_range
+
+            calls = []
+            with time_range("all"):
+                timings = benchmark(time_range()(calls.append), (1,), n_repeat=3, n_warmup=2)
+            cp.fft.config.get_plan_cache().clear()
+            return len(calls), timings.cpu_times.shape, timings.gpu_times.shape
+
+    assert no_gpu(run) == (5, (3,), (1, 3))
+
+
+def test_a_name_that_is_merely_absent_is_not_said_to_need_a_gpu(server):
+    def run():
+        with redirect():
+            import cupy
+
+            with pytest.raises(AttributeError, match=r"cupy\.zerros is not in") as name:
+                cupy.zerros(1)
+            with pytest.raises(ModuleNotFoundError, match=r"cupyx\.signal is not in") as module:
+                importlib.import_module("cupyx.signal")
+            with pytest.raises(ValueError, match="dtype object"):
+                cupy.asarray(object())
+        return [isinstance(each.value, DeviceError) for each in (name, module)]
+
+    assert server(run) == [False, False]
+
+
 def test_availability_is_truthful_unless_pretended(server):
     def run(pretend_gpu):
         with redirect(pretend_gpu=pretend_gpu):
@@ -225,7 +302,7 @@ def test_what_has_no_cpu_form_says_so(server):
             import cupy
 
             kernel = cupy.ElementwiseKernel("T x", "T y", "y = x")
-            with pytest.raises(DeviceError, match=r"ElementwiseKernel.*no CPU form"):
+            with pytest.raises(DeviceError, match=r"ElementwiseKernel.*CUDA C.*no CPU form"):
                 kernel(cupy.ones(1))
             with pytest.raises(DeviceError, match=r"cupy\.cuda\.cublas.*no CPU form"):
                 cupy.cuda.cublas.create()

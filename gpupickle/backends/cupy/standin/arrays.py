@@ -10,6 +10,7 @@ import numpy as np
 
 from gpupickle.arrays.library import standing_for, stands_for
 from gpupickle.backends.cupy.standin.devices import Device
+from gpupickle.backends.cupy.standin.memory import pointer_to
 
 _SPARSE_METHODS = (
     *("toarray", "todense", "diagonal", "dot", "sum", "mean", "max", "min", "argmax", "argmin"),
@@ -48,6 +49,19 @@ class ndarray(np.ndarray[Any, Any]):
 
     device: Any = standing_for("cuda:0", Device())
 
+    data: Any = property(pointer_to)
+
+    def __new__(
+        cls,
+        shape: Any,
+        dtype: Any = float,
+        memptr: Any = None,
+        strides: Any = None,
+        order: Any = "C",
+    ) -> "ndarray":
+        buffer, offset = (None, 0) if memptr is None else memptr.buffer()
+        return super().__new__(cls, shape, dtype, buffer, offset, strides, order)
+
     def get(
         self, stream: Any = None, order: Any = "C", out: Any = None, blocking: bool = True
     ) -> Any:
@@ -61,6 +75,18 @@ class ndarray(np.ndarray[Any, Any]):
 
     def toDlpack(self) -> Any:
         return self.__dlpack__()
+
+    def ptp(self, axis: Any = None, out: Any = None, keepdims: bool = False) -> Any:
+        return as_cupy(np.ptp(np.asarray(self), axis, out, keepdims))
+
+    def scatter_add(self, slices: Any, value: Any) -> None:
+        np.add.at(self, wrapped(slices, self.shape), value)
+
+    def scatter_max(self, slices: Any, value: Any) -> None:
+        np.maximum.at(self, wrapped(slices, self.shape), value)
+
+    def scatter_min(self, slices: Any, value: Any) -> None:
+        np.minimum.at(self, wrapped(slices, self.shape), value)
 
     # CuPy's sort is always stable.
 
@@ -86,16 +112,17 @@ class ndarray(np.ndarray[Any, Any]):
 
     def take(self, indices: Any, axis: Any = None, out: Any = None, mode: Any = None) -> Any:
         if self.size:  # NumPy's own wrapping takes a step for each turn
-            indices = np.asarray(indices, np.intp) % (
-                self.size if axis is None else self.shape[axis]
+            length = (
+                self.size if axis is None else np.moveaxis(np.atleast_1d(self), axis, 0).shape[0]
             )
+            indices = np.asarray(indices, np.intp) % length
         return as_cupy(super().take(indices, axis, out))
 
     def put(self, indices: Any, values: Any, mode: Any = "wrap") -> None:
         super().put(indices, values, mode)
 
     def __array_wrap__(self, array: Any, *args: Any, **kwargs: Any) -> Any:
-        return as_cupy(array)
+        return array if isinstance(array, ndarray) else np.asarray(array).view(type(self))
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if not hasattr(function, "_implementation"):  # for like=, on which NumPy 1 would fail
@@ -113,7 +140,7 @@ class ndarray(np.ndarray[Any, Any]):
         return np.asarray(self).__reduce_ex__(protocol)
 
 
-for _name in ("argmax", "argmin", "dot", "mean", "nonzero", "searchsorted", "trace"):
+for _name in ("argmax", "argmin", "dot", "mean", "nonzero", "round", "searchsorted", "trace"):
     setattr(ndarray, _name, returning_cupy(getattr(np.ndarray, _name)))
 
 
@@ -139,8 +166,11 @@ def _axes_taken(part: Any) -> int:
     return int(np.ndim(part)) if np.asarray(part).dtype == bool else 1
 
 
-def scattering(function: np.ufunc) -> Callable[..., None]:
-    return lambda a, slices, value: function.at(a, wrapped(slices, a.shape), value)
+def _on_device(made: Any) -> Any:
+    """NumPy makes an array of objects of what it cannot read, and keeps a foreign byte order."""
+    if made.dtype.hasobject:
+        raise ValueError("Unsupported dtype object")
+    return made.astype(made.dtype.newbyteorder("="), copy=False).view(ndarray)
 
 
 def asarray(a: Any, dtype: Any = None, order: Any = None, *, blocking: bool = False) -> Any:
@@ -148,14 +178,14 @@ def asarray(a: Any, dtype: Any = None, order: Any = None, *, blocking: bool = Fa
     if isinstance(a, ndarray):
         return np.asanyarray(a, dtype, order)
     convert = np.asarray if stands_for(getattr(a, "device", None)) else np.array
-    return convert(a, dtype, order=order or "K").view(ndarray)
+    return _on_device(convert(a, dtype, order=order or "K"))
 
 
 def array(
     obj: Any, dtype: Any = None, copy: Any = True, order: Any = "K", *args: Any, **options: Any
 ) -> Any:
     ndmin = args[1] if len(args) > 1 else options.get("ndmin", 0)
-    made = np.array(obj, dtype, order=order) if copy else asarray(obj, dtype, order)
+    made = _on_device(np.array(obj, dtype, order=order)) if copy else asarray(obj, dtype, order)
     return as_cupy(made[(None,) * (ndmin - made.ndim)] if made.ndim < ndmin else made)
 
 

@@ -1,14 +1,13 @@
 """Where CuPy's devices lead, and what stands in for `cupy.cuda` where that is the CPU."""
 
-import contextlib
 import os
 import sys
 from typing import Any
 
 from gpupickle.arrays.library import is_host
 from gpupickle.backends.cupy.arrays import CuPy, HostDevice
-from gpupickle.redirecting.host import CAPABILITY, Event, Handle, Stream, ignore, memory_size
-from gpupickle.redirecting.scope import is_redirecting, pretends, target_of
+from gpupickle.redirecting.host import CAPABILITY, Event, Stream, ignore, memory_size
+from gpupickle.redirecting.scope import NeedsGPUError, is_redirecting, pretends, target_of
 
 _CUPY = CuPy()
 
@@ -43,30 +42,33 @@ class Device(HostDevice):
         return self.id
 
     @property
+    def attributes(self) -> dict[str, Any]:
+        return {"MultiProcessorCount": os.cpu_count(), "MaxThreadsPerBlock": 1024, "WarpSize": 32}
+
+    @property
     def mem_info(self) -> tuple[int, int]:
         return memory_size(), memory_size()
 
 
 class _Stream(Stream):
-    null = ptds = Stream()
+    null: "_Stream"
+    ptds: "_Stream"
+    device_id, is_non_blocking, is_capturing = 0, False, bool
+
+    def launch_host_func(self, callback: Any, arg: Any) -> None:
+        callback(arg)
+
+    def add_callback(self, callback: Any, arg: Any) -> None:
+        callback(self, 0, arg)
+
+    def begin_capture(self, mode: Any = None) -> None:
+        raise NeedsGPUError.of("a CUDA graph")
 
 
-class MemoryPool(Handle):
-    """A pool that holds nothing, since NumPy allocates for itself."""
-
-    malloc = free_all_blocks = set_limit = ignore
-
-    def used_bytes(self) -> int:
-        return 0
-
-    total_bytes = free_bytes = n_free_blocks = get_limit = used_bytes
+_Stream.null = _Stream.ptds = _Stream()
 
 
 class CUDARuntimeError(RuntimeError):
-    """Never raised, but named by code that catches it."""
-
-
-class OutOfMemoryError(MemoryError):
     """Never raised, but named by code that catches it."""
 
 
@@ -80,22 +82,24 @@ def _properties(device: int) -> dict[str, Any]:
     }
 
 
-MEMORY = {
-    **dict.fromkeys(["MemoryPool", "MemoryAsyncPool", "PinnedMemoryPool"], MemoryPool),
-    **dict.fromkeys(["set_allocator", "set_pinned_memory_allocator", "malloc_managed"], ignore),
-    "using_allocator": lambda allocator=None: contextlib.nullcontext(),
-    "OutOfMemoryError": OutOfMemoryError,
+NVTX = dict.fromkeys(
+    ["RangePush", "RangePushC", "RangePop", "RangeStart", "RangeEnd", "Mark"], ignore
+)
+DEVICE = {
+    "Device": Device,
+    "get_device_id": int,
+    "get_compute_capability": lambda: Device.compute_capability,
 }
-DEVICE = {"Device": Device, "get_device_id": int}
 STREAM = {
-    "Stream": _Stream,
+    **dict.fromkeys(["Stream", "ExternalStream"], _Stream),
     "Event": Event,
-    "get_current_stream": _Stream,
+    "get_current_stream": lambda device_id=-1: _Stream.null,
     "get_elapsed_time": Event.elapsed_time,
 }
-CUDA = {**MEMORY, **DEVICE, **STREAM, "is_available": pretends}
+CUDA = {**DEVICE, **STREAM, "get_cuda_path": ignore, "is_available": pretends}
 RUNTIME = {
     **dict.fromkeys(["setDevice", "deviceSynchronize", "streamSynchronize"], ignore),
+    **dict.fromkeys(["profilerStart", "profilerStop"], ignore),
     **dict.fromkeys(["getDevice", "runtimeGetVersion", "driverGetVersion"], int),
     "getDeviceCount": lambda: int(pretends()),
     "getDeviceProperties": _properties,

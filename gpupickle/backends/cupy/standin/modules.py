@@ -1,7 +1,6 @@
 """The stand-ins for CuPy's modules: a table of what differs, and NumPy or SciPy for the rest."""
 
 import contextlib
-import copy
 import functools
 import importlib
 import inspect
@@ -15,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from gpupickle.backends.cupy.standin import arrays, devices
-from gpupickle.errors import DeviceError, require
-from gpupickle.redirecting.host import SEED_MASK, Handle, ignore
+from gpupickle.backends.cupy.standin import arrays, devices, extras, memory, randomness
+from gpupickle.errors import require
+from gpupickle.redirecting.host import Handle, ignore
 from gpupickle.redirecting.scope import NeedsGPUError, pretends
 
 PACKAGES = ("cupy", "cupyx")
@@ -26,12 +25,26 @@ PACKAGES = ("cupy", "cupyx")
 _COUNTERPARTS = {"cupyx.scipy": "scipy", "cupy.sparse": "scipy.sparse", "cupy": "numpy"}
 
 
-class _NoSuchModule(DeviceError, ModuleNotFoundError):
+# The ends of the names that mean nothing without a GPU: NVIDIA's libraries and compilers.
+_ON_GPU = re.compile(
+    r".*\.(cublas|cudnn|cufft|curand|cusolver|cusparse|cutensor|cub|thrust|nccl|distributed|driver"
+    r"|nvrtc|compiler|jitify|function|Function|Module|texture|graph|Graph|get_cu\w+_handle"
+    r"|ipc\w+|jit\.\w+)(\..*)?"
+)
+
+
+class _ModuleOnGPU(NeedsGPUError, ModuleNotFoundError):
     pass
 
 
-class _NoSuchName(DeviceError, AttributeError):
+class _NameOnGPU(NeedsGPUError, AttributeError):
     pass
+
+
+def _lack(path: str, on_gpu: type[NeedsGPUError], otherwise: type[Exception]) -> Exception:
+    if _ON_GPU.fullmatch(path):
+        return on_gpu.of(path)
+    return otherwise(f"{path} is not in gpupickle's stand-in for CuPy")
 
 
 def is_public(module: str) -> bool:
@@ -50,7 +63,7 @@ def stand_in_for(name: str) -> ModuleType:
         return stand_in_for(name.partition("._")[0])
     counterpart = _counterpart(name)
     if counterpart is None and name not in _DIFFERENCES:
-        raise _NoSuchModule(str(NeedsGPUError.of(name)))
+        raise _lack(name, _ModuleOnGPU, ModuleNotFoundError)
     return _Module(name, counterpart)
 
 
@@ -92,18 +105,42 @@ class _Module(ModuleType):
         if name.startswith("_") and name != "_core":
             raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
         value = getattr(self.__counterpart, name, _ABSENT)
+        if value is _ABSENT and path in _FORMER_NAMES:
+            value = operator.attrgetter(_FORMER_NAMES[path])(self.__counterpart)
         if path not in _DIFFERENCES and value is not _ABSENT and not inspect.ismodule(value):
             return _adapted(value, path)
         try:
             return stand_in_for(path)
-        except _NoSuchModule as error:
-            raise _NoSuchName(str(error)) from None
+        except ModuleNotFoundError:
+            raise _lack(path, _NameOnGPU, AttributeError) from None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return importlib.import_module, (self.__name__,)
 
 
 _ABSENT = object()
+# The names that CuPy has kept from NumPy 1, and what NumPy now calls each.
+_FORMER_NAMES = {
+    f"cupy.{former}": name
+    for name, formers in {
+        "inf": "Inf Infinity infty PINF",
+        "nan": "NaN NAN",
+        "float64": "float_",
+        "complex64": "singlecomplex",
+        "complex128": "cfloat complex_",
+        "all": "alltrue",
+        "any": "sometrue",
+        "prod": "product",
+        "cumprod": "cumproduct",
+        "round": "round_",
+        "trapezoid": "trapz",
+        "exceptions.AxisError": "AxisError",
+        "exceptions.ComplexWarning": "ComplexWarning",
+        "exceptions.RankWarning": "RankWarning",
+        "exceptions.VisibleDeprecationWarning": "VisibleDeprecationWarning",
+    }.items()
+    for former in formers.split()
+}
 # Of NumPy's names, those that CuPy lacks and that are slow to import, or cannot be by that name.
 _NOT_STARRED = {"core", "ctypeslib", "emath", "f2py", "test", "testing", "typing"}
 
@@ -118,7 +155,7 @@ def _adapted(value: Any, path: str) -> Any:
     if not callable(value):
         return value
     if path.startswith("cupy.random."):
-        return _Function(functools.partial(_draw, path.rpartition(".")[2]), path)
+        return _Function(functools.partial(randomness.draw, path.rpartition(".")[2]), path)
     return _Function(value, path)
 
 
@@ -149,6 +186,10 @@ def _load(*args: Any, **options: Any) -> Any:
     return _Items(loaded) if isinstance(loaded, np.lib.npyio.NpzFile) else arrays.as_cupy(loaded)
 
 
+def _asfarray(a: Any, dtype: Any = np.float64) -> Any:
+    return arrays.asarray(a, dtype if np.issubdtype(dtype, np.inexact) else np.float64)
+
+
 class _Function:
     """A function whose results are arrays as CuPy's are. It is saved under CuPy's name for it."""
 
@@ -170,60 +211,6 @@ class _Function:
         return self
 
 
-# Random numbers
-
-
-def _with_dtype(draw: Callable[..., Any]) -> Callable[..., Any]:
-    """All of CuPy's distributions take a dtype, and few of NumPy's."""
-
-    @functools.wraps(draw)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        takes_it = "dtype" in (draw.__doc__ or "").strip().partition("\n")[0]
-        dtype = None if takes_it else kwargs.pop("dtype", None)
-        drawn = draw(*args, **kwargs)
-        return np.asarray(drawn, dtype) if isinstance(drawn, int | float | np.ndarray) else drawn
-
-    return call
-
-
-class Generator:
-    """One of NumPy's generators, drawing arrays as CuPy's does."""
-
-    def __init__(self, generator: Any) -> None:
-        self._generator = generator
-
-    def __getattr__(self, name: str) -> Any:
-        value = getattr(self._generator, name)
-        return arrays.returning_cupy(_with_dtype(value)) if callable(value) else value
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return operator.getitem, ((self._generator,), 0)
-
-    def __deepcopy__(self, memo: Any) -> "Generator":
-        return Generator(copy.deepcopy(self._generator, memo))
-
-
-class RandomState(Generator):
-    def __init__(self, seed: Any = None, method: Any = None) -> None:
-        super().__init__(np.random.RandomState(seed))
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Of a real one, only the seed means anything away from its GPU."""
-        self._generator = np.random.RandomState(int(state.get("_rk_seed", 0)) % 2**32)
-
-
-_STATE = [RandomState()]  # the pretended GPU's, which is apart from NumPy's own
-
-
-def _draw(name: str, /, *args: Any, **options: Any) -> Any:
-    method = "random_sample" if name in ("ranf", "sample") else name
-    return getattr(_STATE[0], method)(*args, **options)
-
-
-def _seed(seed: Any = None) -> None:
-    _STATE[0].seed(None if seed is None else (int(seed) ^ SEED_MASK) % 2**32)
-
-
 # What has no CPU form
 
 
@@ -233,7 +220,7 @@ class Kernel(Handle):
     __setstate__ = ignore
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
-        raise NeedsGPUError.of(f"CuPy's {type(self).__name__}")
+        raise NeedsGPUError.of(f"CuPy's {type(self).__name__}, which is written in CUDA C,")
 
     def get_function(self, name: str) -> "Kernel":
         return self
@@ -298,37 +285,32 @@ _DIFFERENCES: dict[str, dict[str, Any]] = {
         "ascontiguousarray": lambda a, dtype=None: arrays.array(a, dtype, False, "C", ndmin=1),
         "asfortranarray": lambda a, dtype=None: arrays.array(a, dtype, False, "F", ndmin=1),
         "put": lambda a, ind, v, mode="wrap": a.put(ind, v, mode),
+        "asfarray": _asfarray,
+        "in1d": arrays.returning_cupy(lambda *args, **options: np.isin(*args, **options).ravel()),
+        "msort": lambda a: arrays.as_cupy(np.sort(a, axis=0)),
+        "NINF": -np.inf,
+        "PZERO": 0.0,
+        "NZERO": -0.0,
         "load": _load,
         "asnumpy": arrays.asnumpy,
         "get_array_module": _module_for("cupy", "numpy"),
-        "get_default_memory_pool": devices.MemoryPool,
-        "get_default_pinned_memory_pool": devices.MemoryPool,
-        "_default_memory_pool": devices.MemoryPool(),
+        "get_default_memory_pool": memory.MemoryPool,
+        "get_default_pinned_memory_pool": memory.PinnedMemoryPool,
+        "_default_memory_pool": memory.MemoryPool(),
         "is_available": pretends,
         "clear_memo": ignore,
+        "disable_experimental_feature_warning": False,
     },
-    "cupy.random": {
-        "RandomState": RandomState,
-        "default_rng": lambda seed=None: Generator(np.random.default_rng(seed)),
-        "seed": _seed,
-        "get_random_state": lambda: _STATE[0],
-        "set_random_state": lambda rs: _STATE.__setitem__(0, rs),
-    },
-    "cupy.cuda": devices.CUDA,
+    "cupy.random": randomness.NAMES,
+    "cupy.cuda": {**devices.CUDA, **memory.MEMORY, **memory.PINNED},
     "cupy.cuda.device": devices.DEVICE,
-    "cupy.cuda.memory": devices.MEMORY,
+    "cupy.cuda.memory": memory.MEMORY,
     "cupy.cuda.stream": devices.STREAM,
     "cupy.cuda.runtime": devices.RUNTIME,
-    "cupy.cuda.nvtx": dict.fromkeys(["RangePush", "RangePop", "Mark"], ignore),
-    "cupyx": {
-        "scatter_add": arrays.scattering(np.add),
-        "scatter_max": arrays.scattering(np.maximum),
-        "scatter_min": arrays.scattering(np.minimum),
-        "rsqrt": lambda x: 1 / np.sqrt(x),
-        "empty_pinned": np.empty,
-        "zeros_pinned": np.zeros,
-        "errstate": lambda **options: contextlib.nullcontext(),
-    },
+    "cupy.cuda.pinned_memory": memory.PINNED,
+    "cupy.cuda.nvtx": devices.NVTX,
+    "cupy.cuda.profiler": dict.fromkeys(["start", "stop"], ignore),
+    **extras.MODULES,
     "cupyx.jit": {"rawkernel": lambda **options: _KERNELS["RawKernel"]},
     "cupyx.scipy": {"get_array_module": _module_for("cupyx.scipy", "scipy")},
 }

@@ -17,7 +17,8 @@ from gpupickle.backends.cupy.standin.arrays import (
     ndarray,
     sparse_class,
 )
-from gpupickle.backends.cupy.standin.devices import Device, MemoryPool, stands_in
+from gpupickle.backends.cupy.standin.devices import Device, stands_in
+from gpupickle.backends.cupy.standin.memory import MemoryPool, PinnedMemoryPool
 from gpupickle.backends.cupy.standin.modules import Kernel, PickledUfunc
 from gpupickle.format.strides import Layout
 from gpupickle.imports import dotted_name
@@ -108,6 +109,8 @@ def reduce_sparse(matrix: Any) -> Any:
 @TYPE_RULES.add("reduce", "cupy.cuda.memory.MemoryPool", dotted_name(MemoryPool))
 def reduce_default_pool(pool: Any) -> Any:
     """Save the default pool, which scripts keep in a global, as that of whoever loads it."""
+    if isinstance(pool, PinnedMemoryPool):
+        return Name("cupy", "get_default_pinned_memory_pool")()
     if isinstance(pool, MemoryPool) or pool is sys.modules["cupy"].get_default_memory_pool():
         return Name("cupy", "get_default_memory_pool")()
     return NotImplemented
