@@ -363,6 +363,8 @@ PROGRAM = """
 def test_a_whole_program(tmp_path):
     (tmp_path / "program.py").write_text(textwrap.dedent(PROGRAM))
     (tmp_path / "xformers.py").write_text("raise OSError('its library for CUDA is absent')")
+    (tmp_path / "apex" / "apex").mkdir(parents=True)  # a clone, which was never built
+    (tmp_path / "apex" / "apex" / "__init__.py").touch()
     command = [sys.executable, "-m", "gpupickle", "run", tmp_path / "program.py"]
     done = subprocess.run(command, env=launcher()[1], capture_output=True, text=True)
     assert done.stdout.split() == ["None", "1.0"], done.stderr

@@ -67,9 +67,12 @@ def find_stand_in(name: str) -> ModuleType | None:
 
 
 def _works(package: str) -> bool:
-    if sys.modules.get(package) is not None:
+    if getattr(sys.modules.get(package), "__file__", None):
         return True
-    return is_present(package, "__name__") and not _is_broken(package, file_of(package))
+    file = file_of(package)
+    if file is None and file_of(f"{package}.{package}"):  # only a clone of its repository is here
+        return False
+    return is_present(package, "__name__") and not _is_broken(package, file)
 
 
 @functools.cache
