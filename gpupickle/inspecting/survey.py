@@ -245,6 +245,8 @@ def _parts(obj: Any) -> Iterator[Held]:
         yield from (Held(index, item, False) for index, item in enumerate(obj.flat))
     elif isinstance(obj, Missing):
         yield Held(ARGS, type(obj), True)  # a path leaves out the names of a stub's own notes
+        if isinstance(maker := getattr(obj, "__made__", (None, None))[1], Missing):
+            yield Held(ARGS, maker, True)  # a class that a call has fetched
         for name, value in vars_of(obj).items():
             is_recipe = name in (ARGS, STATE, EFFECTS) and type(value) in (tuple, list)
             yield from (Held(name, part, True) for part in (value if is_recipe else [value]))

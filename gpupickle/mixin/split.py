@@ -5,7 +5,6 @@ and so keeps its identity with whatever is pickled beside the net.
 """
 
 from collections.abc import Collection, Iterable
-from inspect import isroutine
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -100,8 +99,7 @@ def _needs_us(obj: Any, depth: int, reducer: Reducer) -> bool:
         return not (obj.kind.startswith("torch.") and is_host(obj.device))
     if cls is DeviceText:
         return not is_host(obj)
-    is_code = issubclass(cls, type) or isroutine(obj)
-    if is_code and _is_a_gpus_own(str(getattr(obj, "__module__", ""))):
+    if callable(obj) and _is_a_gpus_own(str(getattr(obj, "__module__", ""))):
         return True
     if cls is FunctionType or issubclass(cls, type):
         return imported(obj.__module__, obj.__qualname__) is not obj

@@ -57,6 +57,24 @@ def test_the_names_of_version_1_begin_the_causal_mask_at_the_first_key(no_gpu):
     no_gpu(lambda: run())
 
 
+def test_a_norm_can_be_scripted_and_amp_trains_in_full_precision(no_gpu):
+    def run():
+        with redirect():
+            from apex import amp, normalization, optimizers
+
+        for cls in normalization.FusedLayerNorm, normalization.FusedRMSNorm:
+            layer, x = cls(8), torch.randn(8)
+            torch.testing.assert_close(torch.jit.script(layer)(x), layer(x))
+        optimizer = optimizers.FusedSGD(layer.parameters(), lr=1)
+        layer, optimizer = amp.initialize(layer, optimizer, opt_level="O2", loss_scale=128)
+        with amp.scale_loss((out := layer(x)).sum(), optimizer) as loss:
+            loss.backward()
+        optimizer.step()
+        torch.testing.assert_close(next(amp.master_params(optimizer)), 1 - out)
+
+    no_gpu(run)
+
+
 def test_dropout_drops_and_keeps_the_mean(no_gpu):
     def run():
         with redirect():
@@ -143,7 +161,7 @@ def layers():
 
     attention = MHA(16, 2, causal=True, use_flash_attn=True, rotary_emb_dim=4)
     model = torch.nn.Sequential(FusedLayerNorm(16), attention, SwiGLU(16, 8))
-    model.held = FusedLayerNorm, flash_attn_func, LowerTriangularMask()
+    model.held = SwiGLU, flash_attn_func, LowerTriangularMask()
     return model
 
 
@@ -158,6 +176,11 @@ def test_a_file_of_their_layers_predicts_and_keeps_their_names(no_gpu, tmp_path,
         assert b"gpupickle.backends" not in again
         assert b"apex.normalization.fused_layer_norm" in again
         report = gpupickle.inspect(tmp_path / "again")
+        assert {need["what"] for need in report["may_need_gpu"]} >= {
+            "apex",
+            "flash_attn",
+            "xformers",
+        }
         assert not report["missing"] and "gpupickle.load redirects" in report["verdict"]
 
     no_gpu(run)
@@ -205,6 +228,19 @@ def test_no_stand_in_is_given_to_a_safe_load_or_for_a_name_without_a_form(no_gpu
         ]
 
     no_gpu(run)
+
+
+def test_a_portable_net_that_holds_them_predicts_under_plain_pickle(no_gpu):
+    def run():
+        net, x = Holder(layers().held[1]), torch.ones(1, 2, 1, 8)
+        assert torch.equal(pickle.loads(pickle.dumps(net)).attend(x, x, x), x)
+
+    no_gpu(run)
+
+
+class Holder(gpupickle.PortableNet):
+    def __init__(self, attend):
+        self.attend = attend
 
 
 MODULE = """

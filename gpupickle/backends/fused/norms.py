@@ -89,10 +89,12 @@ class FusedLayerNorm(_Norm):
             values = nn.Parameter(make(normalized_shape)) if elementwise_affine else None
             self.register_parameter(name, values)
 
-    def forward(self, input: Any) -> Any:
-        return fused_layer_norm_affine(
-            input, self.weight, self.bias, self.normalized_shape, self.eps
-        )
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        """As the real one can, this can be scripted."""
+        shape, weight, bias = self.normalized_shape, self.weight, self.bias
+        if torch.jit.is_scripting():
+            return functional.layer_norm(input, shape, weight, bias, self.eps)
+        return fused_layer_norm_affine(input, weight, bias, shape, self.eps)
 
 
 class FusedRMSNorm(_Norm):
@@ -100,7 +102,9 @@ class FusedRMSNorm(_Norm):
         FusedLayerNorm.__init__(self, *args, **kwargs)
         del self.bias
 
-    def forward(self, input: Any) -> Any:
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        if torch.jit.is_scripting():
+            return functional.rms_norm(input, self.normalized_shape, self.weight, self.eps)
         return fused_rms_norm_affine(input, self.weight, self.normalized_shape, self.eps)
 
 
