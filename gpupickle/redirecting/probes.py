@@ -40,6 +40,13 @@ def is_probing() -> bool:
     return False
 
 
+def callers_instruction() -> tuple[str, int]:
+    """The instruction that has set off the special method which is asking, and its argument."""
+    frame = sys._getframe(2)
+    operation, argument = frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 2]
+    return dis.opname[operation], argument
+
+
 @functools.lru_cache(maxsize=256)
 def _survives(code: CodeType, offset: int, errors: frozenset[str]) -> bool:
     """Whether some code goes on if the instruction at `offset` raises one of `errors`."""

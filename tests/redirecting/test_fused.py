@@ -118,6 +118,7 @@ def test_what_is_not_covered_raises(no_gpu):
             (DeviceError, "cast_model_type", lambda: amp.initialize(x, cast_model_type=torch.half)),
             (AttributeError, "no plain torch form", lambda: optimizers.FusedNovoGrad),
             (ImportError, "no plain torch form", lambda: importlib.import_module("apex.contrib")),
+            (ImportError, "no plain torch form", lambda: exec("from apex import parallel")),
         ]:
             with pytest.raises(kind, match=words):
                 call()
@@ -289,6 +290,35 @@ def test_a_model_whose_code_imports_them_predicts(no_gpu, tmp_path, how, has_mod
     no_gpu(run)
 
 
+PROBING = """
+    import torch
+    try:
+        from flash_attn import flash_attn_func as attend
+    except ImportError:
+        attend = None
+    USE_FLASH = attend is not None
+
+    class Net(torch.nn.Module):
+        def forward(self, x):
+            return attend(x, x, x) if USE_FLASH else -x
+"""
+
+
+def test_a_module_that_probes_takes_its_own_path_and_does_not_count_as_changed(no_gpu, tmp_path):
+    def run():
+        (tmp_path / "probing_net.py").write_text(textwrap.dedent(PROBING))
+        sys.path.insert(0, str(tmp_path))
+        module, x = importlib.import_module("probing_net"), torch.ones(1, 2, 1, 8)
+        module.attend, module.USE_FLASH = layers().held[1], True  # as on the GPU machine
+        data = gpupickle.dumps(module.Net())
+        del sys.modules["probing_net"]
+        assert torch.equal(gpupickle.loads(data)(x), -x)
+        assert torch.equal(gpupickle.loads(data, code="saved")(x), x)
+        sys.path.remove(str(tmp_path))
+
+    no_gpu(run)
+
+
 @pytest.mark.parametrize("name", ["FusedAdam", "FusedLAMB", "FusedSGD"])
 def test_an_optimizer_resumes(no_gpu, name):
     def train(optimizer):
@@ -359,7 +389,7 @@ def test_packages_in_a_checkout_are_patched_at_once_and_are_not_stored(tmp_path)
     "choose",
     [
         lambda: sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION),
-        lambda: sdpa_kernel([SDPBackend.CUDNN_ATTENTION], set_priority=True),
+        lambda: sdpa_kernel([SDPBackend.CUDNN_ATTENTION]),
         lambda: sdpa_kernel(SDPBackend.FLASH_ATTENTION),  # which on the CPU lacks these shapes
         lambda: torch.backends.cuda.sdp_kernel(enable_flash=False, enable_math=False),
     ],

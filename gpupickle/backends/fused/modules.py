@@ -12,7 +12,7 @@ from gpupickle.backends.fused import names
 from gpupickle.errors import DeviceError
 from gpupickle.imports import REAL_IMPORT, file_of, is_importable, is_present, ours
 from gpupickle.packages import FUSED_PACKAGES
-from gpupickle.redirecting.probes import is_probing
+from gpupickle.redirecting.probes import callers_instruction, is_probing
 from gpupickle.redirecting.scope import RedirectPatcher, is_redirecting
 from gpupickle.registry import BACKENDS
 
@@ -103,8 +103,9 @@ class _Module(ModuleType):
         # Of the two functions that bear their module's name, only xformers' hides it.
         if names.is_covered_module(path) and not (key and module == "xformers.ops"):
             return _module(path)
-        if key is None:
-            raise _NoSuchName(_lacking(path))
+        if key is None:  # an import statement would put its own words in an `AttributeError`
+            is_import = callers_instruction()[0] == "IMPORT_FROM"
+            raise (_NoSuchModule if is_import else _NoSuchName)(_lacking(path))
         return _plain_forms()[key]
 
     def __reduce__(self) -> tuple[Any, ...]:

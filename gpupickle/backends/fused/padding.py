@@ -1,12 +1,12 @@
 """flash-attn's functions that take the padding out of a batch, and put it back."""
 
-import dis
-import sys
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.nn import functional
+
+from gpupickle.redirecting.probes import callers_instruction
 
 
 def index_first_axis(values: Any, indices: Any) -> Any:
@@ -46,6 +46,4 @@ class _Results(tuple[Any, ...]):
     """Five results, or four for code that unpacks four: the fifth came with flash-attn 2.7."""
 
     def __iter__(self) -> Iterator[Any]:
-        frame = sys._getframe(1)
-        operation, count = frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 2]
-        return iter(self[: 4 if (dis.opname[operation], count) == ("UNPACK_SEQUENCE", 4) else 5])
+        return iter(self[: 4 if callers_instruction() == ("UNPACK_SEQUENCE", 4) else 5])
