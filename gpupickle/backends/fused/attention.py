@@ -124,6 +124,7 @@ def _attend_rows(q: Any, k: Any, v: Any, rows: range, options: Options) -> tuple
     is_blind = bias.isneginf().all(-1, keepdim=True)
     bias = bias.masked_fill(is_blind, 0)  # or the softmax, and every gradient, would be NaN
     if not (options.softcap > 0 or options.wants_sums) and k.shape[2]:
+        bias = bias.clamp(min=torch.finfo(q.dtype).min)  # torch 2.4 makes NaN of many hidden keys
         return _fused(q, k, v, options, attn_mask=bias).masked_fill(is_blind, 0), None
     scores = q @ k.mT * options.scale
     if options.softcap > 0:
