@@ -13,8 +13,7 @@ from gpupickle.arrays.record import Record
 from gpupickle.errors import OptionError
 from gpupickle.format.strides import Array
 from gpupickle.imports import dotted_name, import_ours, imported, is_importable
-from gpupickle.packages import FUSED_PACKAGES
-from gpupickle.packages import REDIRECTED_PACKAGES as REDIRECTED_PACKAGES
+from gpupickle.packages import FUSED_PACKAGES, REDIRECTED_PACKAGES
 
 R = TypeVar("R", "TypeRule", "NameRule", "Backend")
 F = TypeVar("F")

@@ -1,6 +1,7 @@
 """Lightning, under each of its names: fit a new or a loaded `Trainer` to the devices here."""
 
 import functools
+import os
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -53,6 +54,9 @@ def settings_here(settings: dict[str, Any]) -> dict[str, Any]:
     targets = list(dict.fromkeys(normalize(each) for each in targets if kind_of(each) == kind))
     devices = [int(each.partition(":")[2]) for each in targets] if kind == "cuda" else 1
     dropped = list(_FOR_SEVERAL_DEVICES if len(targets) == 1 else ())
+    if kind == "cpu" and int(os.environ.get("WORLD_SIZE", 1)) > 1:  # or each would train by itself
+        devices = int(os.environ.get("LOCAL_WORLD_SIZE", len(asked)))
+        dropped = [] if "ddp" in str(settings.get("strategy")).lower() else ["strategy"]
     if not _keeps(settings.get("precision"), kind):
         dropped.append("precision")
     kept = {name: value for name, value in settings.items() if name not in dropped}

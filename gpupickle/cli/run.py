@@ -55,7 +55,7 @@ def run(arguments: argparse.Namespace) -> int:
         command = None if is_module else running.command_named(words[0])
         if not (is_module or command or os.path.exists(words[0])):
             return _misused(f"there is no script or command {words[0]}")
-        if arguments.device not in _USUAL_DEVICES:
+        if (arguments.device or os.environ.get("GPUPICKLE_DEVICE")) not in _USUAL_DEVICES:
             gpupickle.redirect(arguments.device)
         running.cover_process(arguments.device, arguments.pretend_gpu)
         if command:

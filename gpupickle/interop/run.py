@@ -80,7 +80,7 @@ def _open_scopes(settings: Settings, stack: contextlib.ExitStack) -> None:
     scope = import_ours("redirecting.scope")
     scope.FOR_EVERY_PACKAGE.append(ours("interop.portable.patch_for_good"))
     stack.enter_context(settings.scopes())
-    scope.FOR_EVERY_THREAD.append(settings.scopes)
+    scope.FOR_EVERY_THREAD[:] = [settings.scopes]
 
     def prepare(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> dict[str, Any]:
         return {**original(*args, **kwargs), "gpupickle": settings}
@@ -94,7 +94,7 @@ def _open_scopes(settings: Settings, stack: contextlib.ExitStack) -> None:
 
 def cover_child() -> None:
     """Take on the settings of the run that has started this Python, if it has all that we need."""
-    if os.environ.get(RUN_VARIABLE) and all(is_present(name, "__name__") for name in _REQUIRED):
+    if all(is_present(name, "__name__") for name in _REQUIRED):
         cover_process(*json.loads(os.environ[RUN_VARIABLE]))
 
 

@@ -23,10 +23,11 @@ from gpupickle.objects.device_fields import LARGEST, PREDICTING, is_model
 from gpupickle.objects.gpu_code import CUPY_METHOD, is_installed, signs_in
 from gpupickle.objects.stubs import Missing, RuleFinder
 from gpupickle.objects.walk import Step, parts_of, walk
+from gpupickle.packages import REDIRECTED_PACKAGES
 from gpupickle.patching import Wrapped, caller, original_of, wrap_for_good
 from gpupickle.redirecting.api import resumed
 from gpupickle.redirecting.scope import Redirection, is_in_scope
-from gpupickle.registry import BACKENDS, DATA_PACKAGES, REDIRECTED_PACKAGES, Part, is_stock
+from gpupickle.registry import BACKENDS, DATA_PACKAGES, Part, is_stock
 from gpupickle.unpickling.need import is_stock_code
 
 _SPECIAL = {

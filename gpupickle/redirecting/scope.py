@@ -16,9 +16,10 @@ from gpupickle.arrays.library import Library
 from gpupickle.errors import DeviceError
 from gpupickle.imports import LOCK, imported
 from gpupickle.objects.attributes import vars_of
+from gpupickle.packages import REDIRECTED_PACKAGES
 from gpupickle.patching import PLUMBING, Patcher, Scope, Scoped, caller, own_attribute, unwind
 from gpupickle.redirecting.aliases import Alias, state_of_imports
-from gpupickle.registry import BACKENDS, REDIRECTED_PACKAGES
+from gpupickle.registry import BACKENDS
 from gpupickle.unpickling.options import AUTO
 from gpupickle.unpickling.placement import REDIRECTION, SCOPE_DEVICE, Placement
 

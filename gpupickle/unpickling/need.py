@@ -16,11 +16,11 @@ from gpupickle.objects.attributes import ATOMS
 from gpupickle.objects.device_fields import gpu_named_by, loaded_parts
 from gpupickle.objects.stubs import RuleFinder, is_stub
 from gpupickle.objects.walk import Step
+from gpupickle.packages import REDIRECTED_PACKAGES
 from gpupickle.patching import Scope, Wrapped, original_of
 from gpupickle.registry import (
     DATA_PACKAGES,
     DEVICE_LIBRARIES,
-    REDIRECTED_PACKAGES,
     has_stand_in,
     is_stock,
     library_named,

@@ -134,6 +134,8 @@ def test_availability_is_truthful_unless_pretended():
         assert torch.cuda.device_count() == 1
         assert X.cuda().is_cuda
         assert X.cuda().get_device() == 0
+        assert (X.cuda().type(), X.cpu().type()) == ("torch.cuda.FloatTensor", "torch.FloatTensor")
+        assert X.type(X.cuda().half().type()).dtype == torch.float16
         assert isinstance(X, torch.cuda.FloatTensor)
     assert not is_available()
 

@@ -250,3 +250,20 @@ def test_a_python_that_cannot_run_gpupickle_is_unharmed(python, tmp_path, custom
     source = f"import subprocess; subprocess.run({command}, env={{'PYTHONPATH': {path!r}}})"
     done = python(*RUN, "demo.py", source=source)
     assert (done.stdout, done.stderr) == ("uncovered own\n", "")
+
+
+def test_the_process_of_a_check_is_not_covered(python, tmp_path):
+    source = """
+        import gpupickle
+
+        class Model:
+            portable_redirect = False
+
+            def predict(self, x):
+                return __import__("cupy").asarray(x).get()
+
+        gpupickle.dump(Model(), "model.pkl", example=[1.0])
+        print(gpupickle.check("model.pkl"))
+    """
+    done = python(*RUN, "demo.py", source=source)
+    assert "ImportError" in done.stdout, done.stdout + done.stderr

@@ -150,3 +150,14 @@ def test_accelerate_dispatches(tmp_path, last):
         ]
     for net in nets:
         assert_close(net(models.FEATURES), models.MLP()(models.FEATURES))
+
+
+def test_a_map_follows_the_redirect_where_there_is_a_gpu(one_gpu, folder):
+    def placed(device, device_map):
+        with gpupickle.redirect(device):
+            model = AutoModelForCausalLM.from_pretrained(folder, device_map=device_map, **options)
+        return str(model.lm_head.weight.device)
+
+    options = {"use_kernels": False}
+    assert one_gpu(placed, "auto", {"": 1}) == "cuda:0"
+    assert one_gpu(placed, "cpu", "cuda") == one_gpu(placed, "cpu", "auto") == "cpu"

@@ -1,5 +1,6 @@
 """A program for two GPUs, which `test_ranks.py` launches. It records how each case ended."""
 
+import contextvars
 import copy
 import json
 import os
@@ -14,6 +15,8 @@ from torch.distributed import init_process_group
 from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
+
+import gpupickle
 
 RANK = int(os.environ.get("LOCAL_RANK", 0))
 OWN = slice(2) if RANK == 0 else slice(2, None)  # of a batch of seven
@@ -120,6 +123,19 @@ def sharded_tensors():
     assert_close((sharded.T @ sharded).full_tensor(), x.T @ x)
 
 
+@case
+def shards_draw_their_own_numbers():
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor, randn
+
+    torch.manual_seed(0)
+    mesh = init_device_mesh("cuda", (2,))
+    for placement in Shard(0), Replicate():
+        x = nn.init.kaiming_uniform_(distribute_tensor(torch.zeros(4, 4).cuda(), mesh, [placement]))
+        for each in x, randn(4, 4, device_mesh=mesh, placements=[placement]):
+            dist.all_gather_object(parts := [None, None], each.to_local().tolist())
+            assert (parts[0] == parts[1]) == placement.is_replicate() and each.to_local().all()
+
+
 def check_step(wrap):
     """Compare a step with one over the joined batch."""
     torch.manual_seed(0)
@@ -134,11 +150,26 @@ def check_step(wrap):
 
 @case
 def fsdp():
-    from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+    from torch.distributed.fsdp import CPUOffload, FullyShardedDataParallel, fully_shard
 
     check_step(fully_shard)
     check_step(FullyShardedDataParallel)
-    check_step(lambda net: FullyShardedDataParallel(net, device_id=torch.cuda.current_device()))
+    options = {"device_id": RANK, "sync_module_states": True, "cpu_offload": CPUOffload(True)}
+    check_step(lambda net: FullyShardedDataParallel(net, **options))
+
+
+@case
+def a_loaded_model_synchronizes_by_itself():
+    class Net(nn.SyncBatchNorm):
+        def forward(self, x):
+            return super().forward(x.cuda())
+
+    def call():
+        found.append(gpupickle.loads(data, redirect=True)(x[OWN]))
+
+    data, x, found = gpupickle.dumps(Net(3)), drawn(7, 3), []
+    contextvars.Context().run(call)  # outside the run's scopes
+    assert_close(found[0], nn.BatchNorm1d(3)(x)[OWN])
 
 
 def attempt(function):

@@ -40,24 +40,24 @@ def test_two_workers_of_torchrun(results, case):
 
 
 ACCELERATED = """
-import sys, torch
+import sys, lightning, torch
 from accelerate import Accelerator, InitProcessGroupKwargs
 
 group = InitProcessGroupKwargs("nccl", f"file://{sys.argv[1]}/store")
 accelerator = Accelerator(kwargs_handlers=[group])
 net = accelerator.prepare(torch.nn.Linear(1, 1))
 accelerator.backward(net(torch.tensor([[accelerator.process_index + 1.0]]).cuda()))
-with open(f"{sys.argv[1]}/gradients", "a") as file:
-    print(accelerator.unwrap_model(net).weight.grad.item(), file=file)
+trainer = lightning.Trainer(accelerator="gpu", devices=2, strategy="ddp", logger=False)
+with open(f"{sys.argv[1]}/found", "a") as file:
+    print(accelerator.unwrap_model(net).weight.grad.item(), trainer.world_size, file=file)
 accelerator.end_training()
 """
 
 
-def test_the_workers_of_accelerate_train_together(tmp_path):
-    pytest.importorskip("accelerate")
+def test_the_workers_of_accelerate_and_lightning_work_together(tmp_path):
     (script := tmp_path / "train.py").write_text(ACCELERATED)
     launch("-m", "torch.distributed.run", *two_workers(tmp_path), script, tmp_path)
-    assert (tmp_path / "gradients").read_text().split() == ["1.5", "1.5"]
+    assert (tmp_path / "found").read_text().splitlines() == ["1.5 2", "1.5 2"]
 
 
 @pytest.fixture
@@ -91,6 +91,12 @@ def test_one_rank_trains_with_sync_batch_norm(start):
         net = ranks.DistributedDataParallel(norm, device_ids=[0], output_device=0)
         net(torch.tensor([[1.0], [3.0]]).cuda()).sum().backward()
     assert norm.running_mean.item() == pytest.approx(0.2) and norm.bias.grad == 2
+
+
+def test_what_gloo_lacks_is_refused(start):
+    with gpupickle.redirect(), pytest.raises(gpupickle.DeviceError, match="use new_group"):
+        start("nccl", device_id=0)
+        dist.split_group(split_ranks=[[0]])
 
 
 def test_a_gpu_that_is_here_keeps_nccl(one_gpu):

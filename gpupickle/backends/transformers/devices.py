@@ -1,10 +1,13 @@
 """What transformers asks of a GPU: a `device_map`, flash attention and a trainer's precision."""
 
+import functools
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from gpupickle.imports import is_present, ours, package_of
+from gpupickle.imports import exists, is_present, ours, package_of
+from gpupickle.patching import wrap_for_good
 from gpupickle.registry import BACKENDS, TYPE_RULES
 
 Function = Callable[..., Any]
@@ -37,15 +40,16 @@ def _configs(config: Any) -> Iterator[Any]:
             yield from _configs(inner)
 
 
-def _replace_flash(model: Any, has_cuda: bool) -> str:
+def _replace_flash(cls: Any, config: Any, has_cuda: bool) -> str:
     """Give a model's configs the attention that computes what flash does, and return its name."""
-    configs = list(_configs(model.config))
+    configs = list(_configs(config))
     is_capped = any(getattr(each, "attn_logit_softcapping", None) for each in configs)
-    plain = "sdpa" if model._supports_sdpa and not is_capped else "eager"  # sdpa has no cap
-    for config in configs:
-        if _lacks(config._attn_implementation, has_cuda):
-            config._attn_implementation_internal = plain
-            _WERE_FLASH[id(config)] = config
+    plain = "sdpa" if cls._supports_sdpa and not is_capped else "eager"  # sdpa has no cap
+    for each in configs:
+        if _lacks(each._attn_implementation, has_cuda):
+            each._attn_implementation_internal = plain
+            _WERE_FLASH[id(each)] = each
+            _follow_masks()
     return plain
 
 
@@ -56,7 +60,7 @@ def fit_attention(model: Any) -> None:
     if not any("flash" in str(getattr(c, "_attn_implementation", "")) for c in _configs(config)):
         return
     has_cuda = any(weight.device.type == "cuda" for weight in model.parameters())
-    plain = _replace_flash(model, has_cuda)
+    plain = _replace_flash(model, config, has_cuda)
     for layer in model.modules() if id(config) in _WERE_FLASH else ():
         vars(layer).update({n: plain for n in _COPIES if _lacks(vars(layer).get(n), has_cuda)})
         # A few architectures have a subclass of their eager layer for it.
@@ -68,10 +72,24 @@ def fit_attention(model: Any) -> None:
 def _choose_attention(
     original: Function, model: Any, /, attn_implementation: Any, *args: Any, **options: Any
 ) -> Any:
-    plain = _replace_flash(model, _has_cuda())
     if _lacks(attn_implementation, _has_cuda()):
-        attn_implementation, _WERE_FLASH[id(model.config)] = plain, model.config
+        model.config._attn_implementation_internal = attn_implementation
+        attn_implementation = _replace_flash(model, model.config, _has_cuda())
     return original(model, attn_implementation, *args, **options)
+
+
+def _enable_flash(original: Function, cls: Any, /, config: Any, *args: Any, **options: Any) -> Any:
+    """The same, in releases up to 4.53."""
+    _replace_flash(cls, config, _has_cuda())
+    return config if id(config) in _WERE_FLASH else original(cls, config, *args, **options)
+
+
+@functools.cache
+def _follow_masks() -> None:
+    """This serves calls from outside any scope, and acts only on a config that has lost flash."""
+    if exists("transformers.masking_utils", "_preprocess_mask_arguments"):
+        masks = sys.modules["transformers.masking_utils"]
+        wrap_for_good(masks, "_preprocess_mask_arguments", _prepare_mask)
 
 
 def _prepare_mask(original: Function, config: Any, /, *args: Any, **options: Any) -> Any:
@@ -115,8 +133,8 @@ _PATCHES: dict[str, dict[str, Function]] = {
     "modeling_utils": {
         "PreTrainedModel.from_pretrained": _from_pretrained,
         "PreTrainedModel._check_and_adjust_attn_implementation": _choose_attention,
+        "PreTrainedModel._check_and_enable_flash_attn_2": _enable_flash,
     },
-    "masking_utils": {"_preprocess_mask_arguments": _prepare_mask},
     "training_args": {"TrainingArguments.__post_init__": _check_training},
 }
 

@@ -18,8 +18,9 @@ if __name__ == "sitecustomize":
     finally:
         sys.modules.setdefault(__name__, _THIS)
         try:
-            from gpupickle.interop.run import cover_child
-        except Exception:  # it lacks gpupickle, or is too old for it
+            if os.environ.get("GPUPICKLE_RUN"):
+                from gpupickle.interop.run import cover_child
+
+                cover_child()
+        except (ImportError, SyntaxError, TypeError):  # it lacks gpupickle, or is too old for it
             pass
-        else:
-            cover_child()

@@ -14,8 +14,8 @@ _AUTOMATIC = ("auto", "balanced", "balanced_low_0", "sequential")
 def install(patcher: RedirectPatcher) -> None:
     placed = with_arguments(place_here)
     patcher.wrap_after_import("accelerate.big_modeling", {"dispatch_model": placed})
-    names = "load_checkpoint_in_model", "get_max_memory"
-    patcher.wrap_after_import("accelerate.utils.modeling", dict.fromkeys(names, placed))
+    loading = {"load_checkpoint_in_model": placed, "get_max_memory": _get_max_memory}
+    patcher.wrap_after_import("accelerate.utils.modeling", loading)
     patcher.wrap_after_import("accelerate.state", {"PartialState.__init__": _init_state})
 
 
@@ -26,11 +26,21 @@ def place_here(arguments: dict[str, Any]) -> None:
         is_map = isinstance(asked, dict)
         arguments[name] = {k: _place(v) for k, v in asked.items()} if is_map else _place(asked)
     if arguments.get("max_memory"):
-        size_of = import_name("accelerate.utils", "convert_file_size_to_int")
-        room: dict[Any, int] = {}
-        for device, size in arguments["max_memory"].items():
-            room[_place(device)] = room.get(_place(device), 0) + size_of(size)
-        arguments["max_memory"] = room
+        arguments["max_memory"] = _room_here(arguments["max_memory"])
+
+
+def _get_max_memory(original: Callable[..., Any], max_memory: Any = None) -> Any:
+    return original(_room_here(max_memory)) if max_memory else _room_here(original(max_memory))
+
+
+def _room_here(max_memory: dict[Any, Any]) -> dict[Any, Any]:
+    """Give each device the memory of all those that lead to it."""
+    in_bytes = import_name("accelerate.utils", "convert_file_size_to_int")
+    room: dict[Any, Any] = {}
+    for asked, size in max_memory.items():
+        device = _place(asked)
+        room[device] = room.get(device, 0) + (in_bytes(size) if isinstance(size, str) else size)
+    return room
 
 
 def _place(device: Any) -> Any:

@@ -76,10 +76,15 @@ def draw(call: Function, function: Function, /, *args: Any, **options: Any) -> A
 
     Dropout and many others take no generator, so the host's is lent the state of the GPU's.
     """
-    if not _is_for_the_gpu(function, args, options):
+    shard = _shard_of(args[0] if args else options.get("tensor"))
+    if shard is None and not _is_for_the_gpu(function, args, options):
         return call(function, *args, **options)
     with LOCK:
         host, own = torch.default_generator, generator()
+        if shard is not None:
+            source = host if _may_be_repeated() else own
+            seed = torch.randint(1 << 62, (), generator=source, device="cpu")
+            own = torch.Generator().manual_seed(int(seed) + shard)
         state = host.get_state()
         try:
             host.set_state(own.get_state())
@@ -87,6 +92,17 @@ def draw(call: Function, function: Function, /, *args: Any, **options: Any) -> A
         finally:
             own.set_state(host.get_state())
             host.set_state(state)
+
+
+def _shard_of(tensor: Any) -> int | None:
+    """Which part of a `DTensor` this rank has. As on GPUs, no two parts are to draw alike."""
+    if type(tensor).__name__ != "DTensor" or not tensor.is_cpu:
+        return None
+    mesh, shard = tensor.device_mesh, 0
+    for axis, index in enumerate(mesh.get_coordinate() or ()):
+        if not (tensor.placements[axis].is_replicate() or tensor.placements[axis].is_partial()):
+            shard = shard * mesh.size(axis) + index
+    return shard
 
 
 def _is_for_the_gpu(function: Function, args: Any, options: dict[str, Any]) -> bool:

@@ -16,7 +16,8 @@ from gpupickle.backends.torch.redirect.devices import (
     name_of,
     with_arguments,
 )
-from gpupickle.redirecting.scope import RedirectPatcher
+from gpupickle.imports import imported
+from gpupickle.redirecting.scope import NeedsGPUError, RedirectPatcher
 
 Function = Callable[..., Any]
 
@@ -34,9 +35,21 @@ def install(patcher: RedirectPatcher) -> None:
     patcher.wrap(dist.device_mesh.DeviceMesh, "__init__", _init_mesh)
     patcher.wrap(ddp, "__init__", _init_ddp)
     patcher.wrap(ddp, "_pre_forward", _before_ddp_forward)
-    patcher.wrap(ddp, "_passing_sync_batchnorm_handle", _check_norms)
+    patcher.wrap(ddp, "_passing_sync_batchnorm_handle", _check_on_gpu)
     patcher.wrap(torch.nn.SyncBatchNorm, "forward", _forward_norm)
+    later: dict[str, dict[str, Function]] = {
+        "distributed_c10d": {"split_group": _split_group},
+        "tensor._api": {"_dtensor_init_helper": _make_sharded},
+        "fsdp._init_utils": {"_check_module_states_for_sync_module_states": _check_on_gpu},
+    }
+    for module, wrappers in later.items():
+        patcher.wrap_after_import(f"torch.distributed.{module}", wrappers)
     patcher.after_import("torch.distributed.fsdp", _install_in_fsdp)
+
+
+def _install_in_fsdp(patcher: RedirectPatcher) -> None:
+    cls = imported("torch.distributed.fsdp", "FullyShardedDataParallel")
+    patcher.wrap(cls, "__init__", _init_fsdp)
 
 
 # Groups
@@ -64,6 +77,12 @@ def _for_the_host(backend: str) -> str:
     return "gloo" if name in _FOR_GPUS else name
 
 
+def _split_group(original: Function, /, *args: Any, **options: Any) -> Any:
+    if not has_cuda():
+        raise NeedsGPUError("split_group needs NCCL and a real GPU. Without one, use new_group")
+    return original(*args, **options)
+
+
 @with_arguments
 def _barrier(arguments: dict[str, Any]) -> None:
     arguments["device_ids"] = _gpus(arguments["device_ids"])
@@ -81,6 +100,16 @@ def _gpus(device_ids: Any) -> Any:
 def _init_mesh(arguments: dict[str, Any]) -> None:
     if name_of(arguments["device_type"]):
         arguments["device_type"] = gpu(arguments["device_type"]).type
+
+
+def _make_sharded(original: Function, make: Function, /, *args: Any, **options: Any) -> Any:
+    """torch can draw a new `DTensor` only on GPUs, but can fill one anywhere."""
+    fill = {torch.rand: "uniform_", torch.randn: "normal_"}.get(make)
+    if fill is None or has_cuda():
+        return original(make, *args, **options)
+    tensor = original(torch.empty, *args, **options)
+    getattr(tensor.detach(), fill)()
+    return tensor
 
 
 # Wrappers of a model
@@ -105,22 +134,21 @@ def _before_ddp_forward(original: Function, ddp: Any, /, *args: Any, **kwargs: A
     return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), inputs)
 
 
-def _install_in_fsdp(patcher: RedirectPatcher) -> None:
-    patcher.wrap(dist.fsdp.FullyShardedDataParallel, "__init__", _init_fsdp)
-
-
 @with_arguments
 def _init_fsdp(arguments: dict[str, Any]) -> None:
     if arguments["device_id"] is not None or not has_cuda():
         arguments["device_id"] = gpu(arguments["device_id"])
+    if not has_cuda():  # where it would keep the weights, they are already
+        arguments["cpu_offload"] = None
+
+
+def _check_on_gpu(original: Function, /, *args: Any) -> None:
+    """Skip a check for what gloo can do with tensors on the CPU."""
+    if has_cuda():
+        original(*args)
 
 
 # SyncBatchNorm, whose kernels torch has only for GPUs
-
-
-def _check_norms(original: Function, ddp: Any, module: Any) -> None:
-    if ddp.device_type != "cpu":
-        original(ddp, module)
 
 
 class _SumOverRanks(torch.autograd.Function):  # type: ignore[misc]

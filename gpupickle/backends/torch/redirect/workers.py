@@ -6,12 +6,14 @@ Such a program would end with success, having done nothing.
 import ast
 import functools
 import linecache
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from gpupickle.backends.torch.redirect.devices import has_cuda, with_arguments
+from gpupickle.objects.gpu_code import is_installed
 from gpupickle.patching import calling_frame
 from gpupickle.redirecting.scope import NeedsGPUError, RedirectPatcher
 
@@ -41,9 +43,12 @@ def _per_node(original: Callable[[str], int], nproc_per_node: str) -> int:
 
 
 def check_count_of_none() -> None:
-    """Raise if the code that is being told of no GPUs goes straight on to a worker for each."""
+    """Raise if the code that is being told of no GPUs goes straight on to a worker for each.
+
+    An installed library is left alone, since it may only be watching the GPUs.
+    """
     frame = calling_frame()
-    if frame is None or str(frame.f_globals.get("__name__")).startswith(("torch.", "gpupickle.")):
+    if frame is None or is_installed(sys.modules.get(frame.f_globals.get("__name__", ""))):
         return
     if _starts_workers(frame.f_code.co_filename, frame.f_lineno):
         raise NeedsGPUError(_NO_WORKERS)
