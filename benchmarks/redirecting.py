@@ -4,6 +4,7 @@ import statistics
 import time
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 import gpupickle
 
@@ -37,6 +38,13 @@ MODELS = {
 }
 
 
+class EmptyMode(TorchFunctionMode):
+    """What torch charges any code for seeing its operations, and so the least a redirect costs."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        return function(*args, **kwargs) if kwargs else function(*args)
+
+
 def seconds(model, inputs):
     start = time.thread_time()
     model(inputs)
@@ -45,21 +53,27 @@ def seconds(model, inputs):
 
 @torch.no_grad()
 def compare(make, pairs):
-    """The median time of a plain pass, and of what a redirected pass beside it adds."""
+    """The median time of a plain pass, and of what a redirect and an empty mode add to it."""
     model, inputs = make()
     data = gpupickle.dumps(model.eval())
     plain, redirected = (gpupickle.loads(data, redirect=each) for each in (False, True))
     # Where its weights lie in memory changes a model's speed by a few percent.
     plain.load_state_dict(redirected.state_dict(), assign=True)
-    timings = [(seconds(plain, inputs), seconds(redirected, inputs)) for _ in range(pairs + 3)][3:]
-    return statistics.median(a for a, _ in timings), statistics.median(b - a for a, b in timings)
+
+    def watched(inputs):
+        with EmptyMode():
+            return plain(inputs)
+
+    calls = plain, redirected, watched
+    timings = [[seconds(call, inputs) for call in calls] for _ in range(pairs + 3)][3:]
+    return map(statistics.median, zip(*((a, b - a, c - a) for a, b, c in timings), strict=True))
 
 
 def report(pairs=100):
     torch.set_num_threads(1)
     print(f"\nredirect: CPU time on one thread, medians of {pairs} alternating passes")
     for title, (make, is_share) in MODELS.items():
-        plain, added = compare(make, pairs)
+        plain, added, least = compare(make, pairs)
         if is_share:
             target, is_met = (
                 f"{added / plain:>+8.1%}  <= {MOST_SHARE:.0%}",
@@ -68,4 +82,5 @@ def report(pairs=100):
         else:
             target, is_met = f"  <= {1000 * MOST_SECONDS:.2f} ms", added <= MOST_SECONDS
         times = f"{1000 * plain:>8.2f} ms{1000 * added:>+8.3f} ms"
-        print(f"  {title:<24}{times}{target}  {'met' if is_met else 'MISSED'}", flush=True)
+        verdict = f"{'met' if is_met else 'MISSED'}; an empty mode adds {1000 * least:.3f} ms"
+        print(f"  {title:<24}{times}{target}  {verdict}", flush=True)

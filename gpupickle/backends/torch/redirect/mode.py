@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch._C import (
     _is_torch_function_mode_enabled,
+    _len_torch_function_stack,
     _pop_torch_function_stack,
     _push_on_torch_function_stack,
 )
@@ -83,11 +84,11 @@ def _enter_mode() -> None:
 
 def _leave_mode() -> None:
     """Unlike torch's own `with`, this leaves alone a mode that was entered later and is open."""
-    modes = [_pop_torch_function_stack() for _ in _get_current_function_mode_stack()]
-    if _MODE in modes:
-        modes.remove(_MODE)
-    for mode in reversed(modes):
-        _push_on_torch_function_stack(mode)
+    later = []
+    while _len_torch_function_stack() and (mode := _pop_torch_function_stack()) is not _MODE:
+        later.append(mode)
+    while later:
+        _push_on_torch_function_stack(later.pop())
 
 
 def handle_torch_function(function: Function, tensors: Any, /, *args: Any, **kwargs: Any) -> Any:
