@@ -16,7 +16,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import gpupickle
-from gpupickle import DeviceError, GPUPickleWarning, MissingCodeError, UnsafeError, redirect
+from gpupickle import DeviceError, MissingCodeError, UnsafeError, redirect
 from tests.redirecting import fused
 from tests.support.docs import examples
 from tests.support.savers import joblib_saved, torch_saved
@@ -344,8 +344,10 @@ def test_an_optimizer_resumes(no_gpu, name):
         assert train(optimizer) == train(resumed) == train(loaded)
 
         delattr(loaded, [*options][-1])  # as in a pickle of the real one
-        with pytest.warns(GPUPickleWarning, match="the default is used"):
+        with pytest.raises(gpupickle.GPUPickleError, match="Set that attribute"):
             train(loaded)
+        vars(loaded).update(options)
+        assert train(loaded) == train(resumed)
 
     no_gpu(run)
 

@@ -12,7 +12,7 @@ from torch.optim.optimizer import Optimizer, required
 
 from gpupickle.backends.fused.modules import refuse
 from gpupickle.backends.fused.saved import Named
-from gpupickle.errors import warn
+from gpupickle.errors import GPUPickleError
 
 # The options that are attributes, and so are left out when one of apex's own is pickled.
 _UNSAVED = {"adam_w_mode": 1, "use_nvlamb": False, "wd_after_momentum": False}
@@ -28,14 +28,13 @@ class _Optimizer(Optimizer, metaclass=Named):
 
 def _option(optimizer: Any, name: str) -> Any:
     """One of the unsaved options. Each says how weight decay acts."""
-    if not hasattr(optimizer, name):
-        setattr(optimizer, name, _UNSAVED[name])
-        if name == "use_nvlamb" or any(group["weight_decay"] for group in optimizer.param_groups):
-            warn(
-                f"a pickle of {type(optimizer).__name__} does not have its {name}, so the default "
-                "is used. If it had another, set that attribute before the first step"
-            )
-    return getattr(optimizer, name)
+    matters = name == "use_nvlamb" or any(group["weight_decay"] for group in optimizer.param_groups)
+    if matters and not hasattr(optimizer, name):
+        raise GPUPickleError(
+            f"apex left {name} out of the pickle of this {type(optimizer).__name__}, and the step "
+            f"depends on it. Set that attribute; apex's default is {_UNSAVED[name]}"
+        )
+    return getattr(optimizer, name, _UNSAVED[name])
 
 
 def _loss(closure: Callable[[], Any] | None) -> Any:
@@ -53,9 +52,10 @@ def _adam_updates(
 
     The count of steps is the group's, and not each weight's as in torch.
     """
+    is_decoupled = _option(optimizer, "adam_w_mode")
     group["step"] = group.get("step", 0) + 1
     (beta1, beta2), decay = group["betas"], group["weight_decay"]
-    count, is_decoupled = int(group["step"]), _option(optimizer, "adam_w_mode")
+    count = int(group["step"])
     share = 1 - beta1 if group.get("grad_averaging", True) else 1
     bias1, bias2 = (1 - beta**count if group["bias_correction"] else 1 for beta in (beta1, beta2))
     for weight in _trained(group):
@@ -133,8 +133,8 @@ class FusedLAMB(_Optimizer):
             grads = (each.grad for group in self.param_groups for each in _trained(group))
             total = sum(float(grad.float().norm()) ** 2 for grad in grads) ** 0.5
             clip = max(1.0, total / self.defaults["max_grad_norm"])
-            for group in self.param_groups:
-                is_scaled = group["weight_decay"] or _option(self, "use_nvlamb")
+            scaled = [g["weight_decay"] or _option(self, "use_nvlamb") for g in self.param_groups]
+            for group, is_scaled in zip(self.param_groups, scaled, strict=True):
                 for weight, update in _adam_updates(self, group, clip=clip):
                     size, length = weight.float().norm(), update.norm()
                     ratio = size / length if is_scaled and size and length else 1
