@@ -215,6 +215,9 @@ class _Method(Wrapped):
         return MethodType(kind(bound.__func__, redirection), bound.__self__)
 
 
+LOOKUP = _Method.__get__.__code__
+
+
 class _Property(_Method):
     def __set__(self, obj: Any, value: Any) -> None:
         if redirection := _redirection_of(obj):

@@ -182,6 +182,16 @@ def test_the_model_can_be_compiled():
     assert doubles(torch.compile(other, **options))
 
 
+def test_another_instance_of_a_loaded_class_can_be_compiled():
+    class Net(nn.Module):
+        def forward(self, x):
+            return x.cuda() * 2
+
+    assert doubles(loaded(Net()))
+    with gpupickle.redirect():
+        assert doubles(torch.compile(Net(), backend="eager"))
+
+
 @pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
 def test_the_model_can_be_scripted_and_traced():
     net = loaded(nets.Scriptable())

@@ -1,6 +1,7 @@
 """Have `torch.compile` trace a redirected model, and never the steps that redirect it."""
 
 import functools
+import sys
 from collections.abc import Callable
 from types import MethodType
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 
 from gpupickle.backends.torch.redirect.devices import gpu
+from gpupickle.imports import import_name
 from gpupickle.patching import original_of, wrap_for_good
 from gpupickle.redirecting import models
 
@@ -18,10 +20,18 @@ def install() -> None:
     models.Compiler.is_tracing = torch.compiler.is_dynamo_compiling
     models.Compiler.untraced = torch.compiler.disable
     wrap_for_good(torch, "compile", _compile)
+    if "torch._dynamo" in sys.modules:  # which takes seconds to import
+        _skip_lookups()
+
+
+def _skip_lookups() -> None:
+    """Compiled on its own, the lookup of a method would give that method by looking it up."""
+    import_name("torch._dynamo.eval_frame", "skip_code")(models.LOOKUP)
 
 
 def _compile(original: Callable[..., Any], model: Any = None, **options: Any) -> Any:
     """Enter the redirect around what is compiled, which then needs no break in its graph."""
+    _skip_lookups()
     models.like(model, gpu)()  # the first time, this takes steps that cannot be traced
     is_method = type(model) is MethodType
     bare = (
