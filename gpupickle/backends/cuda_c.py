@@ -1,6 +1,5 @@
 """CUDA C has no CPU form. Say so where a program would otherwise fail to find a compiler."""
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -8,8 +7,6 @@ from gpupickle.arrays.library import kind_of
 from gpupickle.imports import REAL_IMPORT, import_real
 from gpupickle.redirecting.scope import NeedsGPUError, RedirectPatcher, target_of
 from gpupickle.registry import BACKENDS, library_named
-
-_EXTENSIONS = "torch.utils.cpp_extension"
 
 
 class _NoPyCUDA(NeedsGPUError, ModuleNotFoundError):
@@ -29,9 +26,7 @@ def refuse_pycuda(name: str) -> None:
 
 def install(patcher: RedirectPatcher) -> None:
     """Have torch refuse to build an extension. `load` and `load_inline` both come to this."""
-    patcher.after_import(
-        _EXTENSIONS, lambda _: patcher.wrap(sys.modules[_EXTENSIONS], "_jit_compile", _build)
-    )
+    patcher.wrap_after_import("torch.utils.cpp_extension", {"_jit_compile": _build})
 
 
 def _build(original: Callable[..., Any], name: str, sources: Any, *args: Any, **kwargs: Any) -> Any:

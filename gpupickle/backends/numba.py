@@ -94,7 +94,7 @@ def redirect(patcher: Any) -> None:
 
 
 def _redirect_cuda(patcher: Any) -> None:
-    if not sys.modules["numba"].config.ENABLE_CUDASIM:  # or it is the simulator already
+    if hasattr(sys.modules["numba.cuda"], "device_init"):  # or it is the simulator already
         ours("backends.numba_cuda.patches.install")(patcher)
 
 

@@ -31,7 +31,13 @@ _ONLY_FOR_GPUS = {
     r"cuml(-cu\d+)?": ["scikit-learn"],
     r"cudf(-cu\d+)?": ["pandas"],
     r"cupyx?(-.+)?": ["scipy"],
-    r"nvidia-.+|cuda-.+|jax-(cuda|rocm).+|.+-cu1\d|(pytorch-)?triton(-rocm)?|tensorrt": [],
+    r"nvidia-.+|cuda-.+|jax-(cuda|rocm).+|.+-cu1\d|tensorrt": [],
+    # Triton's interpreter needs no GPU, but it is built only for Linux.
+    **(
+        {r"pytorch-triton(-rocm)?|triton-rocm": ["triton"]}
+        if sys.platform == "linux"
+        else {r"(pytorch-)?triton(-rocm)?": []}
+    ),
     r"apex|flash-attn|pycuda|transformer-engine|xformers": [],
 }
 

@@ -19,9 +19,9 @@ F = TypeVar("F", bound=Callable[..., Any])
 class redirect(Scoped):
     """Within this scope, and on this thread, code that asks for an absent GPU gets what is here.
 
-    That covers torch, CuPy, Lightning, flash-attn, xformers and apex. What has no form but on a
-    GPU, such as a CUDA kernel, raises `DeviceError`. As a decorator it covers each call, and each
-    step of a generator.
+    That covers torch, CuPy, Lightning, Triton, Numba, flash-attn, xformers and apex. What has no
+    form but on a GPU, such as CUDA C, raises `DeviceError`. As a decorator it covers each call, and
+    each step of a generator.
 
     :param device: as for `load`. By default, that of the enclosing scope.
     :param pretend_gpu: make ``torch.cuda.is_available()`` and its like say yes, for code that

@@ -13,12 +13,16 @@ import torch
 import gpupickle
 from gpupickle import DeviceError, GPUPickleWarning, redirect
 from gpupickle.redirecting.kernels import note_slowness
+from tests.support.workers import script
 
 numba = pytest.importorskip("numba")
 cuda = importlib.import_module("numba.cuda")
 to_device, thread, shared = cuda.to_device, cuda.threadIdx, cuda.shared  # as if imported by name
 
-pytestmark = pytest.mark.filterwarnings("ignore:Numba kernels are running", "ignore:.*Grid size")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:Numba kernels are running", "ignore:.*Grid size"),
+]
 
 
 @cuda.jit
@@ -153,3 +157,34 @@ def test_a_model_takes_its_kernels_and_ufuncs_along(tmp_path, monkeypatch):
     loaded = gpupickle.loads(data)
     assert loaded.predict(x + 0.25).tolist() == [5, 11, 17]
     assert gpupickle.loads(gpupickle.dumps(loaded)).predict(x).tolist() == expected
+
+
+PROGRAM = """
+import torch, triton, triton.language as tl
+from numba import cuda
+
+@triton.jit
+def double(x, SIZE: tl.constexpr):
+    at = x + tl.program_id(0) * SIZE + tl.arange(0, SIZE)
+    tl.store(at, 2 * tl.load(at))
+
+@cuda.jit("void(float32[:])")
+def increase(x):
+    x[cuda.grid(1)] += 1
+
+x = torch.arange(4.0, device="cuda")
+for _ in range(2):
+    double[(2,)](x, SIZE=2)
+    increase[2, 2](x)
+print(x.tolist())
+"""
+
+
+def test_a_program_that_imports_triton_and_numba_itself_is_run(tmp_path):
+    pytest.importorskip("triton", minversion="3.6")
+    (program := tmp_path / "program.py").write_text(PROGRAM)
+    done = script(
+        "import runpy; runpy.run_module('gpupickle', run_name='__main__')", "run", program
+    )
+    assert done.stdout == "[3.0, 7.0, 11.0, 15.0]\n"
+    assert done.stderr.count("very slow") == 2

@@ -18,7 +18,7 @@ from gpupickle.redirecting.kernels import note_slowness
 triton = pytest.importorskip("triton", minversion="3.6")
 kernels = importlib.import_module("tests.backends.triton_kernels")
 
-pytestmark = pytest.mark.filterwarnings("ignore:Triton kernels are running")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Triton kernels are running")]
 
 X, Y = torch.randn(2, 16, 16, generator=torch.Generator().manual_seed(0))
 
@@ -135,10 +135,24 @@ def test_a_model_takes_its_kernels_along(authors):
     torch.testing.assert_close(gpupickle.loads(gpupickle.dumps(loaded))(X), expected)
 
 
+def test_a_stored_kernel_still_compiles_for_a_gpu(authors, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    applied(kernels.reductions)  # which must leave the language as the compiler needs it
+    kernel = gpupickle.loads(gpupickle.dumps(authors().activate), code="saved").fn.fn
+    assert kernel is not authors().activate.fn.fn
+    constants = {"BLOCK": 4, "EVEN": False}
+    types = {"source": "*fp32", "target": "*fp32", "n": "i32"}
+    source = triton.compiler.ASTSource(
+        kernel, types | dict.fromkeys(constants, "constexpr"), constants
+    )
+    gpu = triton.backends.compiler.GPUTarget("cuda", 80, 32)
+    assert ".entry activate" in triton.compile(source, target=gpu).asm["ptx"]
+
+
 def test_a_load_notices_that_a_kernel_has_changed(authors):
     data = gpupickle.dumps(authors().Net(16, 3))
     file = Path(sys.modules.pop("authors_kernels").__file__)
-    file.write_text(file.read_text().replace("tanh(x) + SHIFT", "tanh(x) - 2 * SHIFT"))
+    file.write_text(file.read_text().replace("tanh(x) + BY", "tanh(x) - 2 * BY"))
     with pytest.warns(GPUPickleWarning, match="shifted.* changed"):
         gpupickle.loads(data)
 
@@ -160,7 +174,8 @@ def test_a_gpu_that_is_here_is_left_to_triton(one_gpu):
         try:
             with redirect(), pytest.raises(Reached):
                 triton_kernels.count[(1,)](torch.empty(2, device="cuda"))
-            with redirect("cpu"), warnings.catch_warnings(action="ignore"):
+            with redirect("cpu"), warnings.catch_warnings():
+                warnings.simplefilter("ignore")
                 triton_kernels.count[(1,)](counts := torch.zeros(2, device="cuda"))
         finally:
             triton.runtime.driver.set_active(None)

@@ -11,8 +11,8 @@ SHIFT = tl.constexpr(1.0)
 
 
 @triton.jit
-def shifted(x):
-    return tanh(x) + SHIFT
+def shifted(x, BY: tl.constexpr = SHIFT):
+    return tanh(x) + BY
 
 
 @triton.autotune(

@@ -133,6 +133,11 @@ def pinned(plan):
     return [line for line in plan.requirements() if line not in OUR_REQUIREMENTS]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="Triton is built only for Linux")
+def test_triton_is_installed_even_without_a_gpu(tmp_path):
+    assert pinned(plan(tmp_path, ("triton", "3.8.0"))) == ["triton==3.8.0"]
+
+
 def test_without_a_gpu_the_builds_are_for_the_cpu(tmp_path, monkeypatch):
     monkeypatch.delenv("UV_TORCH_BACKEND", raising=False)
     pins = [("torch", "2.5.1+cu121"), ("onnxruntime_gpu", "1.20.0"), ("cuml-cu12", "25.2.0")]

@@ -94,7 +94,7 @@ def device_array(*args: Any, **kwargs: Any) -> Any:
     return host_array(*args, **kwargs).view(DeviceArray)
 
 
-def numpy_type(dtype: Any) -> np.dtype[Any]:
+def numpy_type(dtype: Any) -> Any:
     """NumPy's dtype for one of its own or of Numba's."""
     numba = sys.modules["numba"]
     is_numbas = isinstance(dtype, numba.types.Type)

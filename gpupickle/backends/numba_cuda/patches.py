@@ -4,23 +4,21 @@ Numba's own switch for its simulator is read once, as it is imported. So a kerne
 and each launch is looked at instead.
 """
 
-import contextlib
 import functools
-import inspect
+import importlib
 from collections.abc import Callable, Iterator
-from types import SimpleNamespace
 from typing import Any
 
 import numba
 import numpy as np
 from numba import cuda
 from numba.core import sigutils
-from numba.cuda import api, decorators, dispatcher, vectorizers
 from numba.cuda.cudadrv import devices
 
 from gpupickle.arrays.library import Library, is_host
-from gpupickle.backends.numba_cuda import arrays, simulating
+from gpupickle.backends.numba_cuda import arrays
 from gpupickle.backends.numba_cuda.saved import DECLARED
+from gpupickle.imports import ours
 from gpupickle.patching import PLUMBING
 from gpupickle.redirecting import host
 from gpupickle.redirecting.scope import RedirectPatcher, pretends, target_of
@@ -29,6 +27,7 @@ Function = Callable[..., Any]
 
 PLUMBING.add(__name__.rpartition(".")[0])
 
+_SIMULATING = "backends.numba_cuda.simulating"
 _THREADS = 32  # in a block, where Numba would ask the driver
 
 
@@ -68,18 +67,23 @@ def _jit(original: Function, func_or_sig: Any = None, *args: Any, **options: Any
     return decorate
 
 
+def _launch(launch: Any, *args: Any) -> None:
+    sizes = launch.griddim, launch.blockdim, launch.sharedmem
+    ours(f"{_SIMULATING}.launch")(launch.dispatcher, args, *sizes)
+
+
 def _for_all(launch: Any, *args: Any) -> None:
     threads = launch.thread_per_block or min(_THREADS, launch.ntasks)
     if launch.ntasks:
-        grid = -(-launch.ntasks // threads), 1, 1
-        simulating.launch(launch.dispatcher, args, grid, (threads, 1, 1), 0, launch.sharedmem)
+        sizes = (-(-launch.ntasks // threads), 1, 1), (threads, 1, 1), launch.sharedmem
+        ours(f"{_SIMULATING}.launch")(launch.dispatcher, args, *sizes)
 
 
 def _reduce(
     reduction: Any, arr: Any, size: Any = None, res: Any = None, init: Any = 0, stream: Any = 0
 ) -> Any:
     values = arrays.in_kernel(arr)[:size]
-    combine = simulating.Launch().function(reduction._functor)
+    combine = ours(f"{_SIMULATING}.Launch")().function(reduction._functor)
     result = np.asarray(functools.reduce(combine, values, init)).astype(values.dtype)[()]
     if res is None:
         return result
@@ -133,7 +137,7 @@ def _if_pretended(answer: Function, original: Function, /, *args: Any) -> Any:
     return answer(*args) if pretends() and not _NUMBA.devices() else original(*args)
 
 
-# What is called in place of each function of `numba.cuda.api`.
+# What is called in place of each function of `numba.cuda`.
 _API: dict[str, Function] = {
     **dict.fromkeys(["device_array", "mapped_array", "managed_array"], arrays.device_array),
     **dict.fromkeys(["stream", "default_stream", "external_stream"], _Stream),
@@ -150,34 +154,32 @@ _API: dict[str, Function] = {
     "event": host.Event,
     "event_elapsed_time": host.Event.elapsed_time,
 }
-_METHODS: list[tuple[Any, str, Function]] = [
-    (dispatcher.CUDADispatcher, "call", simulating.launch),
-    (dispatcher.CUDADispatcher, "specialize", lambda kernel, *args: kernel),
-    (dispatcher.ForAll, "__call__", _for_all),
-    (cuda.Reduce, "__call__", _reduce),
-    (vectorizers.CUDAVectorize, "_compile_core", _core_of_ufunc),
-    (vectorizers.CUDAUFuncMechanism, "broadcast_device", _broadcast),
-    (vectorizers.CUDAGeneralizedUFunc, "_broadcast_add_axis", _broadcast),
-    (vectorizers.CUDAGeneralizedUFunc, "_broadcast_scalar_input", _broadcast),
-    (type(devices._runtime), "ensure_context", contextlib.nullcontext),
-    (type(devices.gpus), "__getitem__", _Device),
-]
-_PROBES: list[tuple[Any, str, Function]] = [
-    (cuda, "is_available", lambda: True),
-    (api, "detect", lambda: True),
-    (type(devices.gpus), "__len__", lambda gpus: 1),
-    (type(devices.gpus), "__iter__", lambda gpus: iter([_Device()])),
-]
+# The same for methods, by their names within `numba.cuda`.
+_METHODS: dict[str, Function] = {
+    "dispatcher._LaunchConfiguration.__call__": _launch,
+    "dispatcher.CUDADispatcher.specialize": lambda kernel, *args: kernel,
+    "dispatcher.ForAll.__call__": _for_all,
+    "Reduce.__call__": _reduce,
+    "vectorizers.CUDAVectorize._compile_core": _core_of_ufunc,
+    "vectorizers.CUDAUFuncMechanism.broadcast_device": _broadcast,
+    "vectorizers.CUDAGeneralizedUFunc._broadcast_add_axis": _broadcast,
+    "vectorizers.CUDAGeneralizedUFunc._broadcast_scalar_input": _broadcast,
+    "cudadrv.devices._Runtime.ensure_context": _nothing_held,
+    "cudadrv.devices._DeviceList.__getitem__": _Device,
+}
+_PROBES: dict[str, Function] = {
+    **dict.fromkeys(["is_available", "detect"], lambda: True),
+    "cudadrv.devices._DeviceList.__len__": lambda gpus: 1,
+    "cudadrv.devices._DeviceList.__iter__": lambda gpus: iter([_Device()]),
+}
 
 
 def install(patcher: RedirectPatcher) -> None:
-    for name, instead in _API.items():
-        # Code may have imported one by name. Beneath its decorators it is a plain function.
-        holder = SimpleNamespace(function=inspect.unwrap(getattr(api, name)))
-        patcher.wrap_everywhere(holder, "function", functools.partial(_without_gpu, instead))
-    for owner, name, instead in _METHODS:
-        patcher.wrap(owner, name, functools.partial(_without_gpu, instead))
-    for owner, name, answer in _PROBES:
-        patcher.wrap_everywhere(owner, name, functools.partial(_if_pretended, answer))
-    patcher.wrap_everywhere(decorators, "jit", _jit)
-    patcher.wrap_everywhere(api, "select_device", _select_device)
+    importlib.import_module("numba.cuda.vectorizers")
+    wrappers = {
+        **{name: functools.partial(_without_gpu, x) for name, x in (_API | _METHODS).items()},
+        **{name: functools.partial(_if_pretended, x) for name, x in _PROBES.items()},
+        "jit": _jit,
+        "select_device": _select_device,
+    }
+    patcher.wrap_after_import("numba.cuda", wrappers)

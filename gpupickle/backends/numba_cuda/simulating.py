@@ -13,6 +13,7 @@ import numpy as np
 from numba import cuda, types
 from numba.core.dispatcher import Dispatcher
 from numba.cuda.args import ArgHint, In
+from numba.cuda.dispatcher import CUDADispatcher
 from numba.cuda.simulator.kernel import BlockManager
 from numba.cuda.simulator.kernelapi import FakeCUDAFp16, FakeCUDAModule
 
@@ -26,7 +27,7 @@ Function = Callable[..., Any]
 _MOST_THREADS = 1024  # in a block, on any GPU
 
 
-def launch(kernel: Any, args: Any, grid: Any, block: Any, stream: Any, shared_bytes: int) -> None:
+def launch(kernel: Any, args: Any, grid: Any, block: Any, shared_bytes: int) -> None:
     if not 0 < math.prod(block) <= _MOST_THREADS:
         raise ValueError(f"a block has from 1 to {_MOST_THREADS} threads, not {math.prod(block)}")
     if kernel.targetoptions.get("link") or kernel.targetoptions.get("extensions"):
@@ -64,7 +65,7 @@ class Launch:
             return self._cuda
         if isinstance(value, ModuleType) or type(value).__name__ == "SavedModule":
             return _Module(value, self.translate)
-        if isinstance(value, Dispatcher):  # for the CPU too, which a kernel may call
+        if isinstance(value, CUDADispatcher | Dispatcher):  # a kernel may call either
             return functools.partial(self._call, value)
         if name := _NAMES.get(id(value)):
             return _OfThread(name) if name.endswith("Idx") else getattr(self._cuda, name)

@@ -173,8 +173,8 @@ def _extreme(name: str, of_tensors: str) -> Callable[..., Any]:
 
 def _range(arg1: Any, arg2: Any = None, step: Any = None, **hints: Any) -> Iterator[Any]:
     """A loop's variable is a tensor, with a tensor's methods and its way to divide."""
-    bounds = (0, arg1) if arg2 is None else (arg1, arg2)
-    steps = range(*bounds, 1 if step is None else step)
+    bounds: Any = (0, arg1) if arg2 is None else (arg1, arg2)
+    steps = range(bounds[0], bounds[1], 1 if step is None else step)
     is_wide = any(_is_tensor(each) and each.dtype.primitive_bitwidth > 32 for each in bounds)
     return (numerics.scalar(each, tl.int64 if is_wide else tl.int32) for each in steps)
 

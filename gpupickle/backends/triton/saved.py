@@ -1,11 +1,12 @@
 """Save a kernel as its function and its decorators, without what has been compiled for a GPU."""
 
+import ast
 import functools
 import operator
 from typing import Any
 
 from gpupickle.imports import import_name, imported
-from gpupickle.objects.recipes import Name
+from gpupickle.objects.recipes import Call, Name, first
 from gpupickle.registry import TYPE_RULES
 from gpupickle.stored_code.own import SCRIPT, is_own_module
 
@@ -29,7 +30,19 @@ def reduce_kernel(kernel: Any) -> Any:
 
 def _jit(kernel: Any) -> Any:
     options = {name: value for name in _JIT_OPTIONS if (value := getattr(kernel, name, None))}
-    return functools.partial(import_name("triton", "jit"), **options), (kernel.fn,)
+    return functools.partial(import_name("triton", "jit"), **options), (_with_head(kernel),)
+
+
+def _with_head(kernel: Any) -> Any:
+    """A kernel's function, with the globals that its defaults and annotations name.
+
+    Python has their values already, but Triton's compiler reads the source and looks them up.
+    """
+    function = kernel.fn
+    head = ast.walk(kernel.parse().body[0].args) if hasattr(kernel, "parse") else ()
+    names = {node.id for node in head if isinstance(node, ast.Name)} & function.__globals__.keys()
+    module, bind = Call(getattr, function, "__globals__"), Name("builtins", "dict.setdefault")
+    return first(function, *(bind(module, x, function.__globals__[x]) for x in sorted(names)))
 
 
 def _autotuner(tuner: Any) -> Any:
@@ -39,9 +52,8 @@ def _autotuner(tuner: Any) -> Any:
         "top_k": tuner.configs_top_k,
         "early_config_prune": tuner.early_config_prune,
     }
-    make = functools.partial(
-        type(tuner), prune_configs_by=pruning, **{name: getattr(tuner, name) for name in hooks}
-    )
+    options = {"prune_configs_by": pruning, **{name: getattr(tuner, name) for name in hooks}}
+    make = functools.partial(tuner.__class__, **options)
     fields = "fn", "arg_names", "configs", "keys", "reset_to_zero", "restore_value"
     return make, operator.attrgetter(*fields)(tuner)
 
