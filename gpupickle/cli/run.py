@@ -3,7 +3,9 @@
 import argparse
 import os
 import pickle
+import re
 import sys
+import traceback
 
 import gpupickle
 from gpupickle.cli.common import FAILED, INTERRUPTED, MISUSED, say
@@ -24,6 +26,8 @@ _WEIGHTS_ONLY = (
     "that.\nIf you trust the file, run the same command with TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1 "
     "in the environment.\nWhere the program itself says weights_only=True, change that instead."
 )
+_INSISTS_ON_A_GPU = r"(?i)cuda\.is_available\(\)|(cuda|gpu)\w* (is )?(not available|required)"
+_PRETEND = "if the program only insists on a GPU, `gpupickle run --pretend-gpu` reports one"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -71,12 +75,17 @@ def run(arguments: argparse.Namespace) -> int:
     except BaseException as error:
         running.hide_our_frames(error)
         sys.excepthook(type(error), error, error.__traceback__)
-        if isinstance(error, pickle.UnpicklingError | RuntimeError) and "weights_only" in str(
-            error
-        ):
-            say(_WEIGHTS_ONLY)
+        _advise(error, arguments.pretend_gpu)
         return INTERRUPTED if isinstance(error, KeyboardInterrupt) else FAILED
     return 0
+
+
+def _advise(error: BaseException, pretends_gpu: bool) -> None:
+    text = "".join(traceback.format_exception(error, limit=-1))  # with the line of an `assert`
+    if isinstance(error, pickle.UnpicklingError | RuntimeError) and "weights_only" in str(error):
+        say(_WEIGHTS_ONLY)
+    elif not pretends_gpu and re.search(_INSISTS_ON_A_GPU, text):
+        say(_PRETEND)
 
 
 def _misused(message: str) -> int:

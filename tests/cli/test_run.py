@@ -161,6 +161,13 @@ def test_threads_and_workers_are_covered_and_weights_only_stands(python, one_gpu
     assert python(*RUN, "demo.py", source=source, frameworks=True, **allowed).stdout == "cpu\n"
 
 
+def test_a_program_that_insists_on_a_gpu_is_told_how_to_get_one(python):
+    source = "import torch\nassert torch.cuda.is_available()"
+    assert "--pretend-gpu" in python(*RUN, "demo.py", source=source, frameworks=True).stderr
+    assert python(*RUN, "--pretend-gpu", "demo.py", frameworks=True).returncode == 0
+    assert "--pretend-gpu" not in python(*RUN, "demo.py", source="assert False").stderr
+
+
 ENVIRONMENT = """
     import os, sys
     assert "numpy" not in sys.modules
