@@ -3,6 +3,7 @@
 import hashlib
 import json
 import pickle
+from contextlib import nullcontext
 
 import lasagne
 import numpy as np
@@ -109,11 +110,18 @@ def test_a_function_of_cudnn_ops_says_that_it_has_no_cpu_form():
         gpupickle.load(REAL_CORPUS / "theano-compiled_cudnn_pool_function.pkl")
 
 
+WITH_GPU_OPS = {
+    "theano-compiled_cudnn_pool_function.pkl",
+    "theano-lasagne_compiled_classifier.save",
+}
+
+
 @needs_corpus
-@pytest.mark.filterwarnings("ignore:a stub takes the place")  # of a function with a GPU's ops
+@pytest.mark.filterwarnings("error::gpupickle.GPUPickleWarning")
 @pytest.mark.parametrize("path", sorted(REAL_CORPUS.glob("[tg][hp]*")), ids=lambda path: path.name)
 def test_every_real_file_loads_into_this_theano(path):
-    with open(path, "rb") as file:
+    stubbed = pytest.warns(gpupickle.GPUPickleWarning, match="a stub takes the place")
+    with open(path, "rb") as file, stubbed if path.name in WITH_GPU_OPS else nullcontext():
         loaded = gpupickle.load(file, missing="stub")
     here = {array.tobytes() for array in named_arrays(loaded).values()}
     entry = next(
