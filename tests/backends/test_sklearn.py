@@ -9,8 +9,9 @@ import joblib
 import numpy as np
 import pytest
 import sklearn
-from sklearn.ensemble import GradientBoostingRegressor
+from sklearn.ensemble import BaggingClassifier, GradientBoostingRegressor
 from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import GridSearchCV
 from sklearn.multiclass import OneVsRestClassifier
 from sklearn.preprocessing import MinMaxScaler
 
@@ -46,11 +47,17 @@ LOUD = [
         'three: GridSearchCV(LR(solver="liblinear"), {"C": [0.1, 1], "penalty": ["l1", "l2"]})',
     ),
 ]
+PLAINLY = dict.fromkeys(SILENT, "wrong") | dict.fromkeys(LOUD, "refused") | {LOUD[2]: "fails"}
+if HERE != ["1", "9"]:  # whose trees no longer take the old nodes
+    PLAINLY |= dict.fromkeys((SILENT[0], SILENT[5]), "refused")
+DESCENT = 'three: SparseCoder(np.tri(4)[1:], transform_algorithm="lasso_cd", transform_alpha=0.1)'
+SAMPLES = "holes: IterativeImputer(sample_posterior=True, max_iter=2, min_value=0, max_value=5)"
 REFUSED = (
     "GradientBoostingClassifier(init=LR())",
     "IterativeImputer(keep_empty_features=True",
     "two: OneVsOneClassifier(GaussianNB())",
     'metric="wminkowski"',
+    DESCENT,
     *(["PassiveAggressive"] if HERE != ["1", "9"] else []),
 )
 NEEDS_ITS_SCIPY = "1.9.1", "SplineTransformer"  # which pickled a function that has since moved
@@ -85,7 +92,7 @@ def test_the_sweep_gives_its_old_answers(release):
 
 @pytest.mark.parametrize("release, case", SILENT + LOUD)
 def test_what_plain_pickle_gets_wrong_works_and_refits(release, case):
-    assert judged(release, case, pickle.loads)[0] != "right"
+    assert judged(release, case, pickle.loads)[0] == PLAINLY[release, case]
     assert judged(release, case, refit=True) == ("right", "")
 
 
@@ -136,6 +143,29 @@ def test_what_would_give_other_answers_is_refused():
     words = "saved with scikit-learn 1.2.2, cannot work with(.|\n)*gpupickle env FILE DIR"
     with pytest.raises(gpupickle.LoadError, match=words):
         old("1.2.2", "three: GradientBoostingClassifier(init=LR())")
+
+
+def test_codes_are_refused_only_across_the_release_that_changed_their_tolerance():
+    assert judged("1.7.2", DESCENT, pickle.loads)[0] == "wrong"
+    with pytest.raises(gpupickle.LoadError, match=r"(?s)lasso_cd.*gpupickle env"):
+        old("1.7.2", DESCENT)
+    assert judged("1.8.0", DESCENT) == ("right", "")
+
+
+@pytest.mark.parametrize("release, plainly", [("1.0.2", "fails"), ("1.8.0", "wrong")])
+def test_an_imputer_draws_its_old_samples(release, plainly):
+    assert judged(release, SAMPLES, pickle.loads)[0] == plainly
+    assert judged(release, SAMPLES, refit=True) == ("right", "")
+
+
+@pytest.mark.parametrize("listed", [lambda grid: grid, lambda grid: [grid]], ids=["one", "list"])
+def test_an_old_search_tries_its_values_under_their_new_names(monkeypatch, listed):
+    bag = BaggingClassifier(LogisticRegression())
+    search = GridSearchCV(bag, listed({"base_estimator__C": [1]}))
+    with monkeypatch.context() as patch:
+        patch.setattr("sklearn.base.__version__", "1.3.2")
+        data = pickle.dumps(search)
+    assert gpupickle.loads(data).param_grid == listed({"estimator__C": [1]})
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")

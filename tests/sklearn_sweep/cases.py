@@ -113,7 +113,7 @@ def _kinds_for(name):
 def _options(cls):
     """Each other value of a flag, and each choice that the class's docstring lists."""
     for name, parameter in inspect.signature(cls).parameters.items():
-        if re.match("verbose$|copy|warm_start|cache|sample_posterior", name):
+        if re.match("verbose$|copy|warm_start|cache", name):
             continue
         if type(parameter.default) is bool:
             yield f"{name}={not parameter.default}"

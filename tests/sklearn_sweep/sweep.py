@@ -75,7 +75,8 @@ def judge(version, case, data, answers, loads, refit=False):
     if refit and verdict[0] == "right":
         try:
             repr(model)
-            verdict = _compare(pickle.loads(pickle.dumps(model)), case, answers)
+            unasked = loads(data)  # a model that draws samples has moved on
+            verdict = _compare(pickle.loads(pickle.dumps(unasked)), case, answers)
             fit(sklearn.clone(model), case)
             fit(model, case)
         except Exception as error:

@@ -42,6 +42,7 @@ _TO_BASE = renames("estimator", "base_estimator")
 _HAS_NO_NOTICE = adds("_deprecation_msg", needs="_score_func")
 _HAS_PASSTHROUGHS = adds("_name_to_fitted_passthrough", lambda _: {})
 _HAS_NO_RARE = adds("_infrequent_enabled", False)
+_STOPS_ELSEWHERE = refuses("lasso_cd would stop at other codes", transformers.codes_by_descent)
 
 _RELEASES: dict[str, list[tuple[Any, ...]]] = {
     "1.1": [
@@ -187,6 +188,7 @@ _RELEASES: dict[str, list[tuple[Any, ...]]] = {
         ),
         ("SimpleImputer", transformers.keep_unfilled_columns, transformers.retype_constant),
         ("BaseSGD", respells("eta0", {0.0: 0.01})),
+        ("_BaseSparseCoding", _STOPS_ELSEWHERE, _STOPS_ELSEWHERE),
         ("SparseCoder", transformers.measure_dictionary),
         ("_BaseScorer", None, _HAS_NO_NOTICE),
         ("IterativeImputer", transformers.drop_empty_constants),

@@ -103,6 +103,11 @@ def pin_transform_alpha(_: Any, state: State) -> None:
         state["transform_alpha"] = state["alpha"] if release(written_by()) >= (1, 2) else 1.0
 
 
+def codes_by_descent(state: State) -> bool:
+    has_atoms = "components_" in state or "dictionary" in state
+    return has_atoms and is_word(state.get("transform_algorithm"), "lasso_cd")
+
+
 def measure_dictionary(_: Any, state: State) -> None:
     if written_by():
         state["n_components_"], state["n_features_in_"] = np.shape(state["dictionary"])
