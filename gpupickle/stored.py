@@ -15,13 +15,17 @@ _HOMES = {
     "unpack_values": "mixin.state",
     "keras_model": "keras.snapshot",
     "open_parcel": "interop.transport",
+    "blank_padding": "backends.transformers.old_ways",
+    "skip_padding": "backends.transformers.old_ways",
     "AdaBoostClassifier": "backends.sklearn.retired",
     "CalibratedScores": "backends.sklearn.retired",
+    "GaussianBlur": "backends.torchvision_retired",
     "LinearSVC": "backends.cuml.kept",
     "LogisticRegression": "backends.sklearn.retired",
     "LogisticRegressionCV": "backends.sklearn.retired",
     "OneVsRestClassifier": "backends.sklearn.retired",
     "PCA": "backends.cuml.kept",
+    "RandomPerspective": "backends.torchvision_retired",
 }
 
 

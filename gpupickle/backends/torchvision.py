@@ -4,9 +4,10 @@ from collections import OrderedDict
 from typing import Any
 
 from gpupickle.backends.old_defaults import adding, stored_defaults
-from gpupickle.imports import exists, import_name
-from gpupickle.registry import BACKENDS, State, Upgrade, Upgrades
+from gpupickle.imports import exists, import_name, ours
+from gpupickle.registry import BACKENDS, Change, State, Upgrade, Upgrades
 from gpupickle.unpickling.session import current_session
+from gpupickle.unpickling.upgrades import CannotUpgrade, Upgrader
 
 _MISC = "torchvision.ops.misc"
 # The classes that are gone from `torchvision.models`, and those that do the same with their parts.
@@ -34,6 +35,25 @@ def _no_antialias(transform: Any, state: State) -> State:
     """Until 0.17 only PIL's images were smoothed unless that was asked for, as with None today."""
     is_unset = state.get("antialias", "warn") == "warn"
     return {**state, "antialias": None} if is_unset else state
+
+
+def _keeps_its_rounding(newer_key: str) -> Change:
+    """Make a transform one of the retired subclasses.
+
+    Another tool's file has no version. But each release needs its own torch, and a module of
+    an older one lacks `newer_key`.
+    """
+
+    def change(transform: Any, state: State) -> State:
+        cls = type(transform)
+        is_old = newer_key not in state or "torchvision" in current_session().local(Upgrader).writer
+        if is_old and not cls.__module__.startswith("gpupickle."):
+            if cls.__module__ != "torchvision.transforms.transforms":
+                raise CannotUpgrade("it would round its pixels otherwise")
+            transform.__class__ = ours(f"backends.torchvision_retired.{cls.__name__}")
+        return state
+
+    return change
 
 
 def _excitation(block: Any, state: State) -> State:
@@ -82,8 +102,10 @@ _ROWS = [
     Upgrade("SqueezeExcitation", "0.11", _excitation),
     Upgrade("AutoAugment", "0.11", adding(lambda state: {"policies": state.get("transforms")})),
     Upgrade("RPNHead", "0.13", _proposal_head),
+    Upgrade("GaussianBlur", "0.13", _keeps_its_rounding("_load_state_dict_post_hooks")),
     Upgrade("SwinTransformer", "0.14", _swin),
     Upgrade("Resize RandomResizedCrop ImageClassification", "0.17", _no_antialias),
+    Upgrade("RandomPerspective", "0.18", _keeps_its_rounding("_forward_hooks_always_called")),
     Upgrade("GeneralizedRCNNTransform", "", adding(lambda _: {"_skip_resize": False})),
     Upgrade(_WITH_OPTIONS, "", _new_options),
 ]

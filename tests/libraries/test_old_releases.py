@@ -1,6 +1,7 @@
 """What earlier releases of torchvision and XGBoost saved, and a UMAP of another Python."""
 
 import io
+import pickle
 
 import numpy as np
 import pytest
@@ -26,6 +27,20 @@ def test_torchvisions_models_and_transforms_give_their_old_answers(name, load):
     for (case, kind), data, answer in releases.cases(name):
         atol = 1e-4 * np.abs(answer).max()
         np.testing.assert_allclose(answer_of(load(data), kind), answer, atol=atol, err_msg=case)
+
+
+@pytest.mark.parametrize("case", ["T.GaussianBlur(3)", "T.RandomPerspective(p=1)"])
+def test_a_transform_keeps_its_old_rounding_when_it_is_saved_again(case):
+    transforms = pytest.importorskip("torchvision.transforms")
+    from tests.data.versions.make_torchvision import answer_of
+
+    data, answer = gpupickle.loads(releases.data("torchvision-0.9.1.pkl"))[case, "image"]
+    for dumps in pickle.dumps, gpupickle.dumps:
+        found = answer_of(gpupickle.loads(dumps(gpupickle.loads(data))), "image")
+        np.testing.assert_array_equal(found, answer)
+    current = eval(case, {"T": transforms})
+    assert (answer_of(current, "image") != answer).any()
+    assert type(gpupickle.loads(pickle.dumps(current))) is type(current)
 
 
 @EACH_MODE

@@ -17,6 +17,10 @@ pytestmark = pytest.mark.slow
 
 REFUSED = {
     "transformers-4.57.1/Olmo3ForCausalLM.pt": "now gives other outputs",
+    "transformers-4.46.3/one-rotation.pt": "now gives other outputs",
+    "transformers-4.46.3/window.pt": "now gives other outputs",
+    "transformers-4.46.3/BigBirdPegasusForConditionalGeneration.pt": "now gives other outputs",
+    "transformers-4.46.3/RecurrentGemmaForCausalLM.pt": "a call now fails .*Attention layers",
     "transformers-4.46.3/loose.pt": "not within a whole model",
     "transformers-4.46.3/relative.pt": "no place for its .*distance_embedding",
     "transformers-4.30.2/lora.pt": "until 0.7 an adapter",
@@ -35,12 +39,14 @@ def assert_same(saved):
         torch.testing.assert_close(answer, saved["answer"], atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("name", [n for n in releases.names("transformers-*") if n not in REFUSED])
+@pytest.mark.parametrize("name", sorted({*releases.names("transformers-*.pt")} - {*REFUSED}))
 def test_it_gives_its_old_answers(name):
     assert_same(load(name))
 
 
-@pytest.mark.parametrize("case", ["BertForMaskedLM", "lora-head", "BertTokenizer", "subclass"])
+@pytest.mark.parametrize(
+    "case", ["DebertaForMaskedLM", "BioGptForCausalLM", "lora-head", "BertTokenizer", "subclass"]
+)
 def test_it_does_so_in_safe_mode_and_when_it_is_saved_again(case):
     saved = load(f"transformers-4.46.3/{case}.pt", releases.load_safely)
     assert_same(saved)
@@ -52,6 +58,15 @@ def test_it_does_so_in_safe_mode_and_when_it_is_saved_again(case):
 def test_what_cannot_give_them_is_refused_with_the_remedy(name, why):
     with pytest.raises(gpupickle.LoadError, match=f"(?s){why}.*gpupickle env"):
         load(name)
+
+
+@pytest.mark.filterwarnings("error::gpupickle.GPUPickleWarning")
+def test_a_rebuilt_model_replays_the_example_in_its_file(monkeypatch):
+    data = releases.data("transformers-4.46.3/example.pkl")
+    norm = gpupickle.loads(data).deberta.embeddings.LayerNorm
+    monkeypatch.setattr(type(norm), "forward", lambda self, states: states)  # as a release might
+    with pytest.raises(gpupickle.LoadError, match=r"(?s)rebuilt.*other answers.*gpupickle env"):
+        gpupickle.loads(data)
 
 
 def test_plain_pickle_cannot_load_such_a_model():

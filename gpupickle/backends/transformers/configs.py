@@ -1,5 +1,6 @@
 """Configs, which are made again from their values, as they would be from their JSON."""
 
+from collections.abc import Callable
 from typing import Any
 
 from gpupickle.imports import import_name, imported
@@ -9,8 +10,35 @@ from gpupickle.unpickling.upgrades import CannotUpgrade, Upgrader, release
 
 # These name code to fetch, or describe a run and not the model.
 _DROPPED = {"auto_map", "fusion_config", "distributed_config", "use_pretrained_backbone"}
-_COMPUTE_OTHERWISE = "doge", "olmo3"
 _SPELT_AS = {"_name_or_path": "name_or_path", "_output_attentions": "output_attentions"}
+
+
+def _slides_in_all_layers(state: State) -> bool:
+    """Until layers had types, a window was applied to those before `max_window_layers` too."""
+    is_early = "layer_types" not in state and state.get("max_window_layers")
+    return bool(is_early and state.get("use_sliding_window") and state.get("sliding_window"))
+
+
+def _rotates_one_number(state: State) -> bool:
+    """That widened each head by one, and so changed the scale of its scores."""
+    width = state["hidden_size"] // state["num_attention_heads"]
+    return int(width * state["partial_rotary_factor"]) == 1
+
+
+def _dropped_its_mask(state: State) -> bool:
+    """Earlier releases did so for an input that was too short for sparse attention."""
+    is_sparse = state["is_encoder_decoder"] and state["attention_type"] == "block_sparse"
+    return is_sparse and "output_attentions" in state
+
+
+# By architecture: which configs of version 4 now give other outputs for the same weights.
+_COMPUTES_OTHERWISE: dict[str, Callable[[State], bool]] = {
+    **dict.fromkeys(("doge", "olmo3"), lambda state: True),
+    **dict.fromkeys(("qwen2", "qwen2_moe", "qwen3"), _slides_in_all_layers),
+    "bigbird_pegasus": _dropped_its_mask,
+    "stablelm": _rotates_one_number,
+    "yoso": lambda state: "_attn_implementation_internal" not in state,  # it misread its mask
+}
 
 
 class OldConfigs(dict[int, Any]):
@@ -21,8 +49,9 @@ def upgrade_config(config: Any, state: Any) -> Any:
     if type(state) is not dict or not _is_old(state):
         return state
     current_session().check_change(config, state)
-    if config.model_type in _COMPUTE_OTHERWISE and "torchscript" in state:  # as in version 4
-        raise CannotUpgrade("this architecture now gives other outputs for the same weights")
+    differs = _COMPUTES_OTHERWISE.get(config.model_type)
+    if differs and "torchscript" in state and differs(state):  # as in version 4
+        raise CannotUpgrade("with this config, its architecture now gives other outputs")
     if state.get("quantization_config"):
         raise CannotUpgrade("its weights are quantized")
     if state.get("use_timm_backbone") or (state.get("backbone") and not state["backbone_config"]):

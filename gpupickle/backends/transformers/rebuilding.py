@@ -8,12 +8,15 @@ ties, optimizers, adapters and a head that the user has replaced are all kept.
 import copy
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from transformers import PreTrainedModel, core_model_loading
 from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from gpupickle.backends.old_defaults import stored_names
+from gpupickle.backends.transformers import old_ways
 from gpupickle.imports import exists, package_of
 from gpupickle.unpickling.upgrades import CannotUpgrade
 
@@ -26,6 +29,8 @@ _CONTAINERS = nn.ModuleList, nn.ModuleDict, nn.Sequential
 def rebuild(model: Any) -> set[int]:
     """Rebuild a model in place. Returns the ids of the old modules that have been seen to."""
     new = _empty_like(model)
+    _check_runs(new)
+    old_ways.keep(model)
     move = _Move(model, new, get_model_conversion_mapping(new, add_legacy=False))
     move.run()
     old = {name: value for name, value in vars(model).items() if value is not None}
@@ -54,6 +59,28 @@ def _empty_like(model: Any) -> Any:
         raise CannotUpgrade(f"it cannot be made from its config ({error!r})") from error
     device = next((weight.device for weight in model.parameters()), "cpu")
     return new._apply(lambda tensor: tensor if tensor.is_meta else tensor.to(device))
+
+
+def _check_runs(empty: Any) -> None:
+    """Refuse a language model whose config this release accepts, and then cannot compute with.
+
+    A copy is given one token, which is all that such a model needs. Its weights are views of one
+    block of zeros, which takes no memory while nothing is written to it.
+    """
+    if type(empty).__name__ not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values():
+        return
+    size = max(weight.numel() for weight in empty.state_dict().values())
+    zeros = torch.from_numpy(np.zeros(size, np.float32))
+
+    def filled(tensor: Any) -> Any:
+        found = zeros[: tensor.numel()].view(tensor.shape) if tensor.is_meta else tensor
+        return found.to("cpu", tensor.dtype)
+
+    try:
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            copy.deepcopy(empty)._apply(filled).eval()(torch.zeros(1, 1, dtype=torch.long))
+    except Exception as error:
+        raise CannotUpgrade(f"with its config, a call now fails ({error!r})") from error
 
 
 def _is_stock(module: Any) -> bool:

@@ -93,10 +93,6 @@ def answer_of(model, kind):
 
 if __name__ == "__main__":
     cases = [(case, k) for case in TRANSFORMS.strip().splitlines() for k in ("image", "tensor")]
-    # Later releases round these two otherwise for PIL, whatever the state is.
-    cases = [
-        c for c in cases if c[1] != "image" or not c[0].startswith(("T.Gauss", "T.RandomPersp"))
-    ]
     cases += [(case, "batch") for case in MODELS.strip().splitlines()]
     cases += [(f"large({name!r})", "large") for name in LARGE.split() if "--large" in sys.argv]
     written = {}

@@ -1,6 +1,7 @@
 """Write tiny models and tokenizers with the installed transformers and PEFT, with their answers.
 
 Usage: python make_transformers.py FOLDER [NAME ...]. Without names it writes every case.
+The name "example" gives a file of gpupickle's instead, which records a call.
 """
 
 import json
@@ -11,6 +12,8 @@ from pathlib import Path
 import torch
 import transformers as tf
 from users import Headed, Tagger, answer_of, encoded
+
+import gpupickle
 
 SIZES = {
     "hidden_size d_model n_embd dim embedding_size pooler_hidden_size projection_dim": 8,
@@ -29,6 +32,8 @@ SIZES = {
 }
 IDS = torch.tensor([[3, 5, 7, 9, 11, 2], [4, 6, 8, 2, 1, 1]])
 TEXT = {"input_ids": IDS, "attention_mask": (IDS != 1).long()}
+GAPS = {"input_ids": IDS, "attention_mask": (IDS % 3 != 2).long()}
+LEFT = {"input_ids": IDS.flip(1), "attention_mask": (IDS != 1).long().flip(1), "max_new_tokens": 6}
 PAIR = {**TEXT, "decoder_input_ids": IDS[:, :3]}
 IMAGE = {"pixel_values": torch.linspace(-1, 1, 384).sin().reshape(2, 3, 8, 8)}
 SOUND = {"input_features": torch.linspace(-1, 1, 128).reshape(2, 4, 16)}
@@ -39,6 +44,7 @@ ARCHITECTURES = [
         """BertForSequenceClassification BertForMaskedLM BertForTokenClassification
         RobertaForSequenceClassification XLMRobertaForMaskedLM DistilBertForSequenceClassification
         AlbertForMaskedLM ElectraForQuestionAnswering DebertaV2ForSequenceClassification
+        DebertaForMaskedLM DebertaV2ForMaskedLM RecurrentGemmaForCausalLM
         MPNetModel ModernBertForSequenceClassification XLNetLMHeadModel
         GPT2LMHeadModel GPT2DoubleHeadsModel GPTNeoXForCausalLM GPTJForCausalLM OPTForCausalLM
         BloomForCausalLM FalconForCausalLM LlamaForCausalLM MistralForCausalLM MixtralForCausalLM
@@ -50,7 +56,8 @@ ARCHITECTURES = [
     ),
     (
         """T5ForConditionalGeneration MT5ForConditionalGeneration BartForConditionalGeneration
-        MarianMTModel PegasusForConditionalGeneration M2M100ForConditionalGeneration""",
+        MarianMTModel PegasusForConditionalGeneration M2M100ForConditionalGeneration
+        BigBirdPegasusForConditionalGeneration""",
         PAIR,
         {"scale_embedding": True, "decoder_vocab_size": 24, "tie_word_embeddings": False},
     ),
@@ -60,6 +67,7 @@ ARCHITECTURES = [
         IMAGE,
         {},
     ),
+    ("BioGptForCausalLM GPTBigCodeForCausalLM", GAPS, {}),
     ("ResNetForImageClassification ConvNextForImageClassification", IMAGE, STAGES),
     (
         "SwinForImageClassification",
@@ -130,6 +138,10 @@ CASES = {
     "edited": edited,
     "half": lambda: (tiny("LlamaForCausalLM").to(torch.bfloat16), TEXT),
     "relative": lambda: (tiny(position_embedding_type="relative_key"), TEXT),
+    "one-rotation": lambda: (tiny("StableLmForCausalLM", partial_rotary_factor=0.25), TEXT),
+    "window": lambda: (tiny("Qwen2ForCausalLM", use_sliding_window=True, sliding_window=2), TEXT),
+    "generate-llama": lambda: (tiny("LlamaForCausalLM"), LEFT),
+    "generate-gpt2": lambda: (tiny("GPT2LMHeadModel"), {**LEFT, "num_beams": 2}),
     "loose": lambda: (
         tf.models.bert.modeling_bert.BertLayer(config(tf.BertConfig)),
         {"hidden_states": torch.ones(1, 2, 8)},
@@ -165,6 +177,9 @@ if __name__ == "__main__":
     folder.mkdir(parents=True, exist_ok=True)
     for name in sys.argv[2:] or CASES:
         torch.manual_seed(0)
+        if name == "example":
+            gpupickle.dump(tiny("DebertaForMaskedLM").eval(), folder / "example.pkl", example=IDS)
+            continue
         try:
             model, inputs = CASES[name]()
             if isinstance(model, torch.nn.Module):

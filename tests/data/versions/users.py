@@ -29,6 +29,8 @@ class Tagger(transformers.BertPreTrainedModel):
 
 
 def answer_of(model, inputs):
+    if "max_new_tokens" in inputs:
+        return model.generate(**inputs)
     with torch.no_grad():
         output = model(**inputs)
     return next(iter(output.values())) if isinstance(output, Mapping) else output[0]
