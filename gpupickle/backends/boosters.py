@@ -67,7 +67,7 @@ def _fields(package: str, attributes: State) -> Mapping[Path, DeviceValue]:
     for path, table in _tables(attributes):
         for name, (pattern, on_host) in _SETTINGS[package].items():
             value = table.get(name)
-            items = value if type(value) in (list, tuple) else [value]
+            items = value if isinstance(value, list | tuple) else [value]
             texts = (str(item) for item in items if type(item) in (str, int))
             if any(re.fullmatch(pattern, text, re.IGNORECASE) for text in texts):
                 saved_on = f"cuda:{_number_of_gpu(attributes)}"

@@ -99,7 +99,10 @@ def _redirect_cuda(patcher: Any) -> None:
 
 
 def _check_umap(model: Any, state: Any) -> Any:
-    """No state makes a later `transform` draw the random numbers that it did before 0.6."""
+    """No state makes a later `transform` draw the random numbers that it did before 0.6.
+
+    It seeds them with the bits of each point's first position, which it now rounds otherwise.
+    """
     is_old = type(state) is dict and "_compatibility_layout" not in state
     if is_old and "embedding_" in state and "_input_distance_func" in state:
         raise CannotUpgrade("its transform would place new points elsewhere")

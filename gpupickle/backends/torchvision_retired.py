@@ -32,7 +32,7 @@ class RandomPerspective(transforms.RandomPerspective):  # type: ignore[misc]
             return img
         width, height = transforms.functional.get_image_size(img)
         starts, ends = self.get_params(width, height, self.distortion_scale)
-        rows = []
+        rows: list[list[int]] = []
         for (x, y), (u, v) in zip(ends, starts, strict=True):
             rows += [x, y, 1, 0, 0, 0, -u * x, -u * y], [0, 0, 0, x, y, 1, -v * x, -v * y]
         matrix, wanted = (torch.tensor(each, dtype=torch.float32) for each in (rows, starts))

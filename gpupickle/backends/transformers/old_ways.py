@@ -33,7 +33,7 @@ def blank_padding(attention: Any, args: tuple[Any, ...], output: tuple[Any, Any]
 def skip_padding(model: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
     """Number the positions by the mask, where padding now counts too."""
     given = dict(zip(inspect.signature(model.forward).parameters, args, strict=False)) | options
-    mask = given.get("attention_mask")
+    mask: Any = given.get("attention_mask")
     if given.get("position_ids") is None and getattr(mask, "ndim", None) == 2:
         inputs = given["inputs_embeds"] if given.get("input_ids") is None else given["input_ids"]
         padded = -1 if model.config.model_type == "biogpt" else 1
