@@ -20,11 +20,10 @@ _HOMES = {
     "AdaBoostClassifier": "backends.sklearn.retired",
     "CalibratedScores": "backends.sklearn.retired",
     "GaussianBlur": "backends.torchvision_retired",
-    "LinearSVC": "backends.cuml.kept",
+    "LinearSVC": "backends.cuml.linear_svc",
     "LogisticRegression": "backends.sklearn.retired",
     "LogisticRegressionCV": "backends.sklearn.retired",
     "OneVsRestClassifier": "backends.sklearn.retired",
-    "PCA": "backends.cuml.kept",
     "RandomPerspective": "backends.torchvision_retired",
 }
 

@@ -176,7 +176,7 @@ _SKLEARN_PARTS = {
     "utils._bunch": "Bunch",
 }
 _RETIRED = """AdaBoostClassifier CalibratedScores LinearSVC LogisticRegression
-    LogisticRegressionCV OneVsRestClassifier PCA"""
+    LogisticRegressionCV OneVsRestClassifier"""
 _SKORCH = {
     "skorch.net": "NeuralNet",
     "skorch.classifier": "NeuralNetBinaryClassifier NeuralNetClassifier",

@@ -38,11 +38,13 @@ from tests.support.rapids import Reduced, cuml_array, estimator, instance, named
 from tests.support.savers import joblib_saved
 from tests.support.workers import CORPUS, needs_corpus
 
-pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:cuML's whitened PCA"),
+    pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning"),
+]
 
 DATA = Path(__file__).parents[1] / "data" / "rapids"
 MADE = DATA / "cuml-26.10"
-WHITENED = MADE / "PCA-whiten.pkl"
 EXPECTED = dict(np.load(MADE / "expected.npz"))
 FRAMES = pickle.loads(gzip.decompress((DATA / "treelite-frames.pkl.gz").read_bytes()))
 X, Y = datasets.load_iris(return_X_y=True)
@@ -104,7 +106,7 @@ ROUTES = {
 
 
 @pytest.mark.parametrize("route", ROUTES)
-@pytest.mark.parametrize("path", sorted({*MADE.glob("*.pkl")} - {WHITENED}), ids=lambda p: p.stem)
+@pytest.mark.parametrize("path", sorted(MADE.glob("*.pkl")), ids=lambda path: path.stem)
 def test_an_estimator_gives_its_answers_for_either_precision(path, route, tmp_path):
     model = ROUTES[route](path, tmp_path)
     assert type(model).__module__.startswith("sklearn.")
@@ -551,20 +553,10 @@ def test_an_unfitted_estimator_keeps_its_options():
     assert not hasattr(model, "support_")
 
 
-@pytest.mark.filterwarnings("error")
-def test_a_whitened_pca_scales_by_the_rows_of_each_call_as_cumls_does(tmp_path):
-    stock = decomposition.PCA(2).fit(X)
-    projected = stock.transform(X[:10])
-    whitened = projected * 3 / stock.singular_values_
-    again = gpupickle.loads(gpupickle.dumps(gpupickle.load(WHITENED)), **SAFE)
-    gpupickle.convert(WHITENED, tmp_path / "new.pkl")
-    for model in gpupickle.load(WHITENED), again, pickle.loads((tmp_path / "new.pkl").read_bytes()):
-        assert_close(model.transform(EXPECTED["X"]), EXPECTED["PCA-whiten.transform"])
-        assert_close(model.transform(X[:10].astype(float)), whitened)
-        assert_close(model.inverse_transform(whitened), stock.inverse_transform(projected))
-    assert repr(model).startswith("PCA(")
-    assert_close(model.fit_transform(X[:10]).std(0, ddof=1), np.ones(2))
-    assert type(model) is type(clone(again)) is decomposition.PCA
+def test_a_whitened_pca_keeps_the_scale_of_its_fit_for_any_number_of_rows():
+    with pytest.warns(gpupickle.GPUPickleWarning, match="number of rows in each call"):
+        model = gpupickle.load(MADE / "PCA-whiten.pkl")
+    assert_close(model.transform(EXPECTED["X"][:1]), EXPECTED["PCA-whiten.transform"][:1])
 
 
 # Forests

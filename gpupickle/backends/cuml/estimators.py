@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpupickle.backends.cuml import forests, kmeans, linear, svm
-from gpupickle.backends.cuml.state import Saved, configured, fitted, keep_cumls_way
+from gpupickle.backends.cuml.state import Saved, configured, fitted
 from gpupickle.backends.rapids import Refusal
+from gpupickle.errors import warn
 
 _PLAIN = type(None), int, float, str, dict  # what an estimator has before it is fitted
 
@@ -78,7 +79,11 @@ def _svd(model: Any, saved: Saved) -> Any:
 
 def _pca(model: Any, saved: Saved) -> Any:
     if model.whiten and not saved.get("sparse_model"):
-        keep_cumls_way(model)
+        # To copy cuML here would turn a single row into zeros, on which no later step was fitted.
+        warn(
+            "cuML's whitened PCA scales its output by the number of rows in each call. "
+            "scikit-learn's always gives the scale that cuML gave to the rows that it was fitted on"
+        )
     _svd(model, saved)
     # A fit on Dask does not keep the number of rows.
     rows = np.rint(model.singular_values_[0] ** 2 / (model.explained_variance_[0] or 1)) + 1

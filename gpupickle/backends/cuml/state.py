@@ -9,7 +9,7 @@ import numpy as np
 from gpupickle.arrays.lazy import LazyArray
 from gpupickle.backends.rapids import Refusal
 from gpupickle.format.strides import Array
-from gpupickle.imports import ours, package_of
+from gpupickle.imports import package_of
 from gpupickle.objects.stubs import ARGS, Missing, is_stub
 
 _REQUIRED: Any = object()
@@ -117,12 +117,6 @@ def configured(cls: Any, **options: Any) -> Any:
     """An estimator with those of the options that this release of scikit-learn has."""
     known = inspect.signature(cls).parameters
     return cls(**{name: value for name, value in options.items() if name in known})
-
-
-def keep_cumls_way(model: Any) -> Any:
-    """Make a twin one of `kept`'s subclasses."""
-    model.__class__ = ours(f"backends.cuml.kept.{type(model).__name__}")
-    return model
 
 
 def fitted(model: Any, **attributes: Any) -> Any:

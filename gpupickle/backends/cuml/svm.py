@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from gpupickle.backends.cuml import linear
-from gpupickle.backends.cuml.state import Saved, fitted, keep_cumls_way, sklearn
+from gpupickle.backends.cuml.state import Saved, fitted, sklearn
 from gpupickle.backends.rapids import Refusal
 from gpupickle.format.strides import Array
+from gpupickle.imports import ours
 from gpupickle.objects.stubs import is_stub
 
 _SPARSE_BELOW = 0.25  # the share of values other than zero at which rows are taken for sparse
@@ -202,5 +203,5 @@ def linear_svc(model: Any, saved: Saved) -> Any:
     by_chances = "prob_scale_" in saved  # from 25.12
     if by_chances and len(classes) == 2:
         return _calibrated([(model, -slopes, -offsets)], classes, model)
-    keep_cumls_way(model)
+    model.__class__ = ours("backends.cuml.linear_svc.LinearSVC")
     return fitted(model, _slopes=slopes, _offsets=offsets, _predicts_by_chances=by_chances)
