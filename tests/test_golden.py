@@ -200,6 +200,11 @@ def test_upgraded_estimators_that_were_saved_again(loads):
     )
 
 
+def test_a_twin_of_cumls_that_was_saved_again():
+    twin, x, chances = gpupickle.load(GOLDEN / "0.3.0" / "twin.pkl")
+    assert_close(twin.predict_proba(x), chances)
+
+
 def test_nets_that_share_a_part_and_one_that_is_made_with_its_arrays():
     assert b"unpack_values" in (GOLDEN / "mixin2-sharing.pkl").read_bytes()
     first, second, pair = read("mixin2-sharing.pkl", pickle.loads)

@@ -11,7 +11,7 @@ from sklearn.base import clone
 import gpupickle
 from tests.data.versions import make_fitted
 from tests.support import releases
-from tests.support.workers import fresh
+from tests.support.workers import ROOT, fresh
 
 pytestmark = pytest.mark.slow
 
@@ -41,6 +41,13 @@ def test_a_transform_keeps_its_old_rounding_when_it_is_saved_again(case):
     current = eval(case, {"T": transforms})
     assert (answer_of(current, "image") != answer).any()
     assert type(gpupickle.loads(pickle.dumps(current))) is type(current)
+
+
+def test_such_transforms_as_a_release_saved_them():
+    from tests.data.versions.make_torchvision import answer_of
+
+    for transform, answer in gpupickle.load(ROOT / "tests/data/golden/0.3.0/transforms.pkl.xz"):
+        np.testing.assert_array_equal(answer_of(transform, "image"), answer)
 
 
 @EACH_MODE

@@ -11,7 +11,7 @@ import transformers
 import gpupickle
 from tests.data.versions import users
 from tests.support import releases
-from tests.support.workers import fresh
+from tests.support.workers import ROOT, fresh
 
 pytestmark = pytest.mark.slow
 
@@ -52,6 +52,11 @@ def test_it_does_so_in_safe_mode_and_when_it_is_saved_again(case):
     assert_same(saved)
     assert_same(gpupickle.loads(gpupickle.dumps(saved)))
     assert_same(copy.deepcopy(saved))
+
+
+def test_the_hooks_for_padding_as_a_release_saved_them():
+    for saved in gpupickle.load(ROOT / "tests/data/golden/0.3.0/hooked.pkl.xz"):
+        assert_same(saved)
 
 
 @pytest.mark.parametrize(("name", "why"), REFUSED.items())
