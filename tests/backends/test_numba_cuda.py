@@ -181,7 +181,7 @@ print(x.tolist())
 
 
 def test_a_program_that_imports_triton_and_numba_itself_is_run(tmp_path):
-    pytest.importorskip("triton", minversion="3.6")
+    pytest.importorskip("triton", minversion="3.5")
     (program := tmp_path / "program.py").write_text(PROGRAM)
     done = script(
         "import runpy; runpy.run_module('gpupickle', run_name='__main__')", "run", program

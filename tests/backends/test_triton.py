@@ -15,7 +15,7 @@ import gpupickle
 from gpupickle import DeviceError, GPUPickleWarning, redirect
 from gpupickle.redirecting.kernels import note_slowness
 
-triton = pytest.importorskip("triton", minversion="3.6")
+triton = pytest.importorskip("triton", minversion="3.5")
 kernels = importlib.import_module("tests.backends.triton_kernels")
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Triton kernels are running")]

@@ -2,6 +2,7 @@
 
 import ast
 import builtins
+import contextlib
 import functools
 import inspect
 import operator
@@ -12,6 +13,7 @@ from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
+import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 from triton.runtime import interpreter
@@ -24,13 +26,16 @@ from gpupickle.errors import DeviceError
 from gpupickle.imports import import_name
 from gpupickle.redirecting.kernels import KernelGlobals, note_slowness
 from gpupickle.redirecting.scope import NeedsGPUError
+from gpupickle.unpickling.upgrades import release
 
+_OLDEST = "3.5"
+_FOR_CUDA = import_name("triton.language.extra.cuda", "libdevice")
 _LOCK = threading.RLock()  # for the length of a launch the interpreter changes all of `tl`
 
 
 def launch(kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    if not hasattr(interpreter, "_LangPatchScope"):  # its changes to `tl` would stay for good
-        raise NeedsGPUError("without a GPU, a Triton kernel needs a newer Triton: upgrade it")
+    if release(triton.__version__) < release(_OLDEST):
+        raise NeedsGPUError(f"without a GPU, a kernel needs Triton {_OLDEST} or later")
     if kernel.is_gluon():
         raise NeedsGPUError.of("a Gluon kernel")
     note_slowness("Triton")
@@ -41,18 +46,36 @@ def launch(kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     bound.apply_defaults()
     sizes = tuple(map(operator.index, grid(bound.arguments) if callable(grid) else grid))
     arguments = {each.name: _argument(each, bound.arguments[each.name]) for each in kernel.params}
-    with _LOCK, np.errstate(all="ignore"):
-        run, scope = _Launch(), interpreter._LangPatchScope()
+    with _LOCK, _changes_undone(), np.errstate(all="ignore"):
+        run = _Launch()
+        for change in (*run.changes(), *numerics.changes()):
+            setattr(*change)
         try:
-            for change in (*run.changes(), *numerics.changes()):
-                scope.set_attr(*change)
             interpreter.GridExecutor(run.function(kernel), kernel.arg_names, sizes)(**arguments)
         except InterpreterError as error:
             if isinstance(cause := error.__cause__, DeviceError | ConfigRefusedError):
                 raise cause from None
             raise
-        finally:
-            scope.restore()
+
+
+@contextlib.contextmanager
+def _changes_undone() -> Iterator[None]:
+    """Undo ours and the interpreter's own, which not every release undoes."""
+    owners = (
+        *(tl, tl.core, tl.math, tl.tensor, tl.dtype, tl.core.tensor_descriptor_base),
+        *(libdevice, _FOR_CUDA, JITFunction),
+        *(interpreter, interpreter.interpreter_builder, interpreter.ReduceOps),
+    )
+    saved = [(owner, dict(vars(owner))) for owner in owners]
+    try:
+        yield
+    finally:
+        for owner, before in saved:
+            for name, value in list(vars(owner).items()):
+                if name not in before:
+                    delattr(owner, name)
+                elif value is not before[name]:
+                    setattr(owner, name, before[name])
 
 
 def _argument(parameter: Any, value: Any) -> Any:
@@ -97,16 +120,18 @@ def _line_of(kernel: Any) -> int:
 
 
 def _patch_lang(original: Callable[..., Any], function: Any) -> Any:
-    scope = original(function)
-    scope.set_attr(tl, "static_assert", _static_assert)
-    scope.set_attr(tl, "range", _range)
+    result = original(function)
+    tl.static_assert, tl.range = _static_assert, _range
+    tl.tensor.__index__ = lambda scalar: int(scalar.handle.data.item())  # as new NumPy needs
     # The functions of `libdevice` are empty. The compiler puts those for its GPU in their place.
-    for_cuda = import_name("triton.language.extra.cuda", "libdevice")
-    interpreter._patch_builtin(for_cuda, interpreter.interpreter_builder, scope)
+    for name, each in inspect.getmembers(_FOR_CUDA, tl.core.is_builtin):
+        setattr(
+            _FOR_CUDA, name, functools.partial(each, _semantic=interpreter.interpreter_semantic)
+        )
     for name, _ in inspect.getmembers(libdevice, inspect.isfunction):
         refusal = functools.partial(numerics.refuse, f"libdevice.{name}")
-        scope.set_attr(libdevice, name, getattr(for_cuda, name, refusal))
-    return scope
+        setattr(libdevice, name, getattr(_FOR_CUDA, name, refusal))
+    return result
 
 
 def _as_patched(value: Any) -> Any:
