@@ -183,6 +183,9 @@ SPELLINGS = {
     "cp.random.set_random_state(cp.random.RandomState(1)) or cp.random.rand(2)": (
         "np.random.RandomState(1).rand(2)"
     ),
+    "setattr(g := cp.random.default_rng(), 'bit_generator', cp.random.XORWOW(2)) or g.random(2)": (
+        "np.random.default_rng(2).random(2)"
+    ),
     "cupyx.rsqrt(w + 1)": "1 / np.sqrt(W + 1)",
     "cupyx.scipy.sparse.csr_matrix(w).T.tocsr().toarray()": "W.T",
 }

@@ -168,7 +168,8 @@ _METHODS: dict[str, Function] = {
     "cudadrv.devices._DeviceList.__getitem__": _Device,
 }
 _PROBES: dict[str, Function] = {
-    **dict.fromkeys(["is_available", "detect"], lambda: True),
+    "is_available": lambda: True,
+    "detect": lambda: True,
     "cudadrv.devices._DeviceList.__len__": lambda gpus: 1,
     "cudadrv.devices._DeviceList.__iter__": lambda gpus: iter([_Device()]),
 }
@@ -176,7 +177,7 @@ _PROBES: dict[str, Function] = {
 
 def install(patcher: RedirectPatcher) -> None:
     importlib.import_module("numba.cuda.vectorizers")
-    wrappers = {
+    wrappers: dict[str, Function] = {
         **{name: functools.partial(_without_gpu, x) for name, x in (_API | _METHODS).items()},
         **{name: functools.partial(_if_pretended, x) for name, x in _PROBES.items()},
         "jit": _jit,

@@ -20,7 +20,7 @@ def _with_dtype(method: Callable[..., Any]) -> Callable[..., Any]:
         takes_it = "dtype" in (method.__doc__ or "").strip().partition("\n")[0]
         dtype = None if takes_it else kwargs.pop("dtype", None)
         drawn = method(*args, **kwargs)
-        return np.asarray(drawn, dtype) if isinstance(drawn, int | float | np.ndarray) else drawn
+        return np.asanyarray(drawn, dtype) if isinstance(drawn, int | float | np.ndarray) else drawn
 
     return call
 
@@ -30,6 +30,15 @@ class Generator:
 
     def __init__(self, bit_generator: Any) -> None:
         self._generator: Any = np.random.default_rng(bit_generator)
+
+    @property
+    def bit_generator(self) -> Any:
+        return self._generator.bit_generator
+
+    @bit_generator.setter
+    def bit_generator(self, bits: Any) -> None:
+        """CuPy's can be replaced, and NumPy's cannot."""
+        self._generator.bit_generator.state = bits.state
 
     def __getattr__(self, name: str) -> Any:
         value = getattr(self._generator, name)
