@@ -69,12 +69,13 @@ def _check_runs(empty: Any) -> None:
     """
     if type(empty).__name__ not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values():
         return
-    size = max(weight.numel() for weight in empty.state_dict().values())
-    zeros = torch.from_numpy(np.zeros(size, np.float32))
+    size = max(tensor.nbytes for tensor in (*empty.parameters(), *empty.buffers()))
+    zeros = torch.from_numpy(np.zeros(size, np.uint8))
 
     def filled(tensor: Any) -> Any:
-        found = zeros[: tensor.numel()].view(tensor.shape) if tensor.is_meta else tensor
-        return found.to("cpu", tensor.dtype)
+        if not tensor.is_meta:
+            return tensor.cpu()
+        return zeros[: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
 
     try:
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
