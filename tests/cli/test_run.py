@@ -162,6 +162,7 @@ def test_threads_and_workers_are_covered_and_weights_only_stands(python, one_gpu
 
 
 def test_a_program_that_insists_on_a_gpu_is_told_how_to_get_one(python):
+    pytest.importorskip("torch")
     source = "import torch\nassert torch.cuda.is_available()"
     assert "--pretend-gpu" in python(*RUN, "demo.py", source=source, frameworks=True).stderr
     assert python(*RUN, "--pretend-gpu", "demo.py", frameworks=True).returncode == 0
