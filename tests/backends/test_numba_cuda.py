@@ -13,7 +13,7 @@ import torch
 import gpupickle
 from gpupickle import DeviceError, GPUPickleWarning, redirect
 from gpupickle.redirecting.kernels import note_slowness
-from tests.support.workers import script
+from tests.support.workers import ROOT, script
 
 numba = pytest.importorskip("numba")
 cuda = importlib.import_module("numba.cuda")
@@ -157,6 +157,11 @@ def test_a_model_takes_its_kernels_and_ufuncs_along(tmp_path, monkeypatch):
     loaded = gpupickle.loads(data)
     assert loaded.predict(x + 0.25).tolist() == [5, 11, 17]
     assert gpupickle.loads(gpupickle.dumps(loaded)).predict(x).tolist() == expected
+
+
+def test_the_kernels_that_a_release_stored():
+    model = gpupickle.load(ROOT / "tests/data/golden/0.3.0/numba.pkl")
+    assert model.predict(np.arange(6.0).reshape(3, 2)).tolist() == [5, 11, 17]
 
 
 PROGRAM = """

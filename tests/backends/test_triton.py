@@ -135,6 +135,12 @@ def test_a_model_takes_its_kernels_along(authors):
     torch.testing.assert_close(gpupickle.loads(gpupickle.dumps(loaded))(X), expected)
 
 
+def test_the_kernels_that_a_release_stored():
+    model = gpupickle.load(Path(__file__).parents[1] / "data/golden/0.3.0/triton.pkl")
+    expected = torch.nn.functional.linear(X, model.weight, model.bias).tanh() + 1
+    torch.testing.assert_close(model(X), expected)
+
+
 def test_a_stored_kernel_still_compiles_for_a_gpu(authors, tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     applied(kernels.reductions)  # which must leave the language as the compiler needs it

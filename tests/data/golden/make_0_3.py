@@ -3,7 +3,9 @@
 python -m tests.data.golden.make_0_3
 """
 
+import importlib
 import pickle
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -48,3 +50,8 @@ gpupickle.dump(transforms, HERE / "transforms.pkl.xz", compress="xz")
 names = (f"transformers-4.46.3/{case}.pt" for case in ("DebertaForMaskedLM", "BioGptForCausalLM"))
 hooked = [gpupickle.loads(releases.data(name)) for name in names]
 gpupickle.dump(hooked, HERE / "hooked.pkl.xz", compress="xz")
+
+sys.path.append(str(HERE.parents[2] / "backends"))  # under names that a later load cannot import
+with gpupickle.redirect():
+    gpupickle.dump(importlib.import_module("numba_kernels").Model(), HERE / "numba.pkl")
+    gpupickle.dump(importlib.import_module("triton_kernels").Net(16, 3), HERE / "triton.pkl")
