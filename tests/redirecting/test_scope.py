@@ -78,6 +78,12 @@ def test_ctrl_c_at_the_edge_of_a_scope_leaves_nothing_behind(manager):
     assert moment > 20
 
 
+def test_an_alias_of_cupy_does_not_stop_a_scope_that_refuses_absent_gpus():
+    pytest.importorskip("cupy")
+    source = "import cupy, gpupickle\nwith gpupickle.redirect('same'): print('entered')"
+    assert script(source).stdout == "entered\n"
+
+
 def test_scopes_nest():
     scope = redirect()
     with scope:

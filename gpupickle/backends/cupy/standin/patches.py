@@ -9,6 +9,7 @@ from typing import Any
 
 from gpupickle.backends.cupy.standin.devices import gpu_index, stands_in
 from gpupickle.backends.cupy.standin.modules import PACKAGES, is_public, stand_in_for
+from gpupickle.errors import DeviceError
 from gpupickle.imports import REAL_IMPORT
 from gpupickle.patching import PLUMBING, caller
 from gpupickle.redirecting.aliases import Alias, Aliases, state_of_imports
@@ -40,7 +41,8 @@ def _aliases() -> list[Alias]:
     names, aliases = _public_names(_public_modules(state_of_imports()))
 
     def stand_in(real: Any) -> Any:
-        with contextlib.suppress(AttributeError, ImportError):  # or it fails as it would have
+        # What has no stand-in, or asks for a device that is refused, fails when it is used.
+        with contextlib.suppress(AttributeError, ImportError, DeviceError):
             if stands_in():  # asked only now, since asking starts the driver
                 module, *attribute = names[id(real)]
                 return functools.reduce(getattr, attribute, stand_in_for(module))
