@@ -5,6 +5,7 @@ import gc
 import inspect
 import mmap
 import os
+import random
 import statistics
 import subprocess
 import sys
@@ -121,12 +122,18 @@ def _settle(path, cold):
 
 
 def compare(obj, nbytes, folder, rounds, cold):
-    """The median of each contender at each kind of work. They take turns within each round."""
+    """The median of each contender at each kind of work.
+
+    They take turns, in a new order each round, since each finds memory as the last one left it.
+    """
     is_plain = isinstance(obj, dict)
     savers = {name: save for name, save in SAVERS.items() if is_plain or name != "safetensors"}
     results = defaultdict(lambda: defaultdict(list))
-    for _ in range(rounds):
-        for name, save in savers.items():
+    for number in range(rounds):
+        # The first round's order is that of the report.
+        order = random.Random(number).sample(list(savers), len(savers)) if number else savers
+        for name in order:
+            save = savers[name]
             results["save"][name].append(measure(nbytes, save, obj, path := folder / name))
             for title, load in loaders(obj).items():
                 if title.partition(",")[0] == name:
