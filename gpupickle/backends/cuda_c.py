@@ -3,10 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from gpupickle.arrays.library import kind_of
-from gpupickle.imports import REAL_IMPORT, import_real
-from gpupickle.redirecting.scope import NeedsGPUError, RedirectPatcher, target_of
-from gpupickle.registry import BACKENDS, library_named
+from gpupickle.imports import REAL_IMPORT, import_real, ours
+from gpupickle.redirecting.scope import NeedsGPUError, RedirectPatcher
+from gpupickle.registry import BACKENDS
 
 
 class _NoPyCUDA(NeedsGPUError, ModuleNotFoundError):
@@ -30,8 +29,7 @@ def install(patcher: RedirectPatcher) -> None:
 
 
 def _build(original: Callable[..., Any], name: str, sources: Any, *args: Any, **kwargs: Any) -> Any:
-    torch: Any = library_named("torch")
     has_cuda_c = any(str(each).endswith((".cu", ".cuh")) for each in sources)
-    if has_cuda_c and kind_of(target_of("cuda", torch)) != "cuda":
+    if has_cuda_c and not ours("backends.torch.redirect.devices.has_cuda")():
         raise NeedsGPUError.of(f"the extension {name!r}, which is written in CUDA C,")
     return original(name, sources, *args, **kwargs)
