@@ -4,16 +4,18 @@ import functools
 import operator
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from gpupickle.arrays.library import Library, Registered, normalize
-from gpupickle.arrays.record import Record
 from gpupickle.errors import OptionError
 from gpupickle.format.strides import Array
 from gpupickle.imports import dotted_name, import_ours, imported, is_importable
 from gpupickle.packages import FUSED_PACKAGES, REDIRECTED_PACKAGES
+
+if TYPE_CHECKING:
+    from gpupickle.arrays.record import Record
 
 R = TypeVar("R", "TypeRule", "NameRule", "Backend")
 F = TypeVar("F")
@@ -41,8 +43,11 @@ _BACKEND_OF = {
     **dict.fromkeys(("keras", "tf_keras", "tensorflow"), "keras"),
     **dict.fromkeys(("theano", "lasagne", "nolearn", "pygpu"), "theano"),
     **dict.fromkeys(("builtins", "__builtin__", "collections", "copyreg", "functools"), "python"),
-    **dict.fromkeys(("pathlib", "_codecs", "_operator", "gpupickle"), "python"),
+    **dict.fromkeys(("pathlib", "_codecs", "_operator"), "python"),
+    "gpupickle": "own",
 }
+# A large backend keeps its rules for types and names apart, since its arrays alone need none.
+_RULES_OF = {**_BACKEND_OF, **dict.fromkeys(("torch", "torch_utils"), "torch.rules")}
 DEVICE_LIBRARIES = ("torch", "cupy", "jax", "pygpu")  # the packages that have device arrays
 BOOSTERS = ("catboost", "lightgbm", "xgboost")  # which have no arrays, and find their own GPUs
 # The packages whose objects, where they cannot run, load as their twins in another library.
@@ -121,7 +126,7 @@ class PlainSave(NamedTuple):
 
     protocol: int
     copies: dict[Any, Any]  # a backend's copies on the host
-    arrays: Callable[[], list[Record]]  # those that are sure to be saved, met yet or not
+    arrays: Callable[[], list["Record"]]  # those that are sure to be saved, met yet or not
 
 
 class Placeholder:
@@ -200,8 +205,9 @@ class Backend(NamedTuple):
 class Rules(Generic[R]):
     """Records by dotted name. A lookup first imports the backend for the name's package."""
 
-    def __init__(self, empty: R) -> None:
+    def __init__(self, empty: R, backends: Mapping[str, str]) -> None:
         self._empty: R = empty
+        self._backends = backends
         self._builtin: dict[str, R] = {}
         self.user: dict[type | str, R] = {}
 
@@ -220,14 +226,14 @@ class Rules(Generic[R]):
 
     def named(self, name: str) -> R:
         """The backends' record for a name. An empty one if there is none."""
-        if backend := _BACKEND_OF.get(name.partition(".")[0]):
+        if backend := self._backends.get(name.partition(".")[0]):
             _import_backend(backend)
         return self._builtin.get(name, self._empty)
 
 
-TYPE_RULES = Rules(TypeRule())  # by a class's `__module__` and `__qualname__`
-NAME_RULES = Rules(NameRule())
-BACKENDS = Rules(Backend())
+TYPE_RULES = Rules(TypeRule(), _RULES_OF)  # by a class's `__module__` and `__qualname__`
+NAME_RULES = Rules(NameRule(), _RULES_OF)
+BACKENDS = Rules(Backend(), _BACKEND_OF)
 
 
 @functools.cache
@@ -314,6 +320,8 @@ def register_array(
     `from_host(ndarray, device)` is its inverse. It is also asked for ``"cpu"``; if it raises
     then, or the type is not registered in the loading program, the NumPy array is used.
     """
+    from gpupickle.arrays.record import Record
+
     _check(cls, to_host=to_host, from_host=from_host)
     name = cls if isinstance(cls, str) else dotted_name(cls)
 

@@ -14,7 +14,7 @@ from gpupickle.imports import exists, ours
 from gpupickle.objects.stubs import is_stub, make_stub
 from gpupickle.registry import BACKENDS, Upgrade, Upgrades
 from gpupickle.unpickling import bytecode_version
-from gpupickle.unpickling.loop import Scanner
+from gpupickle.unpickling.scanning import Scanner
 from gpupickle.unpickling.session import current_session
 from gpupickle.unpickling.upgrades import CannotUpgrade
 

@@ -11,6 +11,7 @@ from gpupickle.arrays.lazy import LazyArray
 from gpupickle.arrays.library import KeyArray
 from gpupickle.arrays.record import READ_ONLY, Record
 from gpupickle.backends import numpy_random
+from gpupickle.backends.python import NUMPY_BOOL
 from gpupickle.format.strides import Array, dtype_name, numpy_dtype
 from gpupickle.imports import dotted_name
 from gpupickle.objects.recipes import Name
@@ -34,7 +35,6 @@ __all__ = ["numpy_random"]
 
 _VIEW = Name("numpy", "ndarray.view")
 _TAKE = Name("numpy", "take")
-_BOOL = Name("numpy", "bool_")  # NumPy 2 calls it `bool`, which NumPy 1 does not know
 _PICKLING_METHODS = ("__reduce__", "__reduce_ex__", "__setstate__")
 
 
@@ -74,15 +74,10 @@ def reduce_scalar(scalar: Any) -> Any:
     if cls is not dtype.type or dtype.hasobject:
         return NotImplemented
     if cls.__module__ == "numpy" and dtype_name(dtype)[0] not in "<>|" and scalar == scalar:
-        return _BOOL if cls is np.bool_ else cls, (scalar.item(),)
+        return NUMPY_BOOL if cls is np.bool_ else cls, (scalar.item(),)
     if dtype.kind in "SU":
         return cls, (scalar.item(),)
     return _TAKE, (np.array(scalar, ndmin=1), 0)
-
-
-@TYPE_RULES.add("reduce", "builtins.type")
-def reduce_type(cls: type) -> Any:
-    return _BOOL if cls is np.bool_ else NotImplemented
 
 
 @TYPE_RULES.add("reduce", "numpy.random.mtrand.RandomState", "numpy.random._mtrand.RandomState")

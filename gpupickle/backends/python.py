@@ -1,4 +1,4 @@
-"""The standard library's types, and our own.
+"""The standard library's types.
 
 Every load imports this module, so it imports the code that saves only when that is needed.
 """
@@ -12,15 +12,16 @@ import sys
 from types import MethodType, ModuleType
 from typing import Any
 
-from gpupickle.backends import numpy as numpy  # which has the rules for our own `LazyArray`
+import numpy as np
+
 from gpupickle.errors import UnsafeError
-from gpupickle.imports import LOCK, imported, ours
-from gpupickle.objects.attributes import vars_of
+from gpupickle.imports import imported, ours
 from gpupickle.objects.recipes import Name
-from gpupickle.objects.stubs import Missing, construct, is_packed, is_stub, make_stub
+from gpupickle.objects.stubs import construct, is_stub, make_stub
 from gpupickle.registry import BACKENDS, NAME_RULES, TYPE_RULES
-from gpupickle.unpickling.allowed import ALLOWED
 from gpupickle.unpickling.session import current_session
+
+NUMPY_BOOL = Name("numpy", "bool_")  # NumPy 2 calls it `bool`, which NumPy 1 does not know
 
 
 @TYPE_RULES.add("reduce", "builtins.module")
@@ -31,6 +32,11 @@ def reduce_module(module: ModuleType) -> Any:
     if sys.modules.get(module.__name__) is not module or is_registered(module.__name__):
         return NotImplemented
     return Name("importlib", "import_module"), (module.__name__,)
+
+
+@TYPE_RULES.add("reduce", "builtins.type")
+def reduce_type(cls: type) -> Any:
+    return NUMPY_BOOL if cls is np.bool_ else NotImplemented
 
 
 @TYPE_RULES.add("reduce", "builtins.method")
@@ -58,32 +64,11 @@ def reconstruct(cls: Any, base: Any, value: Any) -> Any:
     return construct(Name("copyreg", "_reconstructor"), (cls, base, value), None, "call", like=cls)
 
 
-@TYPE_RULES.add("parts", "gpupickle.stored.keras_model")
-def name_keras_model(stub: Any) -> Any:
-    with LOCK:
-        from gpupickle.backends.keras import name_stored_model
-
-    return name_stored_model(stub)
-
-
-@TYPE_RULES.add("repair", "gpupickle.mixin.PortableNet")
-def repair_portable_net(net: Any, packed: Any) -> Any:
-    """Unpack a state of version 1 for a stub, or where a `__setstate__` would not."""
-    with LOCK:
-        from gpupickle.mixin import state
-        from gpupickle.mixin.net import PortableNet
-
-    if not is_packed(packed):
-        return packed
-    if isinstance(net, Missing):
-        return state.unpack(net, packed)
-
-    def unpack_attributes() -> None:
-        if is_packed(vars_of(net)):  # by `self.__dict__.update(state)`
-            PortableNet.__setstate__(net, {key: vars(net).pop(key) for key in packed})
-
-    current_session().later(unpack_attributes)
-    return packed
+@TYPE_RULES.add("after_load", "builtins.dict")
+def follow_optimizer_state(state: dict[Any, Any]) -> None:
+    is_state = type(state) is dict and "param_groups" in state
+    if is_state and current_session().placer.placement.has_moved:
+        ours("backends.torch.modules.follow_capturable")(state)
 
 
 @NAME_RULES.add("use", "_codecs.encode")
@@ -128,16 +113,6 @@ def resolve_builtin(module: str, qualname: str) -> Any:
     if current_session().runs_code:  # "__main__" is dill's name for that module's globals
         return vars(sys.modules["__main__"]) if qualname == "__main__" else NotImplemented
     return {"getattr": _get_attribute, "setattr": set_attribute}.get(qualname, NotImplemented)
-
-
-@BACKENDS.add("resolve", "gpupickle")
-def resolve_stored(module: str, qualname: str) -> Any:
-    """Give even a lazy load the functions of ours that lead to a file's arrays and code."""
-    session = current_session()
-    if not (session.is_lazy and module == "gpupickle.stored" and (module, qualname) in ALLOWED):
-        return NotImplemented
-    session.names.needed.add((module, qualname))
-    return ours(f"stored.{qualname}")
 
 
 @BACKENDS.add("resolve", "pathlib")

@@ -16,7 +16,7 @@ from gpupickle.arrays.cast import Caster
 from gpupickle.arrays.lazy import LazyArray, as_lazy, chunks, shape_of, slabs
 from gpupickle.converting import torch_file
 from gpupickle.errors import SaveError, listing, require, warn
-from gpupickle.files.open import write_all
+from gpupickle.files.disk import write_all
 from gpupickle.format.workers import Progress
 from gpupickle.loading.array_files import FLOAT4, METADATA, NAME_ATTRIBUTE, SAFETENSORS_DTYPES
 from gpupickle.loading.detect import NPY_MAGIC

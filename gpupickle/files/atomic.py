@@ -15,17 +15,8 @@ from pathlib import Path
 from typing import Any
 
 from gpupickle.errors import warn
-from gpupickle.files.location import (
-    UNSUPPORTED,
-    Fill,
-    Local,
-    Location,
-    Permissions,
-    drop_from_cache,
-    sync,
-    sync_file,
-    sync_folder,
-)
+from gpupickle.files.disk import UNSUPPORTED, drop_from_cache, sync, sync_file, sync_folder
+from gpupickle.files.location import Fill, Local, Location, Permissions
 from gpupickle.files.open import File, StorageOptions, check_open_file, locate
 from gpupickle.files.temporary import TEMPORARY, machine_tag, temporary_name
 

@@ -1,8 +1,6 @@
 """Write and read compressed files."""
 
-import contextlib
 import io
-import weakref
 import zlib
 from typing import Any, BinaryIO
 
@@ -10,15 +8,14 @@ from gpupickle.errors import OptionError, as_damage
 from gpupickle.files.codecs import CODECS as CODECS
 from gpupickle.files.codecs import codec_of as codec_of
 from gpupickle.files.codecs import skip_filler
+from gpupickle.files.disk import write_all
 from gpupickle.files.limits import Budget
-from gpupickle.files.open import write_all
 from gpupickle.files.source import Source
 
 Compress = str | int | None
 
 _BUFFER = 1 << 20
 _DEFAULT_LEVEL = 3  # joblib's, for `compress=True`
-_SUSPENDED: "weakref.WeakKeyDictionary[Any, tuple[Source, Source]]" = weakref.WeakKeyDictionary()
 
 
 def codec_for(compress: Compress) -> str | None:
@@ -107,26 +104,3 @@ class Decompressed(Source):
     def need(self, nbytes: int) -> None:
         """Refuse a declared size that is past the limit, before any of it is expanded."""
         self._budget.check(self.position + nbytes - self.file.raw.count)
-
-
-def suspend(source: Source, rest: Source) -> None:
-    """Test a stream's closing checksum, and keep what was read too far for the file's next load."""
-    if rest.outer is source and source.size is None:
-        rest.file.raw.stays = True  # the writer of a pipe may have nothing more to say yet
-        rest.head()
-        rest.file.raw.stays = False
-    elif not (source.has_read_ahead or (rest.outer and rest.head())):
-        return
-    with contextlib.suppress(TypeError):  # a file that cannot be weakly referenced
-        _SUSPENDED[source.file] = source, rest
-        source.file = None  # or the entry would keep its own key alive
-
-
-def resume(source: Source) -> tuple[Source, Source]:
-    """The file's source and the one to read from: as last left, unless the file has been moved."""
-    with contextlib.suppress(KeyError, TypeError):
-        earlier, rest = _SUSPENDED.pop(source.file)
-        if source.size is None or source.position == earlier.position:
-            earlier.file = source.file
-            return earlier, rest if rest.head() else earlier
-    return source, source

@@ -1,15 +1,15 @@
 """Open what callers pass as `file`: a path, a binary file object or an fsspec URL."""
 
 import contextlib
-import errno
 import io
 import os
 import re
+import weakref
 from collections.abc import Iterator, Mapping
 from typing import IO, Any
 
 from gpupickle.errors import LoadError, OptionError
-from gpupickle.files.location import Local, Location, NewFile
+from gpupickle.files.location import Local, Location
 from gpupickle.files.source import Source
 
 File = str | os.PathLike[str] | IO[bytes]
@@ -17,6 +17,7 @@ StorageOptions = Mapping[str, Any] | None
 
 BACKGROUND_SAVES: list[Any] = []  # the futures of this process's last saves, each with its `file`
 
+_SUSPENDED: "weakref.WeakKeyDictionary[Any, tuple[Source, Source]]" = weakref.WeakKeyDictionary()
 _SCHEME = "[A-Za-z][A-Za-z0-9+.-]+"
 _URL = f"({_SCHEME}::)*{_SCHEME}://|(simplecache|filecache|blockcache|cached)::"
 
@@ -106,16 +107,24 @@ def _whereabouts(file: object) -> tuple[str, str | None]:
     return "the data" if isinstance(file, io.BytesIO) else "the file", None
 
 
-_COPYING_FILES = (NewFile, io.BufferedWriter, io.BufferedRandom, io.BytesIO, io.FileIO)
+def suspend(source: Source, rest: Source) -> None:
+    """Test a stream's closing checksum, and keep what was read too far for the file's next load."""
+    if rest.outer is source and source.size is None:
+        rest.file.raw.stays = True  # the writer of a pipe may have nothing more to say yet
+        rest.head()
+        rest.file.raw.stays = False
+    elif not (source.has_read_ahead or (rest.outer and rest.head())):
+        return
+    with contextlib.suppress(TypeError):  # a file that cannot be weakly referenced
+        _SUSPENDED[source.file] = source, rest
+        source.file = None  # or the entry would keep its own key alive
 
 
-def write_all(file: Any, data: memoryview) -> None:
-    """Write all of `data`, even to a raw file that takes a part at a time."""
-    while data:
-        # A file of unknown kind may keep what it is given, and the stage will be overwritten.
-        count = file.write(data if type(file) in _COPYING_FILES else bytes(data))
-        if not isinstance(file, io.RawIOBase):
-            return
-        if count is None:
-            raise BlockingIOError(errno.EAGAIN, "the file is non-blocking, and is not ready")
-        data = data[count:]
+def resume(source: Source) -> tuple[Source, Source]:
+    """The file's source and the one to read from: as last left, unless the file has been moved."""
+    with contextlib.suppress(KeyError, TypeError):
+        earlier, rest = _SUSPENDED.pop(source.file)
+        if source.size is None or source.position == earlier.position:
+            earlier.file = source.file
+            return earlier, rest if rest.head() else earlier
+    return source, source

@@ -22,7 +22,8 @@ import zlib
 from collections.abc import Callable, Sequence
 
 from gpupickle.files import atomic
-from gpupickle.files.location import Fill, Local, Location, Permissions, sync_folder
+from gpupickle.files.disk import sync_folder
+from gpupickle.files.location import Fill, Local, Location, Permissions
 from gpupickle.files.temporary import TEMPORARY, temporary_name
 
 MakeIndex = Callable[[list[str]], bytes]  # from the names of the shards

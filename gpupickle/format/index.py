@@ -2,7 +2,6 @@
 
 import functools
 import json
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from gpupickle.errors import DamagedFileError
@@ -41,13 +40,12 @@ _OF_ARRAYS = {"numpy", "ml_dtypes", "torch", "cupy", "cupyx", "jax", "jaxlib"}
 _json = json.JSONEncoder(separators=(",", ":")).encode
 
 
-@dataclass(eq=False, repr=False)
-class Index:
+class Index(NamedTuple):
     """What a file's index says."""
 
     payloads: list[Payload]
     entries: list[Entry]
-    versions: Versions = field(default_factory=Versions)  # the writer's
+    versions: Versions  # the writer's
     has_stubs: bool = False  # holds objects that the writer had only stubs for
 
     def encode(self) -> bytes:

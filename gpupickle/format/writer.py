@@ -3,8 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from gpupickle.files.location import NewFile
-from gpupickle.files.open import write_all
+from gpupickle.files.disk import NewFile, write_all
 from gpupickle.format import framing, table
 from gpupickle.format.framing import Header, Run, checksum
 from gpupickle.format.index import Index

@@ -52,7 +52,7 @@ def portable(device: Any = AUTO, *, redirect: bool | None = None) -> Scoped:
     :param device: as for `load`. By default, that of the enclosing scope.
     :param redirect: the same.
     """
-    Placement(LoadOptions(device=device, redirect=redirect).device)  # to refuse bad ones now
+    Placement(LoadOptions.of(device=device, redirect=redirect).device)  # to refuse bad ones now
     values: dict[Any, Any] = {} if device is AUTO else {SCOPE_DEVICE: device}
     values |= {} if redirect is None else {SCOPE_REDIRECT: redirect}
 

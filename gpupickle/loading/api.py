@@ -1,7 +1,6 @@
 """`load`, `loads` and `Unpickler`, and the same in the place of another library's loader."""
 
 import contextlib
-import dataclasses
 import gc
 import io
 import os
@@ -12,8 +11,7 @@ from typing import IO, Any
 
 from gpupickle.arrays.library import OutOfMemoryError
 from gpupickle.errors import LoadError, MissingCodeError, OptionError, warn
-from gpupickle.files.compression import resume, suspend
-from gpupickle.files.open import File, StorageOptions, is_path, open_source
+from gpupickle.files.open import File, StorageOptions, is_path, open_source, resume, suspend
 from gpupickle.files.source import HEAD, Source
 from gpupickle.imports import ours, package_of
 from gpupickle.loading import detect
@@ -118,10 +116,8 @@ class Unpickler(pickle.Unpickler):
 
     def load(self) -> Any:
         """Read the next object from the file."""
-        options = dataclasses.replace(
-            self._options,
-            find_class=self.find_class,
-            persistent_load=self._placing_persistent_load(),
+        options = self._options._replace(
+            find_class=self.find_class, persistent_load=self._placing_persistent_load()
         )
         return _load(open_source(self._file), options, memo=self._memo)
 

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 from gpupickle.errors import EmptyFileError, LoadError, TruncatedError
 from gpupickle.files.codecs import CODECS, codec_of
-from gpupickle.files.compression import Decompressed
 from gpupickle.files.source import Source
 from gpupickle.format.reader import is_ours
 from gpupickle.imports import ours
@@ -49,11 +48,16 @@ def _is_safetensors(head: bytes) -> bool:
     return sized and head[8:10] in (b'{"', b"{}", b"{ ", b"{\n")
 
 
+def _decompressed(codec: str, source: Source, session: Session) -> Source:
+    inner: Source = ours("files.compression.Decompressed")(codec, source, session.budget)
+    return inner
+
+
 def decompress(source: Source, session: Session) -> Source:
     name = codec_of(source.head()) or ""
     if name != "lzma":
         session.found("checksums", name)
-    inner = Decompressed(name, source, session.budget)
+    inner = _decompressed(name, source, session)
     if not inner.head():
         raise TruncatedError(f"it is truncated: nothing comes out of its {name} stream")
     return inner
@@ -63,7 +67,7 @@ def open_zfile(source: Source, session: Session) -> Source:
     """Open a compressed file of joblib 0.9 or older: "ZF", a length in hexadecimal, and zlib."""
     source.read(_ZFILE_HEADER + source.head()[_ZFILE_HEADER:].startswith(b" "))
     session.found("checksums", "zlib")
-    return Decompressed("zlib", source, session.budget)
+    return _decompressed("zlib", source, session)
 
 
 def is_torch_legacy(head: bytes) -> bool:

@@ -1,13 +1,10 @@
 """Load a file of ours."""
 
 import bisect
-import contextlib
 import ctypes
-import dataclasses
 import functools
 import itertools
 import operator
-import pickle
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -15,27 +12,24 @@ from typing import Any
 import numpy as np
 
 from gpupickle.arrays.allocate import SMALL, allocate_each, part_to_fill
-from gpupickle.arrays.lazy import LazyArray
-from gpupickle.arrays.library import Library, normalize
-from gpupickle.arrays.memory import Memory, address_of, bytes_at
-from gpupickle.arrays.record import Record
-from gpupickle.errors import DamagedFileError, GPUPickleError, LoadError
+from gpupickle.arrays.library import Library
+from gpupickle.arrays.memory import address_of, bytes_at
+from gpupickle.errors import LoadError
 from gpupickle.files.source import Source
 from gpupickle.format import table
-from gpupickle.format.framing import ALIGNMENT, Checksum, split_annex
+from gpupickle.format.framing import ALIGNMENT, split_annex
 from gpupickle.format.index import Entry, Global, Index, View
 from gpupickle.format.reader import InPlace, Reader, Store
 from gpupickle.format.strides import Array, Layout
 from gpupickle.format.workers import progress_bar
-from gpupickle.imports import import_ours
-from gpupickle.objects.arrays import named_arrays
+from gpupickle.imports import import_ours, ours
 from gpupickle.objects.recipes import DeviceText, DeviceValue
 from gpupickle.patching import gc_paused
 from gpupickle.registry import TWINS_IN
-from gpupickle.unpickling.c_route import run_in_c
+from gpupickle.unpickling.c_graph import run_in_c, source_of
 from gpupickle.unpickling.options import LoadOptions
-from gpupickle.unpickling.safe import loop_for
 from gpupickle.unpickling.session import Session
+from gpupickle.unpickling.upgrades import Upgrader
 
 
 def load_native(source: Source, session: Session) -> Any:
@@ -44,64 +38,21 @@ def load_native(source: Source, session: Session) -> Any:
     index = reader.index
     session.found("checksums", "xxh3")
     if session.is_lazy:
-        return _leave_arrays(reader, session)
+        return ours("loading.native_lazy.leave_arrays")(reader, session)
     payloads: Any = reader
     options = session.options
     if casting := session.placer.casting:
         payloads = _CastReader(reader, casting)
         index = payloads.index
-        options = dataclasses.replace(options, mmap=options.mmap and not payloads.stored)
+        options = options._replace(mmap=options.mmap and not payloads.stored)
     array = read_arrays(payloads, session.placer.locate_all(index), options)
     graph = reader.finish()
     if damaged := reader.damaged():
-        raise _damage(reader, graph, damaged)
+        raise ours("loading.native_lazy.damage_in")(reader, graph, damaged)
     obj = run_graph(graph, index, session, array)
     if reader.example is not None:
         session.findings.examples.append((obj, reader.example))
     return obj
-
-
-def _leave_arrays(reader: Reader, session: Session) -> Any:
-    """Run the graph over lazy arrays, which are checked when they are read."""
-    from gpupickle.arrays.file_memory import Check
-    from gpupickle.loading.lazy import LazyBytes
-
-    left, first = session.local(LazyBytes), reader.source.position
-    holder, start = left.pass_over(reader.source, reader.start + reader.end - first)
-    graph = reader.finish(compare_table=True)
-    checks = [Check(*each, Checksum) for each in reader.checksums()]
-    obj = _run_lazily(reader, graph, session, left.add(holder, checks, start - first))
-    if reader.example is not None:
-        session.findings.examples.append((obj, reader.example))
-    return obj
-
-
-def _run_lazily(reader: Reader, graph: bytes, session: Session, memory: Memory) -> Any:
-    offsets = reader.offsets()
-
-    def array(view: View) -> LazyArray:
-        _, library, device = reader.index.payloads[view.payload]
-        start = offsets[view.payload] + view.offset
-        return LazyArray(Record(view.layout, library, normalize(device), memory, start, None))
-
-    return run_graph(graph, reader.index, session, array)
-
-
-class _Unread(Memory):
-    """A file whose arrays are wanted only for their names."""
-
-    def read(self, start: int, address: int, nbytes: int) -> None:
-        ctypes.memset(address, 0, nbytes)
-
-
-def _damage(reader: Reader, graph: bytes, spans: list[tuple[int, int]]) -> DamagedFileError:
-    """Name the arrays that lie in the pieces that failed, by a load that runs nothing."""
-    from gpupickle.loading.lazy import damage_error
-
-    memory, arrays = _Unread(), {}
-    with contextlib.suppress(GPUPickleError), Session.lazy() as session:
-        arrays = named_arrays(_run_lazily(reader, graph, session, memory))
-    return damage_error(arrays, [(memory, *span) for span in spans])
 
 
 @gc_paused
@@ -135,6 +86,8 @@ def run_graph(
         values = list(map(value, index.entries))
     except (TypeError, ValueError, RuntimeError) as error:
         raise LoadError(f"an array cannot be made here: {error}") from error
+    pairs = zip(index.entries, values, strict=True)
+    session.placer.array_types |= {type(made) for entry, made in pairs if type(entry) is View}
     while (parts := split_annex(graph))[0] is not None:
         data, graph = parts
         if session.runs_code or session.is_lazy:  # safe mode does not even read it
@@ -148,25 +101,28 @@ def _run_over(
     index: Index, persistent_load: Any, graph: bytes, values: list[Any], session: Session
 ) -> Any:
     """Run a graph over a table whose names have yet to be looked up."""
-    names, placer = session.names, session.placer
+    names, placer, upgrader = session.names, session.placer, session.local(Upgrader)
 
     def pick(fields: tuple[Any, ...], _: int) -> Any:
         return placer.bind(DeviceValue(*fields))
 
-    source = Source.of(b"".join((pickle.PROTO, b"\x05", graph, pickle.STOP)))
-    loop = loop_for(source, session, persistent_load, index)
-    loop.memo = dict.fromkeys(range(table.SLOTS))
-    loop.memo[table.ENTRY] = names.allow_call(operator.getitem, "_operator.getitem")
-    loop.memo[table.PICK] = names.allow_call(pick)
-    loop.memo[table.TABLE] = [names.find_class(*x) if type(x) is Global else x for x in values]
+    def make_loop() -> Any:
+        loop = ours("unpickling.safe.loop_for")(source_of(graph), session, persistent_load, index)
+        loop.memo = dict(slots)
+        return loop
+
+    slots: dict[int, Any] = dict.fromkeys(range(table.SLOTS))
+    slots[table.ENTRY] = names.allow_call(operator.getitem, "_operator.getitem")
+    slots[table.PICK] = names.allow_call(pick)
+    slots[table.TABLE] = [names.find_class(*x) if type(x) is Global else x for x in values]
     has_stubs = index.has_stubs or names.missing or session.options.missing == "stub"
     # Twins are made of stubs too.
     has_stubs = has_stubs or any(package.encode() in graph for package in TWINS_IN)
     if not index.has_stubs:  # whose states are not those of the writer's versions
-        loop.upgrader.writer.update(index.versions.writer)
-    if session.runs_code and not (has_stubs or loop.upgrader.is_due(index.versions.writer)):
-        return run_in_c(loop, graph, persistent_load)
-    return loop.load()
+        upgrader.writer.update(index.versions.writer)
+    if session.runs_code and not (has_stubs or upgrader.is_due(index.versions.writer)):
+        return run_in_c(graph, slots, session, persistent_load, make_loop)
+    return make_loop().load()
 
 
 # Read the payloads of a file of ours into the arrays of their libraries.

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from gpupickle.errors import LoadError, TooLargeError, TruncatedError, warn
 from gpupickle.files.source import HEAD, Source, Tape
 from gpupickle.imports import name_of_code
-from gpupickle.unpickling.loop import Scanner
 from gpupickle.unpickling.safe import loop_for
+from gpupickle.unpickling.scanning import Scanner
 from gpupickle.unpickling.session import Session
 
 _PROTOCOLS = tuple(pickle.PROTO + bytes([number]) for number in range(2, 6))

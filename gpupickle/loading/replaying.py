@@ -1,7 +1,6 @@
 """Settle a load's doubts about a model, by making the call that its file recorded."""
 
 import contextlib
-import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -99,7 +98,7 @@ def _replay(obj: Any, stored: bytes | None, session: Session) -> list[str]:
 
 def _arguments(example: StoredExample, session: Session) -> replay.Arguments:
     """Load the arguments as the model was loaded. The load is not to fail for want of them."""
-    session.options = dataclasses.replace(session.options, mmap=False, progress=False)
+    session.options = session.options._replace(mmap=False, progress=False)
     if session.names.program:
         session.names.program.fix_classes()
     missing = session.names.missing

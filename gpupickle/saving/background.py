@@ -12,9 +12,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from gpupickle.arrays.allocate import HostBuffer
 from gpupickle.arrays.memory import bytes_at
 from gpupickle.arrays.payloads import Packing
+from gpupickle.arrays.pinned import HostBuffer
 from gpupickle.errors import warn
 from gpupickle.files.open import BACKGROUND_SAVES, File, saves_to
 from gpupickle.format.framing import Run, payload_starts, plan

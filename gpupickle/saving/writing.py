@@ -10,7 +10,8 @@ from gpupickle.arrays.payloads import Packing
 from gpupickle.arrays.record import Record
 from gpupickle.files import compression
 from gpupickle.files.atomic import write_file
-from gpupickle.files.open import File, write_all
+from gpupickle.files.disk import write_all
+from gpupickle.files.open import File
 from gpupickle.format.framing import PIECE
 from gpupickle.format.index import Entry, Global, Index
 from gpupickle.format.workers import Progress, progress_bar

@@ -1,6 +1,5 @@
 """Stored code as a file has it. Nothing of it runs until something needs it."""
 
-import dataclasses
 import io
 import pickle
 import platform
@@ -136,9 +135,7 @@ class Definition:
             raise UnsafeError(f"it is not safe: it tries to run the stored code of {self._name}")
         # Code is to call a library's own functions, not a backend's replacements for them.
         is_value = not self._args[0]
-        options = dataclasses.replace(
-            self._session.options, missing="error", uses_backends=is_value
-        )
+        options = self._session.options._replace(missing="error", uses_backends=is_value)
         lookups = Session(options)
         lookups.names.program = program_of(self._session)
         unpickler = _CodeUnpickler(data, outside, self, lookups)

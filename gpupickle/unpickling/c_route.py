@@ -1,6 +1,5 @@
-"""Run a pickle on the C unpickler, wherever that gives what the opcode loop would.
+"""Try another tool's pickle on the C unpickler, wherever that gives what the opcode loop would.
 
-A graph of ours needs no repair, and goes there at once. Another tool's pickle is only tried there.
 Every name is seen before it is used. So long as each is one that runs no user's code, the attempt
 can be given up at any point, and the loop starts afresh: nothing will have run twice.
 """
@@ -10,26 +9,23 @@ import contextlib
 import dataclasses
 import enum
 import functools
-import io
 import operator
 import pickle
 import sys
-import traceback
 from collections import deque
 from collections.abc import Callable
-from types import FunctionType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from gpupickle.errors import GPUPickleError, LoadError
-from gpupickle.files.source import Source
 from gpupickle.imports import dotted_name, name_of_code, package_of
 from gpupickle.objects.stubs import is_stub
 from gpupickle.patching import gc_paused
 from gpupickle.registry import NAME_RULES, Placeholder, rule_for
 from gpupickle.unpickling.allowed import ALLOWED
-from gpupickle.unpickling.loop import OpcodeLoop, Scanner, describe
+from gpupickle.unpickling.c_graph import CUnpickler
+from gpupickle.unpickling.loop import OpcodeLoop
 
 # An attempt is judged by reference counts, which each Python keeps in its own way.
 _IS_TESTED = (
@@ -37,7 +33,6 @@ _IS_TESTED = (
     and sys.version_info[:2] <= (3, 15)
     and "free-threading" not in sys.version
 )
-_SLOT = "memo slot"  # a module name that no real module has
 _PROTOCOLS = {pickle.PROTO + bytes([number]): number for number in range(2, 6)}
 # The methods by which an object can run its class's code while it is unpickled, or discarded.
 _HOOKS = {"__new__", "__setstate__", "__reduce__", "__reduce_ex__", "__del__", "_missing_"}
@@ -48,82 +43,6 @@ _LIBRARIES = ("numpy", "sklearn", "torch")  # whose own methods may run again
 # The backends whose replacements may not.
 _RUN_CODE = (".cloudpickle", ".dill", ".numba", ".theano.functions")
 _WITH_DEVICE_FIELDS = (argparse.Namespace, functools.partial, SimpleNamespace)
-
-
-class _Unpickler(pickle.Unpickler):
-    """The C unpickler, with functions in the place of its two methods."""
-
-    def __init__(self, file: Any, find_class: Any, persistent_load: Any) -> None:
-        super().__init__(file)
-        self.find_class = find_class  # type: ignore[method-assign]
-        if persistent_load:
-            self.persistent_load = persistent_load  # type: ignore[method-assign]
-
-
-def run_in_c(loop: OpcodeLoop, graph: bytes, persistent_load: Callable[[Any], Any] | None) -> Any:
-    """Run `graph` in the place of `loop`, which has the memo that it begins with.
-
-    A failure is traced to its place without running anything again.
-    """
-    names, slots = loop.session.names, dict(loop.memo)
-
-    def find_class(module: str, qualname: str) -> Any:
-        return slots[int(qualname)] if module == _SLOT else names.find_class(module, qualname)
-
-    seeds = (b"c%s\n%d\n" % (_SLOT.encode(), n) + pickle.MEMOIZE + pickle.POP for n in slots)
-    file = io.BytesIO(b"".join((pickle.PROTO, b"\x05", *seeds, graph, pickle.STOP)))
-    unpickler = _Unpickler(file, find_class, persistent_load)
-    try:
-        with loop.session.running(loop):
-            return unpickler.load()
-    except (GPUPickleError, MemoryError):
-        raise
-    except Exception as error:
-        retracer = _Retracer(loop.source, slots, unpickler.memo.copy())
-        retracer.load()
-        for name in retracer.names if names.will_fail else ():  # to list all that are missing
-            names.find_class(*name)
-        raise LoadError(f"{retracer.failed_step(error)}: {error!r}") from error
-
-
-class _Retracer(Scanner):
-    """Finds the steps that the C unpickler took after the last entry in its memo."""
-
-    def __init__(self, source: Source, slots: dict[int, Any], made: dict[int, Any]) -> None:
-        super().__init__(source)
-        self.memo = slots
-        self._made = made
-        self._steps: list[tuple[Any, str]] = []  # the object being restored, if any, and the words
-
-    def call(self, function: Any, *args: Any) -> Any:
-        if len(self.memo) == len(self._made):
-            self._steps.append(
-                (None, f"calling {describe(self._real(function))} failed {self.place()}")
-            )
-        return {} if isinstance(self._made.get(len(self.memo)), dict) else object()  # for `place`
-
-    new = call
-
-    def build(self, obj: Any, state: Any) -> Any:
-        if len(self.memo) == len(self._made) and hasattr(
-            type(real := self._real(obj)), "__setstate__"
-        ):
-            self._steps.append((real, f"restoring {describe(type(real))} failed {self.place()}"))
-        return obj
-
-    def _real(self, token: Any) -> Any:
-        slots = (slot for slot in reversed(self.memo) if self.memo[slot] is token)
-        return self._made.get(next(slots, -1), token)
-
-    def failed_step(self, error: Exception) -> str:
-        """Say which step raised `error`. Nested objects can end together, with a step for each."""
-        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][1:]
-        owners = [next(iter(frame.f_locals.values()), error) for frame in frames]
-        for obj, words in self._steps:
-            is_in_c = type(getattr(type(obj), "__setstate__", None)) is not FunctionType
-            if obj is None or any(obj is owner for owner in owners) or (is_in_c and not frames):
-                return words
-        return self._steps[0][1] if self._steps else "rebuilding the object failed"
 
 
 class _GiveUp(Exception):
@@ -161,7 +80,7 @@ class _Attempt:
     @gc_paused
     def run(self) -> Any:
         loop = self._loop
-        unpickler = _Unpickler(loop.source.file, self._find_class, loop.persistent_load)
+        unpickler = CUnpickler(loop.source.file, self._find_class, loop.persistent_load)
         try:
             root = unpickler.load()
             del unpickler

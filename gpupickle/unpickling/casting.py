@@ -1,6 +1,5 @@
 """`load(dtype=)`: give the floating-point arrays of a load another dtype as they are read."""
 
-import dataclasses
 from collections import defaultdict
 from typing import Any
 
@@ -76,7 +75,7 @@ class Casting:
                 nbytes=self.scaled(payloads[number][0], old)
             )
         entries = list(map(cast, index.entries))
-        return dataclasses.replace(index, payloads=payloads, entries=entries), stored
+        return index._replace(payloads=payloads, entries=entries), stored
 
     def finish(self, root: Any) -> Any:
         """Cast the arrays that a library has made itself, and refuse values that did not fit."""

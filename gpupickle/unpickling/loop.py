@@ -21,7 +21,6 @@ import numpy as np
 from gpupickle.arrays.lazy import LazyArray
 from gpupickle.arrays.library import KeyArray
 from gpupickle.errors import DamagedFileError, GPUPickleError, LoadError, TooLargeError, warn
-from gpupickle.files.limits import Budget
 from gpupickle.files.source import Source
 from gpupickle.format import table
 from gpupickle.format.index import Index
@@ -375,33 +374,3 @@ def describe(value: Any) -> str:
     if isinstance(value, type):
         return dotted_name(value)
     return str(getattr(value, "__qualname__", f"a {type(value).__name__}"))
-
-
-# Follow a pickle without running it.
-
-
-class Scanner(OpcodeLoop):
-    """Follows a pickle's opcodes, and makes and calls nothing. A name is just its last part."""
-
-    def __init__(
-        self,
-        source: Source,
-        budget: Budget | None = None,
-        on_persistent_id: Callable[[Any], Any] = id,
-    ) -> None:
-        """`budget` is that of the load which this is a part of."""
-        super().__init__(source, Session.lazy(), on_persistent_id)
-        self.session.budget = budget or self.session.budget
-        self.names: dict[tuple[str, str], None] = {}  # those met so far
-
-    def find_class(self, module: str, qualname: str) -> Any:
-        self.names[module, qualname] = None
-        return qualname
-
-    def _ignore(self, *args: Any) -> Any:
-        return object()
-
-    call = new = extend = update = _ignore  # type: ignore[assignment]
-
-    def build(self, obj: Any, state: Any) -> Any:
-        return obj

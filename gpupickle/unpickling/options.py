@@ -1,10 +1,9 @@
 """The caller's choices for a load, checked once."""
 
 import codecs
-import dataclasses
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 from gpupickle.errors import OptionError
 from gpupickle.files.limits import Limits
@@ -34,8 +33,7 @@ def refuse_unknown(options: Iterable[str]) -> None:
         raise _UnknownOptionError(f"gpupickle has no option {name!r}{advice}")
 
 
-@dataclass(kw_only=True, eq=False, repr=False)
-class LoadOptions:
+class LoadOptions(NamedTuple):
     """What steers a load. `load` describes those that are its arguments."""
 
     device: Any = AUTO
@@ -43,7 +41,7 @@ class LoadOptions:
     unwrap: bool = False
     missing: str = "error"
     code: str = "auto"
-    rename: Mapping[str, Any] = field(default_factory=dict)
+    rename: Mapping[str, Any] = MappingProxyType({})
     safe: bool = False
     trusted: Collection[Any] = ()
     encoding: str | None = None
@@ -52,7 +50,7 @@ class LoadOptions:
     buffers: Iterator[Any] | None = None
     progress: bool = False
     storage_options: Mapping[str, Any] | None = None
-    limits: Limits = field(default_factory=Limits)
+    limits: Limits = Limits()
     redirect: bool | None = None
     dtype: Any = None
 
@@ -70,14 +68,15 @@ class LoadOptions:
     ) -> "LoadOptions":
         """The options for the arguments of a public function."""
         buffers = None if buffers is None else iter(buffers)
-        return cls(rename=rename or {}, limits=Limits.of(limits), buffers=buffers, **rest)
+        return cls(rename=rename or {}, limits=Limits.of(limits), buffers=buffers, **rest).checked()
 
     @property
     def runs_code(self) -> bool:
         """Whether the file is trusted, so that whatever it names or stores may run."""
         return not (self.safe or self.is_lazy)
 
-    def __post_init__(self) -> None:
+    def checked(self) -> "LoadOptions":
+        """Return these options, or raise if a caller may not choose them."""
         if self.missing not in ("error", "stub"):
             raise OptionError(f"missing must be 'error' or 'stub', not {self.missing!r}")
         if self.code not in ("auto", "saved", "live"):
@@ -99,6 +98,7 @@ class LoadOptions:
                 "".encode(str(self.encoding))
         except LookupError as error:
             raise OptionError(str(error)) from None
+        return self
 
     def for_nested_load(self, own: "LoadOptions") -> "LoadOptions":
         """The options of a load that a `__setstate__` makes within this one.
@@ -118,4 +118,4 @@ class LoadOptions:
             inherited["dtype"] = self.dtype
         if self.safe:
             inherited |= {"safe": True, "trusted": self.trusted}
-        return dataclasses.replace(own, rename={**self.rename, **own.rename}, **inherited)
+        return own._replace(rename={**self.rename, **own.rename}, **inherited).checked()

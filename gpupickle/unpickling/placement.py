@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from gpupickle.arrays.lazy import LazyArray, LazyLibrary
 from gpupickle.arrays.library import (
     ACCELERATORS,
     DEVICE_NAME,
@@ -30,6 +29,7 @@ from gpupickle.unpickling.names import Names
 from gpupickle.unpickling.options import AUTO, LoadOptions
 
 if TYPE_CHECKING:
+    from gpupickle.arrays.lazy import LazyArray
     from gpupickle.unpickling.casting import Casting
 
 # The rules by which `device=` sends each array somewhere.
@@ -237,6 +237,7 @@ class ArrayPlacer:
         self._names = names
         self._locations: dict[tuple[str, str], tuple[Library, str]] = {}
         self.placement = placement
+        self.array_types: set[type] = set()  # of those that a file of ours has had made
         self.casting: Casting | None = None
         if options.dtype is not None:
             self.casting = ours("unpickling.casting.Casting")(options.dtype)
@@ -285,15 +286,15 @@ class ArrayPlacer:
         return not is_placed or self.placement.holds(normalize(device), library, need)
 
     def block(
-        self, data: Array | LazyArray, library: str, device: str, dtype: str = "uint8"
+        self, data: "Array | LazyArray", library: str, device: str, dtype: str = "uint8"
     ) -> Block:
         """Place some bytes, a one-dimensional uint8 array, which the block may keep."""
         found, target = self.locate(library, device)
         return self.fill(data, found, target if self._holds(found, device, dtype) else "cpu")
 
-    def fill(self, data: Array | LazyArray, found: Library, target: str) -> Block:
+    def fill(self, data: "Array | LazyArray", found: Library, target: str) -> Block:
         """Make a block of some bytes, on a device that has been chosen."""
-        if isinstance(data, LazyArray):
+        if not isinstance(data, np.ndarray):
             return Block(found, data, target, data.nbytes)
         if found.streams_to(target):
             handle = found.empty(data.nbytes, target)
@@ -305,6 +306,8 @@ class ArrayPlacer:
 
     def array(self, host: Any, library: str, device: str = "cuda:0") -> Any:
         """Place the values of a NumPy array. Most libraries' own pickles forget the device."""
+        from gpupickle.arrays.lazy import LazyArray
+
         if not isinstance(host, np.ndarray | LazyArray) or host.dtype.hasobject:
             raise LoadError(f"expected an array of numbers, not {type(host).__name__}")
         if isinstance(host, LazyArray) and host.dtype.isnative:
@@ -337,7 +340,7 @@ class ArrayPlacer:
 
     def _locate(self, name: str, device: str) -> tuple[Library, str]:
         if self._options.is_lazy:
-            return LazyLibrary(name), device
+            return ours("arrays.lazy.LazyLibrary")(name), device
         if name == "numpy":
             self.placement.saw_numpy = True
             return NUMPY, "cpu"

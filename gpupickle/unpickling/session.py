@@ -5,7 +5,6 @@ import contextvars
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -66,19 +65,19 @@ class Doubt(NamedTuple):
     warns: bool = True  # whether there is to be a warning if no example can be replayed
 
 
-@dataclass(eq=False, repr=False)
 class Findings:
     """What the readers have learnt about a file."""
 
-    containers: list[str] = field(default_factory=list)  # outermost first
-    versions: Versions = field(default_factory=Versions)
-    examples: list[tuple[Any, bytes]] = field(default_factory=list)  # each after its object
-    checksums: list[str] = field(default_factory=list)  # the kinds that cover its arrays
-    code: list[str] = field(default_factory=list)  # the classes and functions in its graph
-    annexes: list[Any] = field(default_factory=list)  # of a load that imports nothing
-    changed: list[str] = field(default_factory=list)  # the program's code that differs, and runs
-    overruled: list[str] = field(default_factory=list)  # and that for which the file's runs
-    doubts: list[Doubt] = field(default_factory=list)
+    def __init__(self) -> None:
+        self.containers: list[str] = []  # outermost first
+        self.versions = Versions()
+        self.examples: list[tuple[Any, bytes]] = []  # each after its object
+        self.checksums: list[str] = []  # the kinds that cover its arrays
+        self.code: list[str] = []  # the classes and functions in its graph
+        self.annexes: list[Any] = []  # of a load that imports nothing
+        self.changed: list[str] = []  # the program's code that differs, and runs
+        self.overruled: list[str] = []  # and that for which the file's runs
+        self.doubts: list[Doubt] = []
 
     def example_of(self, obj: Any) -> bytes | None:
         return next((example for owner, example in self.examples if owner is obj), None)

@@ -60,7 +60,9 @@ class Upgrader:
         return any(
             _changes(table.rows, written, _installed(package))
             for package, written in writer.items()
-            if (table := BACKENDS.named(package).upgrades) and is_importable(package)
+            if written != _installed(package)
+            and (table := BACKENDS.named(package).upgrades)
+            and is_importable(package)
         )
 
     def rows_for(self, cls: type) -> list[tuple[str, Upgrades, list[Upgrade]]]:

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import gpupickle
-from gpupickle.files import atomic, location
+from gpupickle.files import atomic, disk
 from tests.support.workers import script
 
 LARGE = np.arange(3 << 20)
@@ -82,7 +82,7 @@ def test_a_mount_that_cannot_delete_gets_only_one_temporary_file(path, refuse, m
 
 
 def test_a_writable_file_in_a_read_only_folder(path, refuse, monkeypatch):
-    new_file = location.NewFile
+    new_file = disk.NewFile
 
     def create(name, *options):
         if Path(name).parent == path.parent:
@@ -90,7 +90,7 @@ def test_a_writable_file_in_a_read_only_folder(path, refuse, monkeypatch):
         return new_file(name, *options)
 
     gpupickle.dump("old", path)
-    monkeypatch.setattr(location, "NewFile", create)
+    monkeypatch.setattr(disk, "NewFile", create)
     refuse(errno.EXDEV, "replace")
     assert len(warnings_of(path, "new")) == 1
     assert gpupickle.load(path) == "new"
@@ -237,9 +237,9 @@ def test_a_mount_that_cannot_reserve_gets_few_writes_and_in_order(path):
 
 @pytest.mark.parametrize("fsync", [False, True])
 def test_only_a_file_that_will_be_synced_starts_for_the_disk_early(path, monkeypatch, fsync):
-    if location._LIBC is None:
+    if disk._LIBC is None:
         pytest.skip("needs Linux")
-    monkeypatch.setattr(location, "_LIBC", libc := mock.Mock(wraps=location._LIBC))
+    monkeypatch.setattr(disk, "_LIBC", libc := mock.Mock(wraps=disk._LIBC))
     gpupickle.dump(LARGE, path, fsync=fsync)
     sent = sum(call.args[2].value for call in libc.sync_file_range.mock_calls)
     assert sent / LARGE.nbytes == pytest.approx(float(fsync), abs=0.1)

@@ -18,6 +18,7 @@ from gpupickle.format import framing
 from gpupickle.format.index import Index, Payload, View
 from gpupickle.format.strides import Layout
 from gpupickle.format.writer import Writer
+from gpupickle.versions import Versions
 from tests.support.savers import zipped
 
 CALLS = []
@@ -120,7 +121,9 @@ def test_a_newer_format_asks_for_an_upgrade(change):
 def test_an_index_that_lies_is_refused_though_its_checksums_hold(
     monkeypatch, tmp_path, mmap, offset, shape, strides, dtype
 ):
-    index = Index([Payload(8, "numpy", "cpu")], [View(0, offset, Layout(dtype, shape, strides))])
+    index = Index(
+        [Payload(8, "numpy", "cpu")], [View(0, offset, Layout(dtype, shape, strides))], Versions()
+    )
     with open(tmp_path / "file", "wb") as file, monkeypatch.context() as patch:
         patch.setattr("gpupickle.format.table.encode", lambda _: b"")
         Writer(index, pickle.NONE, lambda *_: None).write(file)
@@ -136,7 +139,7 @@ def test_a_tensor_that_is_smaller_than_its_payload_has_room_for_all_of_it(
     pytest.importorskip("torch")
     data = np.arange(1000, dtype=np.float32)
     view = View(0, 0, Layout("float32", shape, strides))
-    index = Index([Payload(data.nbytes, "torch", "cpu")], [view])
+    index = Index([Payload(data.nbytes, "torch", "cpu")], [view], Versions())
     first_entry = b"h\x00h\x01K\x00\x86R"
     with open(tmp_path / "file", "wb") as file:
         Writer(index, first_entry, Packing([Record.of(data, "numpy", "cpu", data)]).fetch).write(

@@ -10,8 +10,9 @@ from pathlib import Path
 
 import gpupickle
 import gpupickle.backends.joblib
+import gpupickle.backends.own
 import gpupickle.backends.python
-import gpupickle.backends.torch
+import gpupickle.backends.torch.rules
 import gpupickle.keras.files
 from gpupickle.format import framing
 

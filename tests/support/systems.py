@@ -3,7 +3,7 @@
 import mmap
 import os
 
-from gpupickle.files import location
+from gpupickle.files import disk
 
 _LINUX_ONLY = "sched_getaffinity posix_fallocate posix_fadvise fdatasync O_DIRECT MADV_HUGEPAGE"
 _UNIX_ONLY = "pread preadv pwrite pwritev chown fchown MADV_DONTNEED MAP_PRIVATE MAP_ANONYMOUS"
@@ -14,4 +14,4 @@ def imitate(system):
     for module in os, mmap:
         for name in LACKING[system].split():
             vars(module).pop(name, None)
-    location._LIBC = None
+    disk._LIBC = None

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from gpupickle.arrays.allocate import PORTABLE, is_pinned
 from gpupickle.arrays.library import Library, OutOfMemoryError, has_peers, is_host
 from gpupickle.arrays.memory import Memory
+from gpupickle.arrays.pinned import PORTABLE, is_pinned
 from gpupickle.arrays.record import Record
 from gpupickle.errors import SaveError
 from gpupickle.format.framing import PIECE

@@ -1,25 +1,5 @@
-"""PyTorch."""
+"""PyTorch. This is all that a file of mere tensors needs; `rules` brings in the rest."""
 
-from gpupickle.backends import accelerate  # which has rules for every module
-from gpupickle.backends.torch import (
-    modules,
-    patches,
-    rebuilding,
-    script,
-    storage,
-    tensors,
-    upgrades,
-    weights,
-)
+from gpupickle.backends.torch import patches, storage
 
-__all__ = [
-    "accelerate",
-    "modules",
-    "patches",
-    "rebuilding",
-    "script",
-    "storage",
-    "tensors",
-    "upgrades",
-    "weights",
-]
+__all__ = ["patches", "storage"]

@@ -14,8 +14,8 @@ from gpupickle.files.source import Source, Tape
 from gpupickle.loading.archives import torch_folder
 from gpupickle.loading.array_files import read_bytes
 from gpupickle.loading.members import Members, Zip
-from gpupickle.unpickling.loop import Scanner
 from gpupickle.unpickling.safe import loop_for
+from gpupickle.unpickling.scanning import Scanner
 from gpupickle.unpickling.session import Session
 
 

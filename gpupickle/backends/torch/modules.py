@@ -6,7 +6,8 @@ from typing import Any
 
 from gpupickle.arrays.library import ACCELERATORS, kind_of
 from gpupickle.arrays.record import ONLY_JOINS
-from gpupickle.backends.torch.storage import import_torch, record_of
+from gpupickle.backends.torch.records import record_of
+from gpupickle.backends.torch.storage import import_torch
 from gpupickle.errors import SaveError
 from gpupickle.objects.recipes import Call, DeviceValue, Name, first, prepared
 from gpupickle.objects.stubs import ARGS, is_optimizer_state
@@ -121,13 +122,10 @@ def autocast_fields(state: State) -> dict[Path, DeviceValue]:
     return {("device",): DeviceValue(kind, "torch.autocast", kind)}
 
 
-@TYPE_RULES.add("after_load", "builtins.dict")
 def follow_capturable(state: State) -> None:
     """Give an optimizer's ``state_dict()`` the rule of the optimizer itself."""
-    placer = current_session().placer
-    if type(state) is dict and "param_groups" in state and placer.placement.has_moved:
-        for path, value in capturable_fields(state).items():
-            set_field(state, path, placer.bind(value))
+    for path, value in capturable_fields(state).items():
+        set_field(state, path, current_session().placer.bind(value))
 
 
 @TYPE_RULES.add("edit_state", "torch.nn.modules.rnn.RNNBase")

@@ -6,13 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 from gpupickle.arrays.library import ACCELERATORS, kind_of, normalize
-from gpupickle.backends.torch.rebuilding import for_the_host
-from gpupickle.backends.torch.script import gpus_in_archive, one_target
 from gpupickle.backends.torch.storage import import_torch
-from gpupickle.backends.torch.tensors import reduce_device
 from gpupickle.errors import UnsafeError
 from gpupickle.format.framing import begins_ours
-from gpupickle.imports import package_of
+from gpupickle.imports import import_ours, ours, package_of
 from gpupickle.loading.api import first_bytes, load_and_follow, load_instead
 from gpupickle.objects.recipes import remembered
 from gpupickle.registry import BACKENDS, TYPE_RULES
@@ -22,6 +19,11 @@ _TRUE = ("1", "y", "yes", "true")
 _PLAIN_UNPICKLERS = ("pickle", "_pickle", "dill", "gpupickle")  # which `load` can stand for
 # The modules of the names by which a file of ours makes tensors. Safe mode narrows those further.
 _TENSOR_MODULES = ("torch", "torch.nn", "_operator")
+
+
+@BACKENDS.add("resolve", "torch")
+def resolve(module: str, qualname: str) -> Any:
+    return ours("backends.torch.rebuilding.resolve")(module, qualname)
 
 
 @BACKENDS.add("redirect", "torch")
@@ -66,11 +68,9 @@ def patch(patcher: Any) -> None:
 
 
 def _reduce_device(device: Any) -> Any:
-    return (
-        remembered(import_torch().device("cpu"), *reduce_device(device)[1:3])
-        if device.type in ACCELERATORS
-        else None
-    )
+    if device.type not in ACCELERATORS:
+        return None
+    return remembered(import_torch().device("cpu"), "torch.device", str(device))
 
 
 def _reduce_storage(storage: Any) -> Any:
@@ -78,6 +78,7 @@ def _reduce_storage(storage: Any) -> Any:
     if untyped.device.type not in ACCELERATORS:
         return None
     rebuild, (payload,) = storage.__reduce__()
+    for_the_host = ours("backends.torch.rebuilding.for_the_host")
     return rebuild, (for_the_host(payload, import_torch().serialization.location_tag(untyped)),)
 
 
@@ -86,8 +87,9 @@ def _jit_load(original: Any, f: Any, map_location: Any = None, *args: Any, **opt
         return original(f, map_location, *args, **options)
 
     def load(session: Session) -> Any:
-        saved = gpus_in_archive(f) or ["cpu"]
-        return original(f, one_target(saved, session) or map_location, *args, **options)
+        script = import_ours("backends.torch.script")
+        saved = script.gpus_in_archive(f) or ["cpu"]
+        return original(f, script.one_target(saved, session) or map_location, *args, **options)
 
     return load_and_follow(load, saved_on=_saved_on(map_location))
 

@@ -22,7 +22,7 @@ from gpupickle.imports import dotted_name, imported, ours
 from gpupickle.loading import detect
 from gpupickle.objects.recipes import Name
 from gpupickle.objects.stubs import EFFECTS, Missing, is_stub, make_stub
-from gpupickle.registry import BACKENDS, NAME_RULES, TYPE_RULES, Placeholder, ReplaceWith
+from gpupickle.registry import NAME_RULES, TYPE_RULES, Placeholder, ReplaceWith
 from gpupickle.unpickling.allowed import QUANTIZED, STORAGE_TYPES, TENSOR_TYPES
 from gpupickle.unpickling.loop import raw_bytes
 from gpupickle.unpickling.names import REPLACED_NAMES
@@ -312,7 +312,6 @@ _MOVED = {
 }
 
 
-@BACKENDS.add("resolve", "torch")
 def resolve(module: str, qualname: str) -> Any:
     session, name = current_session(), f"{module}.{qualname}"
     if moved := _MOVED.get(name) or (module == "torch.tensor" and ("torch._tensor", qualname)):

@@ -1,16 +1,15 @@
-"""Move bytes in and out of torch storages, on any device, without running a kernel."""
+"""Make torch storages and tensors and fill them, on any device, without running a kernel."""
 
 import contextlib
 import ctypes
 import functools
 import importlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-from gpupickle.arrays.allocate import PORTABLE, SMALL, is_pinned
+from gpupickle.arrays.allocate import SMALL
 from gpupickle.arrays.library import (
-    ADDRESSABLE,
     Library,
     OutOfMemoryError,
     has_peers,
@@ -19,10 +18,8 @@ from gpupickle.arrays.library import (
     standing_for,
     stands_for,
 )
-from gpupickle.arrays.memory import HOST, Deferred, Memory, bytes_at
-from gpupickle.arrays.record import Record
 from gpupickle.format.framing import PIECE
-from gpupickle.format.strides import Array, Layout, extent
+from gpupickle.format.strides import Array, Layout
 from gpupickle.registry import BACKENDS
 
 # MPS cannot make the compressed layouts, and an older one not even COO. A file's index does not
@@ -37,48 +34,13 @@ def import_torch() -> Any:
     return importlib.import_module("torch")
 
 
-def record_of(tensor: Any, dtype: Any = None) -> Record:
-    """The record of a strided tensor's bytes, read as its own dtype or as `dtype`."""
-    layout, low, high, itemsize = _measure(dtype or tensor.dtype, tensor.shape, tensor.stride())
-    on_host = tensor.is_cpu
-    device = "cpu" if on_host else normalize(str(tensor.device))
-    if not on_host and kind_of(device) not in ADDRESSABLE:
-        dense = Layout.dense(layout.dtype, layout.shape)
-        return Record(dense, "torch", device, Deferred(lambda: host_bytes(tensor)), 0, tensor)
-    storage = tensor.untyped_storage()
-    offset = tensor.storage_offset() * itemsize
-    if high > low and offset + high > storage.nbytes():
-        raise ValueError("its storage has been freed, as it is for the shards that a rank lacks")
-    if not on_host:
-        return Record(layout, "torch", device, _DeviceMemory(storage), offset, tensor)
-    address = tensor.data_ptr()
-    if address % itemsize:  # no tensor could be laid over a payload that it shared with others
-        return record_of(tensor.detach().clone())
-    return Record(layout, "torch", device, HOST, address, tensor, storage)
-
-
-@functools.lru_cache(maxsize=4096)
-def _measure(dtype: Any, shape: Any, strides: tuple[int, ...]) -> tuple[Layout, int, int, int]:
-    size = dtype.itemsize
-    layout = Layout(
-        str(dtype).removeprefix("torch."), tuple(shape), tuple(size * s for s in strides)
-    )
-    low, high, _, _ = extent(layout)
-    return layout, low, high, size
-
-
-def host_bytes(tensor: Any) -> Array:
-    host: Array = tensor.detach().cpu().reshape(-1).contiguous().view(import_torch().uint8).numpy()
-    return host
-
-
 def bytes_of(storage: Any) -> Any:
     torch = import_torch()
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
 @contextlib.contextmanager
-def _stage(device: Any) -> Iterator[Any]:
+def stage_for(device: Any) -> Iterator[Any]:
     """A piece's worth of host memory, which nobody else is using."""
     spare = _SPARE_STAGES[device]
     try:
@@ -93,7 +55,7 @@ def _stage(device: Any) -> Iterator[Any]:
     spare.append(stage)
 
 
-def _synchronize(device: Any) -> None:
+def wait_for(device: Any) -> None:
     module = getattr(import_torch(), device.type)
     if device.type == "mps":
         module.synchronize()
@@ -101,43 +63,6 @@ def _synchronize(device: Any) -> None:
         module.current_stream(device).synchronize()
     else:
         module.synchronize(device)
-
-
-class _DeviceMemory(Memory):
-    def __init__(self, storage: Any) -> None:
-        self._storage = storage
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _DeviceMemory) and other._storage._cdata == self._storage._cdata
-
-    def __hash__(self) -> int:
-        return hash(self._storage._cdata)
-
-    def synchronize(self) -> None:
-        _synchronize(self._storage.device)
-
-    def read(self, start: int, address: int, nbytes: int) -> None:
-        source = bytes_of(self._storage)[start : start + nbytes]
-        if is_pinned(address):
-            import_torch().from_numpy(bytes_at(address, nbytes)).copy_(source)
-            return
-        with _stage(self._storage.device) as stage:
-            stage[:nbytes].copy_(source)
-            ctypes.memmove(address, stage.data_ptr(), nbytes)
-
-    @property
-    def can_pin(self) -> bool:  # type: ignore[override]
-        return bool(self._storage.device.type == "cuda")
-
-    def pin(self, address: int, nbytes: int) -> Callable[[], None]:
-        cuda, device = import_torch().cuda, self._storage.device
-
-        def call(function: Any, *arguments: int) -> None:
-            with cuda.device(device):
-                cuda.check_error(int(function(*arguments)))
-
-        call(cuda.cudart().cudaHostRegister, address, nbytes, PORTABLE)
-        return functools.partial(call, cuda.cudart().cudaHostUnregister, address)
 
 
 class Torch(Library):
@@ -200,7 +125,7 @@ class Torch(Library):
         if device == _device("cpu"):
             ctypes.memmove(block.data_ptr() + start, address, nbytes)
             return
-        with _stage(device) as stage:
+        with stage_for(device) as stage:
             for done in range(0, nbytes, PIECE):
                 size = min(PIECE, nbytes - done)
                 ctypes.memmove(stage.data_ptr(), address + done, size)
@@ -213,7 +138,7 @@ class Torch(Library):
 
     def synchronize(self, device: str) -> None:
         if device != "cpu":
-            _synchronize(_device(device))
+            wait_for(_device(device))
 
     def release(self) -> None:
         for kind in {kind_of(device) for device in self.devices()}:

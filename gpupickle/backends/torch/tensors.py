@@ -9,13 +9,8 @@ from gpupickle.arrays.lazy import LazyArray
 from gpupickle.arrays.library import ACCELERATORS, kind_of, normalize, stands_for
 from gpupickle.arrays.memory import ACTIVE, Deferred, Gathering
 from gpupickle.arrays.record import Reached, Record, is_gapless, reaches_of
-from gpupickle.backends.torch.storage import (
-    bytes_of,
-    host_bytes,
-    host_device,
-    import_torch,
-    record_of,
-)
+from gpupickle.backends.torch.records import host_bytes, record_of
+from gpupickle.backends.torch.storage import bytes_of, host_device, import_torch
 from gpupickle.errors import SaveError
 from gpupickle.format.strides import Layout
 from gpupickle.objects.recipes import IGNORE, Call, DeviceValue, Name

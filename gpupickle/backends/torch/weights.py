@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from gpupickle.arrays.lazy import Box, LazyArray, as_lazy, is_raw, tiles
-from gpupickle.backends.torch.storage import import_torch, record_of
+from gpupickle.backends.torch.records import record_of
+from gpupickle.backends.torch.storage import import_torch
 from gpupickle.errors import as_damage
 from gpupickle.format.framing import PIECE
 from gpupickle.format.strides import Array, dtype_name
