@@ -186,19 +186,19 @@ class Patcher:
         """Inside a scope, call `wrapper(original, ...)` in place of a function or a method."""
         self._add(_Site, owner, name, wrapper)
 
-    def wrap_everywhere(self, module: Any, name: str, wrapper: Wrapper) -> None:
-        """Like `wrap`, but also for code that has already imported the function by name."""
-        function = getattr(module, name)
-        if type(function) is FunctionType and not function.__closure__:
-            self._add(_CodeSite, function, "__code__", wrapper)
-        else:
-            self.wrap(module, name, wrapper)
+    def wrap_everywhere(self, owner: Any, name: str, wrapper: Wrapper) -> None:
+        """Like `wrap`, but also for code that has already imported the function by name.
 
-    def wrap_within(self, function: Any, wrapper: Wrapper) -> None:
-        """The same for the function beneath any decorators. It must have no free variables."""
-        function = inspect.unwrap(getattr(function, "__func__", function))
+        That needs a function with no free variables, so it may be one beneath some decorators.
+        """
+        function = getattr(owner, name)
+        function = getattr(function, "__func__", function)
+        while type(function) is FunctionType and function.__closure__:
+            function = vars(function).get("__wrapped__")
+        if type(function) is not FunctionType:
+            return self.wrap(owner, name, wrapper)
         if "__signature__" not in vars(function):  # by which callers choose what to pass
-            function.__signature__ = inspect.signature(function)
+            vars(function)["__signature__"] = inspect.signature(function)
         self._add(_CodeSite, function, "__code__", wrapper)
 
     def patch_for(self, owner: Any, name: str, wrapper: Wrapper) -> tuple[Any, str, Any]:

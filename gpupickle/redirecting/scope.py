@@ -145,9 +145,11 @@ class RedirectPatcher(Patcher):
         """Wrap a module's functions, by their qualified names. Its release may lack some."""
 
         def install(patcher: RedirectPatcher) -> None:
-            for name, wrapper in wrappers.items():
-                if function := imported(module, name):
-                    patcher.wrap_within(function, wrapper)
+            for qualname, wrapper in wrappers.items():
+                if imported(module, qualname):
+                    path, _, name = qualname.rpartition(".")
+                    owner = imported(module, path) if path else sys.modules[module]
+                    patcher.wrap_everywhere(owner, name, wrapper)
 
         self.after_import(module, install)
 

@@ -11,6 +11,7 @@ import sys
 import textwrap
 
 import cloudpickle
+import dill
 import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -27,6 +28,7 @@ SAVERS = {
     "protocol 4": functools.partial(gpupickle.dumps, protocol=4),
     "pickle": pickle.dumps,
     "cloudpickle": cloudpickle.dumps,
+    "dill": dill.dumps,
     "joblib": joblib_saved,
     "torch.save": torch_saved,
 }

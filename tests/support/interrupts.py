@@ -16,7 +16,7 @@ def is_interrupted(action, moment, step="line", package="gpupickle"):
             return None
         if event == step and next(steps) == moment:
             raise KeyboardInterrupt
-        return trace
+        return trace if step == "line" else None
 
     with contextlib.suppress(KeyboardInterrupt):
         sys.settrace(trace)

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import functional
 
+from gpupickle.backends.torch.redirect.precision import widened
+
 _ROWS = 512  # the queries that are taken at once, so that memory does not grow as the square
 
 
@@ -55,7 +57,7 @@ def attend(q: Any, k: Any, v: Any, options: Options) -> tuple[Any, Any]:
     """
     _check(q, k, v)
     dtype, group = q.dtype, q.shape[2] // k.shape[2]
-    q, k, v = (x.transpose(1, 2).to(torch.promote_types(dtype, torch.float32)) for x in (q, k, v))
+    q, k, v = (widened(x.transpose(1, 2)) for x in (q, k, v))
     if group > 1:
         k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
     if options.scale is None:

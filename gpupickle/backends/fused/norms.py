@@ -9,15 +9,12 @@ from torch.nn import functional
 
 from gpupickle.backends.fused.modules import refuse
 from gpupickle.backends.fused.saved import Named
-
-
-def _wide(x: Any) -> Any:
-    return None if x is None else x.to(torch.promote_types(x.dtype, torch.float32))
+from gpupickle.backends.torch.redirect.precision import widened
 
 
 def _norm(x: Any, weight: Any, bias: Any, eps: float, is_rms: bool, shape: Any = None) -> Any:
     """The result is in at least float32, for the caller to round once."""
-    x, shape = _wide(x), tuple(shape or x.shape[-1:])
+    x, shape = widened(x), tuple(shape or x.shape[-1:])
     out = (
         functional.rms_norm(x, shape, eps=eps)
         if is_rms
@@ -112,12 +109,12 @@ class MixedFusedLayerNorm(FusedLayerNorm):
     """The mixed ones give the dtype of their weights, and not that of the input."""
 
     def forward(self, input: Any) -> Any:
-        return FusedLayerNorm.forward(self, _wide(input)).to(self.weight.dtype)
+        return FusedLayerNorm.forward(self, widened(input)).to(self.weight.dtype)
 
 
 class MixedFusedRMSNorm(FusedRMSNorm):
     def forward(self, input: Any) -> Any:
-        return FusedRMSNorm.forward(self, _wide(input)).to(self.weight.dtype)
+        return FusedRMSNorm.forward(self, widened(input)).to(self.weight.dtype)
 
 
 # flash-attn
@@ -141,12 +138,12 @@ def layer_norm_fn(
 ) -> Any:
     """Drop some of `x`, add the residual, and normalize. With `prenorm`, give the sum too."""
     refuse("layer_norm_fn", **others)
-    total = _wide(x) if rowscale is None else _wide(x) * rowscale.reshape(*x.shape[:-1], 1)
+    total = widened(x) if rowscale is None else widened(x) * rowscale.reshape(*x.shape[:-1], 1)
     total = functional.dropout(total, dropout_p) if dropout_p else total
     dtype = torch.float32 if residual_in_fp32 else x.dtype
     if residual is not None:
         total, dtype = total + residual, residual.dtype
-    weight = _wide(weight) + 1 if zero_centered_weight else weight
+    weight = widened(weight) + 1 if zero_centered_weight else weight
     out = _norm(total, weight, bias, eps, is_rms_norm).to(out_dtype or x.dtype)
     return (out, total.to(dtype)) if prenorm else out
 

@@ -6,6 +6,7 @@ stand-in is, so it is given a call that fetches the name.
 
 import copyreg
 import importlib
+import pickle
 from collections.abc import Callable
 from typing import Any
 
@@ -67,11 +68,11 @@ def _reduce_class(cls: type) -> Any:
     return _fetch(cls) if cls in REPLACED_NAMES else cls.__qualname__
 
 
-def _reduce_for_cloudpickle(original: Callable[[type], Any], cls: type) -> Any:
-    """It would store a class that it cannot import."""
-    if cls is Named:
+def _not_by_value(otherwise: Callable[[Any], Any], obj: Any) -> Any:
+    """cloudpickle and dill would store a class that they cannot import."""
+    if obj is Named:
         return type, (type,)
-    return _fetch(cls) if type(cls) is Named and cls in REPLACED_NAMES else original(cls)
+    return _fetch(obj) if type(obj) is Named and obj in REPLACED_NAMES else otherwise(obj)
 
 
 @TYPE_RULES.add("reduce", dotted_name(Named), dotted_name(Function))
@@ -87,4 +88,6 @@ def reduce_code_plainly(code: Any, save: Any) -> Any:
 
 REPLACED_NAMES[Named] = Name("builtins", "type")  # for a user's subclass that is stored
 copyreg.pickle(Named, _reduce_class)
-wrap_for_good(cloudpickle.cloudpickle, "_class_reduce", _reduce_for_cloudpickle)
+wrap_for_good(cloudpickle.cloudpickle, "_class_reduce", _not_by_value)
+# dill may not have been imported yet, so it is reached through the base of its pickler.
+pickle._Pickler.reducer_override = lambda _, obj: _not_by_value(lambda _: NotImplemented, obj)  # type: ignore[assignment]

@@ -16,6 +16,7 @@ from gpupickle.backends.torch.redirect.devices import (
     name_of,
     with_arguments,
 )
+from gpupickle.backends.torch.redirect.precision import widened
 from gpupickle.imports import imported
 from gpupickle.redirecting.scope import NeedsGPUError, RedirectPatcher
 
@@ -28,10 +29,10 @@ def install(patcher: RedirectPatcher) -> None:
     if not dist.is_available():
         return
     ddp, c10d = torch.nn.parallel.DistributedDataParallel, dist.distributed_c10d
-    patcher.wrap_within(c10d.init_process_group, _new_group)
-    patcher.wrap_within(c10d._new_group_with_tag, _new_group)
-    patcher.wrap_within(c10d.barrier, _barrier)
-    patcher.wrap_within(c10d.is_nccl_available, lambda original: original() or is_pretending())
+    patcher.wrap_everywhere(c10d, "init_process_group", _new_group)
+    patcher.wrap_everywhere(c10d, "_new_group_with_tag", _new_group)
+    patcher.wrap_everywhere(c10d, "barrier", _barrier)
+    patcher.wrap_everywhere(c10d, "is_nccl_available", lambda real: real() or is_pretending())
     patcher.wrap(dist.device_mesh.DeviceMesh, "__init__", _init_mesh)
     patcher.wrap(ddp, "__init__", _init_ddp)
     patcher.wrap(ddp, "_pre_forward", _before_ddp_forward)
@@ -172,7 +173,7 @@ def _forward_norm(original: Function, norm: Any, input: Any) -> Any:
     if dist.get_world_size(group) <= 1:
         return torch.nn.modules.batchnorm._BatchNorm.forward(norm, input)
     norm._check_input_dim(input)
-    values = input.movedim(1, -1).to(torch.promote_types(input.dtype, torch.float32))
+    values = widened(input.movedim(1, -1))
     batch = tuple(range(input.ndim - 1))
     size = input.new_tensor([values.shape[:-1].numel()], dtype=torch.float64)
     totals = _SumOverRanks.apply(torch.cat([values.sum(batch), size]), group)

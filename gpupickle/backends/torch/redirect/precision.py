@@ -39,7 +39,7 @@ def install(patcher: RedirectPatcher) -> None:
 
 def _in_float32(function: Function, args: Any, options: Any, dtype: Any = None) -> Any:
     """Call a function with its half tensors widened. With a `dtype`, narrow the result to it."""
-    wide_args, wide_options = tree_map_only(torch.Tensor, _widened, (args, options))
+    wide_args, wide_options = tree_map_only(torch.Tensor, widened, (args, options))
     result = function(*wide_args, **wide_options)
     if options.get("out") is not None:
         return options["out"].resize_(result.shape).copy_(result)
@@ -50,7 +50,8 @@ def _in_float32(function: Function, args: Any, options: Any, dtype: Any = None) 
     return tree_map_only(torch.Tensor, functools.partial(_narrowed, dtype), result)
 
 
-def _widened(tensor: Any) -> Any:
+def widened(tensor: Any) -> Any:
+    """A tensor in float32, if it is in half precision."""
     return tensor.float() if tensor.dtype in _HALVES else tensor
 
 
@@ -174,7 +175,7 @@ def _widened_pieces(matrix: Any) -> Iterator[Any]:
 def _raised(otherwise: Function, function: Function, /, *args: Any, **options: Any) -> Any:
     """What CUDA's autocast runs in float32."""
     if _in_autocast() and options.get("out") is None:
-        args, options = tree_map_only(torch.Tensor, _widened, (args, options))
+        args, options = tree_map_only(torch.Tensor, widened, (args, options))
     return otherwise(function, *args, **options)
 
 

@@ -25,7 +25,7 @@ _STARTERS = {"Process", "Thread", "Popen", "fork", "system", "submit", "apply_as
 
 
 def install(patcher: RedirectPatcher) -> None:
-    patcher.wrap_within(torch.multiprocessing.start_processes, _start_processes)
+    patcher.wrap_everywhere(torch.multiprocessing, "start_processes", _start_processes)
     patcher.wrap_after_import("torch.distributed.run", {"determine_local_world_size": _per_node})
 
 
