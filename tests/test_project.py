@@ -35,6 +35,7 @@ def repository(tmp_path_factory):
     )
     for name in "setup.cfg", "setup.py", "pyproject.toml", "README.rst", "LICENSE":
         shutil.copy(ROOT / name, folder)
+    shutil.copy(ROOT / "_gpupickle_torch.py", folder)
     git = "git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"
     for command in ["init"], ["add", "."], ["commit", "-m", "all"]:
         run(*git, *command, cwd=folder)
@@ -70,6 +71,7 @@ def test_the_wheel_has_the_whole_package(installed, repository, tmp_path):
     run(installed / "pip", "wheel", "--no-deps", repository, cwd=tmp_path)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         packed = {name for name in wheel.namelist() if name.startswith("gpupickle/")}
+        assert "_gpupickle_torch.py" in wheel.namelist()
     sources = (repository / "gpupickle").rglob("*.py*")
     assert packed == {
         "gpupickle/py.typed",

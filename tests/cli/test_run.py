@@ -1,5 +1,7 @@
 """`gpupickle run`, which is compared with `python` where the two should agree."""
 
+import configparser
+import site
 import subprocess
 import sys
 import textwrap
@@ -184,7 +186,7 @@ ENVIRONMENT = """
 
 def test_the_program_may_set_the_environment_before_its_imports(python):
     expected = python("demo.py", source=ENVIRONMENT, frameworks=True)
-    found = python(*RUN, "demo.py", frameworks=True)
+    found = python(*RUN, "--device", "cpu:0", "demo.py", frameworks=True)
     assert found.stdout == expected.stdout and found.returncode == 0, found.stderr
 
 
@@ -258,6 +260,30 @@ def test_a_python_that_cannot_run_gpupickle_is_unharmed(python, tmp_path, custom
     source = f"import subprocess; subprocess.run({command}, env={{'PYTHONPATH': {path!r}}})"
     done = python(*RUN, "demo.py", source=source)
     assert (done.stdout, done.stderr) == ("uncovered own\n", "")
+
+
+@pytest.fixture
+def installed(tmp_path):
+    """A Python that has this one's packages, and this checkout with its entry point for torch."""
+    venv.create(tmp_path / "env", symlinks=True)
+    [packages] = (tmp_path / "env").glob("lib/*/site-packages")
+    (packages / "all.pth").write_text("\n".join([str(ROOT), *site.getsitepackages()]))
+    (config := configparser.ConfigParser()).read(ROOT / "setup.cfg")
+    (record := packages / "gpupickle-0.dist-info").mkdir()
+    hooks = config["options.entry_points"]["torch.backends"]
+    (record / "entry_points.txt").write_text(f"[torch.backends]{hooks}")
+    return "env/bin/python"
+
+
+@pytest.mark.parametrize("line", ["export PYTHONPATH=.; {} child.py", "{} -I child.py"])
+def test_a_python_that_the_path_does_not_reach_is_covered_by_torch(
+    python, tmp_path, installed, line
+):
+    pytest.importorskip("torch", minversion="2.5")
+    (tmp_path / "child.py").write_text("import torch; print(torch.ones(1).cuda().device)")
+    source = f"import os; os.system({line.format(installed)!r})"
+    done = python(*RUN, "demo.py", source=source, frameworks=True)
+    assert (done.stdout, done.stderr) == ("cpu\n", "")
 
 
 def test_the_process_of_a_check_is_not_covered(python, tmp_path):
