@@ -115,7 +115,7 @@ class _Exit:
         if manager is None:
             return cls.leave
         leave = functools.partial(manager.leave)  # which no frame of a kept traceback will hold
-        weakref.finalize(leave, manager.leave, but_for=_OPEN.get())
+        weakref.finalize(leave, manager.leave, but_for=_OPEN.get()).atexit = False
         return leave
 
 

@@ -23,6 +23,7 @@ from importlib.machinery import SourceFileLoader
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from gpupickle.errors import DeviceError
 from gpupickle.imports import import_ours, is_importable, is_present, ours
 from gpupickle.patching import wrap_for_good
 from gpupickle.redirecting.waiting import when_needed
@@ -72,8 +73,17 @@ def cover_process(device: str | None, pretend_gpu: bool) -> None:
     _COVERED.append(settings)
     os.environ.update({RUN_VARIABLE: json.dumps(settings), "PYTHONPATH": _path_from(os.environ)})
     stack = contextlib.ExitStack()
-    atexit.register(stack.close)  # so after the program's threads and its own exit handlers
+    atexit.register(_close, stack)  # so after the program's threads and its own exit handlers
     when_needed(lambda: _open_scopes(settings, stack))
+
+
+def _close(stack: contextlib.ExitStack) -> None:
+    try:
+        stack.close()
+    except DeviceError as error:  # Python would ignore it, and exit with 0
+        sys.stdout.flush()
+        print(f"gpupickle: error: {error}", file=sys.stderr, flush=True)
+        os._exit(1)
 
 
 def _open_scopes(settings: Settings, stack: contextlib.ExitStack) -> None:
@@ -94,7 +104,7 @@ def _open_scopes(settings: Settings, stack: contextlib.ExitStack) -> None:
 
 def cover_child() -> None:
     """Take on the settings of the run that has started this Python, if it has all that we need."""
-    if all(is_present(name, "__name__") for name in _REQUIRED):
+    if not _COVERED and all(is_present(name, "__name__") for name in _REQUIRED):
         cover_process(*json.loads(os.environ[RUN_VARIABLE]))
 
 

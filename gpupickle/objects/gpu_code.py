@@ -35,8 +35,14 @@ def signs_in(*code: Any) -> set[str]:
     The user's own code is followed into the globals that it names. An installed package speaks
     of CUDA in many places that a CPU never reaches, so only its predicting methods count.
     """
-    steps = itertools.islice(walk(code, _parts), _MOST_STEPS)
-    return {sign for step in steps for sign in _signs(step.value)}
+    return signs_and_modules(*code)[0]
+
+
+def signs_and_modules(*code: Any) -> tuple[set[str], set[str]]:
+    """The same, and the modules of the functions that were read."""
+    values = [step.value for step in itertools.islice(walk(code, _parts), _MOST_STEPS)]
+    read = (x for x in values if type(x) is FunctionType and not _is_known(_package(x)))
+    return {sign for value in values for sign in _signs(value)}, set(map(_module, read))
 
 
 def is_installed(code: Any) -> bool:
@@ -96,7 +102,7 @@ def _named_by(function: FunctionType) -> Iterator[Any]:
         return
     yield function.__defaults__
     yield function.__kwdefaults__
-    names, spaces = _names(function), [function.__globals__]
+    names, spaces = names_in(function.__code__), [function.__globals__]
     for space in spaces:  # which grows
         for value in [space[name] for name in names if name in space]:
             yield value
@@ -119,7 +125,7 @@ def _signs(value: Any) -> Iterator[str]:
 
 
 def _signs_of_function(function: FunctionType) -> Iterator[str]:
-    names = _names(function)
+    names = names_in(function.__code__)
     used = [function.__globals__[name] for name in names if name in function.__globals__]
     yield from filter(has_stand_in, map(_package, used))
     if is_installed(function) and function.__name__ not in PREDICTING:
@@ -166,8 +172,8 @@ def _module(value: Any) -> str:
     return str(name)
 
 
-def _names(function: FunctionType) -> set[str]:
-    return {name for code in _codes(function.__code__) for name in code.co_names}
+def names_in(code: CodeType) -> set[str]:
+    return {name for each in _codes(code) for name in each.co_names}
 
 
 def _codes(code: CodeType) -> Iterator[CodeType]:

@@ -10,19 +10,20 @@ import weakref
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 from gpupickle.arrays.library import Library
 from gpupickle.errors import DeviceError
 from gpupickle.imports import LOCK, imported
 from gpupickle.objects.attributes import vars_of
-from gpupickle.packages import REDIRECTED_PACKAGES
+from gpupickle.packages import REDIRECTED_PACKAGES, is_cuda_extension
 from gpupickle.patching import PLUMBING, Patcher, Scope, Scoped, caller, own_attribute, unwind
 from gpupickle.redirecting.aliases import Alias, state_of_imports
 from gpupickle.registry import BACKENDS
 from gpupickle.unpickling.options import AUTO
 from gpupickle.unpickling.placement import REDIRECTION, SCOPE_DEVICE, Placement
 
+E = TypeVar("E", bound=Exception)
 Function = Callable[..., Any]
 Enter = Callable[[], contextlib.AbstractContextManager[Any]]
 Finder = Callable[[], list[Alias]]
@@ -42,8 +43,12 @@ class NeedsGPUError(DeviceError, RuntimeError):
     """Something has no form but on a GPU. Code that probes for one expects a `RuntimeError`."""
 
     @classmethod
-    def of(cls, what: str) -> "NeedsGPUError":
+    def of(cls: type[E], what: str) -> E:
         return cls(f"{what} needs a real CUDA GPU: it has no CPU form that redirect could use")
+
+
+class NeedsCUDACError(NeedsGPUError, ModuleNotFoundError):
+    """A module cannot be imported. Code that has another path catches an `ImportError`."""
 
 
 class Redirection:
@@ -107,10 +112,16 @@ class _Thread(threading.local):
     def __init__(self) -> None:
         self.scopes: set[object] = set()
         self.undo: list[Callable[[], object]] = []
+        self.checks: list[Callable[[], None]] = []
         self.is_installing = False
 
 
 _THREAD = _Thread()
+
+
+def at_end(check: Callable[[], None]) -> None:
+    """Call a function, which may raise, once this thread has left its scopes."""
+    _THREAD.checks.append(check)
 
 
 class RedirectPatcher(Patcher):
@@ -179,6 +190,8 @@ class RedirectPatcher(Patcher):
                 self._swapped = None
                 if not self.models:
                     super().release(holder)
+        while _THREAD.checks and not _THREAD.scopes:
+            _THREAD.checks.pop()()
 
     def _planned(self, redirection: Redirection) -> list[Swap]:
         """The brief patches. To find them is slow, so a model's calls share what one has found."""
@@ -279,11 +292,11 @@ def _import_statement(
     # Compiled code passes an empty list, and then takes the module from `sys.modules`.
     if not level and fromlist != [] and (stand_in := _stand_in(name)):
         return stand_in if fromlist else _stand_in(name.partition(".")[0])
-    return _patched(original(name, globals, locals, fromlist, level))
+    return _patched(original, name, globals, locals, fromlist, level)
 
 
 def _import_module(original: Function, name: str, *args: Any, **kwargs: Any) -> Any:
-    return _stand_in(name) or _patched(original(name, *args, **kwargs))
+    return _stand_in(name) or _patched(original, name, *args, **kwargs)
 
 
 def _stand_in(name: str) -> ModuleType | None:
@@ -293,7 +306,16 @@ def _stand_in(name: str) -> ModuleType | None:
     return find(name) if find else None
 
 
-def _patched(module: Any) -> Any:
+def _patched(load: Function, /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        module = load(*args, **kwargs)
+    except ImportError as error:
+        parts = str(error.name).split(".")
+        if isinstance(error, DeviceError) or not any(map(is_cuda_extension, parts)):
+            raise
+        refusal = NeedsCUDACError.of(f"{error}. That extension is written in CUDA C, and so")
+        refusal.name = error.name
+        raise refusal from None
     if _THREAD.scopes:
         _PATCHER.catch_up()
     return module

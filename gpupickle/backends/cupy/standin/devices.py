@@ -8,6 +8,7 @@ from gpupickle.arrays.library import is_host
 from gpupickle.backends.cupy.arrays import CuPy, HostDevice
 from gpupickle.redirecting.host import CAPABILITY, Event, Stream, ignore, memory_size
 from gpupickle.redirecting.scope import NeedsGPUError, is_redirecting, pretends, target_of
+from gpupickle.redirecting.workers import count_of_none
 
 _CUPY = CuPy()
 
@@ -101,7 +102,7 @@ RUNTIME = {
     **dict.fromkeys(["setDevice", "deviceSynchronize", "streamSynchronize"], ignore),
     **dict.fromkeys(["profilerStart", "profilerStop"], ignore),
     **dict.fromkeys(["getDevice", "runtimeGetVersion", "driverGetVersion"], int),
-    "getDeviceCount": lambda: int(pretends()),
+    "getDeviceCount": lambda: int(pretends()) or count_of_none(),
     "getDeviceProperties": _properties,
     "memGetInfo": lambda: Device().mem_info,
     "is_hip": False,

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from gpupickle.arrays.library import stands_for
-from gpupickle.backends.torch.redirect import generators, workers
+from gpupickle.backends.torch.redirect import generators
 from gpupickle.backends.torch.redirect.devices import (
     TORCH,
     current_gpu,
@@ -24,6 +24,7 @@ from gpupickle.backends.torch.redirect.devices import (
 from gpupickle.patching import caller
 from gpupickle.redirecting.host import CAPABILITY, Event, Stream, ignore, memory_size
 from gpupickle.redirecting.scope import NeedsGPUError, RedirectPatcher
+from gpupickle.redirecting.workers import count_of_none
 
 Function = Callable[..., Any]
 
@@ -173,8 +174,7 @@ def _device_count(original: Function) -> Any:
         return count
     if is_pretending():  # each of a launcher's workers expects a GPU of its own
         return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    workers.check_count_of_none()
-    return 0
+    return count_of_none()
 
 
 def _current_accelerator(original: Function, /, *args: Any, **options: Any) -> Any:
