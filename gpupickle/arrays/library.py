@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import re
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -13,15 +12,14 @@ from gpupickle.arrays.memory import address_of
 from gpupickle.errors import DeviceError
 from gpupickle.format.strides import Array, Layout, view
 from gpupickle.imports import imported
+from gpupickle.packages import ACCELERATORS as ACCELERATORS
+from gpupickle.packages import DEVICE_NAME as DEVICE_NAME
 
 T = TypeVar("T")
 
 # The names of devices, such as "cpu" and "cuda:1".
 
-ACCELERATORS = ("cuda", "mps", "xpu", "tpu", "xla", "hpu", "mtia", "npu", "mlu", "musa", "opencl")
 ADDRESSABLE = ("cpu", "cuda", "mps", "xpu")  # the kinds on which torch's storages can be sliced
-
-DEVICE_NAME = re.compile(r"[a-z][a-z0-9_]{0,31}(:\d{1,4})?")
 
 
 def kind_of(device: str) -> str:

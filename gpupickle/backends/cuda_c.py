@@ -4,12 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from gpupickle.imports import REAL_IMPORT, import_real, ours
-from gpupickle.redirecting.scope import NeedsGPUError, RedirectPatcher
+from gpupickle.redirecting.scope import NeedsCUDACError, NeedsGPUError, RedirectPatcher
 from gpupickle.registry import BACKENDS
-
-
-class _NoPyCUDA(NeedsGPUError, ModuleNotFoundError):
-    """Code that has another path catches an `ImportError`."""
 
 
 @BACKENDS.add("stand_in", "pycuda")
@@ -20,7 +16,7 @@ def refuse_pycuda(name: str) -> None:
     try:
         import_real("pycuda.driver").init()
     except Exception as error:
-        raise _NoPyCUDA.of("PyCUDA, which runs CUDA C,") from error
+        raise NeedsCUDACError.of("PyCUDA, which runs CUDA C,") from error
 
 
 def install(patcher: RedirectPatcher) -> None:

@@ -10,6 +10,7 @@ import traceback
 import gpupickle
 from gpupickle.cli.common import FAILED, INTERRUPTED, MISUSED, say
 from gpupickle.errors import DeviceError
+from gpupickle.packages import is_known_device
 
 SUMMARY = "run a Python program that was written for a GPU on the devices that are here"
 EXAMPLES = [
@@ -18,15 +19,15 @@ EXAMPLES = [
     "torchrun --nproc-per-node 2 train.py",
 ]
 
-# To check any other device imports NumPy, before the program has set its environment.
-_USUAL_DEVICES = (None, "auto", "cpu", "cuda", "cuda:0", "mps")
-
 _WEIGHTS_ONLY = (
     "torch refused that file because loading it could run code, and gpupickle never overrides "
     "that.\nIf you trust the file, run the same command with TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1 "
     "in the environment.\nWhere the program itself says weights_only=True, change that instead."
 )
-_INSISTS_ON_A_GPU = r"(?i)cuda\.is_available\(\)|(cuda|gpu)\w* (is )?(not available|required)"
+_INSISTS_ON_A_GPU = (
+    r"(?i)cuda\.is_available\(\)|(cuda|gpu)\w* (is )?(not available|required)"
+    r"|(?s:(gpu|device_count|world_size).*ZeroDivisionError)"
+)
 _PRETEND = "if the program only insists on a GPU, `gpupickle run --pretend-gpu` reports one"
 
 
@@ -59,8 +60,9 @@ def run(arguments: argparse.Namespace) -> int:
         command = None if is_module else running.command_named(words[0])
         if not (is_module or command or os.path.exists(words[0])):
             return _misused(f"there is no script or command {words[0]}")
-        if (arguments.device or os.environ.get("GPUPICKLE_DEVICE")) not in _USUAL_DEVICES:
-            gpupickle.redirect(arguments.device)
+        device = arguments.device or os.environ.get("GPUPICKLE_DEVICE") or "auto"
+        if device not in ("auto", "same") and not is_known_device(device):
+            gpupickle.redirect(arguments.device)  # which says what is wrong with it
         running.cover_process(arguments.device, arguments.pretend_gpu)
         if command:
             running.run_command(command, words[1:])

@@ -14,7 +14,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from gpupickle.packages import REDIRECTED_PACKAGES
+from gpupickle.packages import REDIRECTED_PACKAGES, is_cuda_extension
 from gpupickle.patching import Patcher, Scope
 
 Function = Callable[..., Any]
@@ -57,4 +57,5 @@ def when_needed(open_scopes: Callable[[], None]) -> None:
 
 
 def _is_concerned(module: str) -> bool:
-    return module.partition(".")[0] in _PACKAGES or module.startswith("gpupickle.")
+    package = module.partition(".")[0]
+    return package in _PACKAGES or is_cuda_extension(package) or module.startswith("gpupickle.")

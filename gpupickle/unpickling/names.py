@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from gpupickle.errors import MissingCodeError
+from gpupickle.errors import DeviceError, MissingCodeError
 from gpupickle.imports import import_name, imported, is_importable, is_present, name_of_code
 from gpupickle.objects.recipes import Name
 from gpupickle.objects.stubs import make_stub
@@ -117,7 +117,9 @@ class Names:
     def _note_failure(self, module: str, name: str, error: Exception) -> None:
         """Note a name that could not be imported, and why if its module is here but broken."""
         lacked = error.name if isinstance(error, ModuleNotFoundError) else None
-        if lacked and not f"{module}.".startswith(f"{lacked}."):
+        if isinstance(error, DeviceError) and lacked:  # an extension in CUDA C
+            reason = str(error)
+        elif lacked and not f"{module}.".startswith(f"{lacked}."):
             self._lacked.add(lacked.partition(".")[0])
             reason = f"its module is here, but imports {lacked}, which is not"
         elif lacked or (isinstance(error, AttributeError) and module in sys.modules):

@@ -16,7 +16,7 @@ from gpupickle.objects.attributes import ATOMS
 from gpupickle.objects.device_fields import gpu_named_by, loaded_parts
 from gpupickle.objects.stubs import RuleFinder, is_stub
 from gpupickle.objects.walk import Step
-from gpupickle.packages import REDIRECTED_PACKAGES
+from gpupickle.packages import REDIRECTED_PACKAGES, is_cuda_extension
 from gpupickle.patching import Scope, Wrapped, original_of
 from gpupickle.registry import (
     DATA_PACKAGES,
@@ -135,7 +135,10 @@ class Need:
                 return root
             parts = list(loaded_parts(root, apart_from=apart))
         code = _own_code(parts)
-        signs = self._packages | (_signs_in(*code) if code else set())
+        signs, modules = ours("objects.gpu_code.signs_and_modules")(*code) if code else (set(), ())
+        signs |= self._packages | {"cuda" for kind in kinds if _trains_only_on_gpus(kind)}
+        for module in modules:
+            ours("redirecting.fallbacks.supply")(module, lambda: self._redirection.resume())
         if not (self._choice or self._is_needed(parts, code, signs)):
             return root
         if ours("objects.gpu_code.CUPY_METHOD") in signs:
@@ -157,6 +160,8 @@ class Need:
             settings = (gpu_named_by(step) for step in parts if type(step.value) in ATOMS)
             if self._is_certain or self._asks({*signs, *filter(None, settings)}):
                 return True
+        elif "cuda" in signs and self._asks({"cuda"}):
+            return True
         elif not (gpus and _has_work_for_a_redirect(parts)):
             return False
         return any(self._goes_elsewhere(*each) for each in gpus)
@@ -197,10 +202,10 @@ def _is_for_want_of_a_gpu(error: BaseException) -> bool:
     """A module may have caught the first error, and raised one in its own words."""
     if error.__context__ and _is_for_want_of_a_gpu(error.__context__):
         return True
-    lacked = error.name if isinstance(error, ImportError) else None
+    lacked = str(error.name).partition(".")[0] if isinstance(error, ImportError) else ""
     signs = r"cuda|nvidia|\bgpus?\b|active drivers"  # the last is Triton's
     says_so = re.search(signs, f"{type(error).__name__} {error}", re.IGNORECASE)
-    return bool(says_so) or has_stand_in(str(lacked).partition(".")[0])
+    return bool(says_so) or has_stand_in(lacked) or is_cuda_extension(lacked)
 
 
 def has_opted_out(cls: type) -> bool:
@@ -230,6 +235,10 @@ def is_stock_code(code: Any) -> bool:
     while type(code) is functools.partial:
         code = code.func
     return is_stock(str(getattr(code, "__module__", None) or "builtins").partition(".")[0])
+
+
+def _trains_only_on_gpus(cls: type) -> bool:
+    return any(base.__name__ == "SyncBatchNorm" for base in cls.__mro__)
 
 
 def _has_work_for_a_redirect(parts: list[Step]) -> bool:

@@ -24,6 +24,7 @@ from gpupickle.format.strides import Array, Layout, check_bounds, dtype_name
 from gpupickle.imports import is_importable, ours
 from gpupickle.objects.recipes import DeviceValue, pick
 from gpupickle.objects.stubs import construct, is_stub, make_stub
+from gpupickle.packages import is_known_device
 from gpupickle.registry import BACKENDS, NAME_RULES, library_named, present_devices
 from gpupickle.unpickling.names import Names
 from gpupickle.unpickling.options import AUTO, LoadOptions
@@ -198,8 +199,7 @@ def _parse(device: Any, *, bare: bool = False) -> str:
         text = f"cuda:{device}"
     elif type(device).__module__.startswith("cupy"):
         text = f"cuda:{device.id}"
-    known = kind_of(text) in ("cpu", *ACCELERATORS) or bool(BACKENDS.user)
-    if not (known and DEVICE_NAME.fullmatch(text)):
+    if not (is_known_device(text) or (BACKENDS.user and DEVICE_NAME.fullmatch(text))):
         raise DeviceError(
             f"unknown device {device!r}. {_listing(present_devices())}; "
             'device= also takes "auto", "same" or a mapping such as {"cuda:2": "cuda:0"}'

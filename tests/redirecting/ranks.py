@@ -172,6 +172,22 @@ def a_loaded_model_synchronizes_by_itself():
     assert_close(found[0], nn.BatchNorm1d(3)(x)[OWN])
 
 
+@case
+def a_loaded_model_of_stock_classes_trains_with_no_scope():
+    def train():
+        net = DistributedDataParallel(nn.Sequential(loaded := gpupickle.loads(data)))
+        (found := net(x[OWN])).exp().sum().backward()
+        return found, loaded[0].weight.grad
+
+    plain, x = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)), drawn(7, 3)
+    plain[0].weight.data, plain[0].bias.data = drawn(3, 3), drawn(3)
+    data = gpupickle.dumps(nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(plain)))
+    found, gradient = contextvars.Context().run(train)
+    (expected := plain(x)).exp().sum().backward()
+    assert_close(found, expected[OWN])
+    assert_close(2 * gradient, plain[0].weight.grad, atol=1e-4, rtol=1e-4)
+
+
 def attempt(function):
     try:
         function()

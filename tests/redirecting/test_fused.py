@@ -321,6 +321,59 @@ def test_a_module_that_probes_takes_its_own_path_and_does_not_count_as_changed(n
     no_gpu(run)
 
 
+KEEPING = """
+import torch
+HAS_FLASH = False
+{probe}
+
+def helper(x):
+    {call}
+
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.flash = HAS_FLASH
+
+    def forward(self, x):
+        return helper(x) if self.flash else -x
+"""
+TRY = "try:\n    {}\n    HAS_FLASH = True\nexcept ImportError:\n    {}"
+KEPT = {
+    "a name that is never set": (
+        TRY.format("from flash_attn import flash_attn_func", "pass"),
+        "return flash_attn_func(x, x, x)",
+    ),
+    "a module that is None": (
+        TRY.format("import xformers.ops as xops", "xops = None"),
+        "if xops is None: raise ImportError\n    return xops.memory_efficient_attention(x, x, x)",
+    ),
+    "an import that is never tried": (
+        "if HAS_FLASH:\n    import xformers.ops",
+        "return xformers.ops.memory_efficient_attention(x, x, x)",
+    ),
+    "a probe in another module": ("from probing import attend", "return attend(x, x, x)"),
+}
+
+
+@pytest.mark.parametrize("how", ["dump", "torch.save"])
+@pytest.mark.parametrize("name", KEPT)
+def test_a_model_that_kept_the_answer_of_a_probe_predicts(no_gpu, tmp_path, name, how):
+    def run():
+        sys.path.insert(0, str(tmp_path))
+        model, x = importlib.import_module("keeping").Net(), torch.ones(1, 2, 1, 8)
+        model.flash = True  # as on the GPU machine
+        data = SAVERS[how](model)
+        del sys.modules["keeping"]
+        assert torch.equal(gpupickle.loads(data)(x), x)
+        assert torch.equal(sys.modules.pop("keeping").Net()(x), -x)
+        sys.path.remove(str(tmp_path))
+
+    probing = TRY.format("from flash_attn import flash_attn_func as attend", "attend = None")
+    (tmp_path / "probing.py").write_text(probing)
+    (tmp_path / "keeping.py").write_text(KEEPING.format(probe=KEPT[name][0], call=KEPT[name][1]))
+    no_gpu(run)
+
+
 @pytest.mark.parametrize("name", ["FusedAdam", "FusedLAMB", "FusedSGD"])
 def test_an_optimizer_resumes(no_gpu, name):
     def train(optimizer):

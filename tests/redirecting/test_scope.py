@@ -2,10 +2,13 @@
 
 import asyncio
 import builtins
+import contextlib
 import copyreg
+import importlib
 import inspect
 import itertools
 import pickle
+import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -19,7 +22,7 @@ from gpupickle.redirecting.scope import _PATCHER, is_redirecting
 from gpupickle.unpickling.placement import SCOPE_DEVICE
 from tests.support.docs import examples
 from tests.support.interrupts import is_interrupted, keeping_interrupts
-from tests.support.workers import script
+from tests.support.workers import Worker, script
 
 
 @pytest.fixture(autouse=True)
@@ -57,16 +60,25 @@ def test_a_scope_undoes_everything_even_when_it_fails():
     assert not is_redirected()
 
 
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-@pytest.mark.parametrize("manager", [portable, redirect])
-def test_ctrl_c_at_the_edge_of_a_scope_leaves_nothing_behind(manager):
+def interrupt_at_every_call(manager):
     def enter_and_leave():
         with scope:
             pass
 
     def state():
-        return snapshot(), dict(copyreg.dispatch_table), SCOPE_DEVICE.get(), is_redirecting()
+        aliases = id(main.tensor_type), id(main.array)
+        return (
+            snapshot(),
+            dict(copyreg.dispatch_table),
+            SCOPE_DEVICE.get(),
+            is_redirecting(),
+            aliases,
+        )
 
+    main = sys.modules["__main__"]
+    main.tensor_type, main.array = torch.cuda.FloatTensor, None
+    with contextlib.suppress(ImportError):
+        main.array = importlib.import_module("cupy").asarray
     scope, packages = manager("cpu"), ("gpupickle.patching", "gpupickle.redirecting.scope")
     with keeping_interrupts(enter_and_leave) as action:
         action()  # so that the imports are done
@@ -76,6 +88,13 @@ def test_ctrl_c_at_the_edge_of_a_scope_leaves_nothing_behind(manager):
                 break
             assert state() == before, moment
     assert moment > 20
+
+
+def test_ctrl_c_at_the_edge_of_a_scope_leaves_nothing_behind():
+    """In this process, the same few calls would come again for each of hundreds of aliases."""
+    with Worker() as worker:
+        for manager in portable, redirect:
+            worker(interrupt_at_every_call, manager)
 
 
 def test_an_alias_of_cupy_does_not_stop_a_scope_that_refuses_absent_gpus():

@@ -90,4 +90,4 @@ REPLACED_NAMES[Named] = Name("builtins", "type")  # for a user's subclass that i
 copyreg.pickle(Named, _reduce_class)
 wrap_for_good(cloudpickle.cloudpickle, "_class_reduce", _not_by_value)
 # dill may not have been imported yet, so it is reached through the base of its pickler.
-pickle._Pickler.reducer_override = lambda _, obj: _not_by_value(lambda _: NotImplemented, obj)  # type: ignore[assignment]
+pickle._Pickler.reducer_override = lambda _, obj: _not_by_value(lambda _: NotImplemented, obj)  # type: ignore[method-assign]

@@ -53,9 +53,10 @@ def count_as_on_gpu(module: Any) -> None:
 
 @BACKENDS.add("attach", "torch")
 def attach() -> None:
-    from gpupickle.backends.torch.redirect import compiling
+    from gpupickle.backends.torch.redirect import compiling, groups
 
     compiling.install()
+    groups.install_for_models()
 
 
 @BACKENDS.add("patch", "torch")

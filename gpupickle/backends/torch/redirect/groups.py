@@ -1,5 +1,6 @@
 """Redirect `torch.distributed`: without CUDA a process group is gloo's, whose work is real."""
 
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -18,6 +19,8 @@ from gpupickle.backends.torch.redirect.devices import (
 )
 from gpupickle.backends.torch.redirect.precision import widened
 from gpupickle.imports import imported
+from gpupickle.patching import wrap_for_good
+from gpupickle.redirecting.models import like
 from gpupickle.redirecting.scope import NeedsGPUError, RedirectPatcher
 
 Function = Callable[..., Any]
@@ -46,6 +49,19 @@ def install(patcher: RedirectPatcher) -> None:
     for module, wrappers in later.items():
         patcher.wrap_after_import(f"torch.distributed.{module}", wrappers)
     patcher.after_import("torch.distributed.fsdp", _install_in_fsdp)
+
+
+@functools.cache
+def install_for_models() -> None:
+    wrap_for_good(torch.nn.parallel.DistributedDataParallel, "__init__", _init_like_its_norm)
+
+
+def _init_like_its_norm(
+    original: Function, ddp: Any, module: Any, *args: Any, **options: Any
+) -> None:
+    """Wrap a loaded SyncBatchNorm inside its redirect, or torch would refuse it on the CPU."""
+    norms = (each for each in module.modules() if isinstance(each, torch.nn.SyncBatchNorm))
+    like(next(norms, None), original)(ddp, module, *args, **options)
 
 
 def _install_in_fsdp(patcher: RedirectPatcher) -> None:
