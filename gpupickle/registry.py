@@ -249,6 +249,7 @@ def rule_for(cls: type, *more_bases: str) -> TypeRule:
         users: dict[Any, TypeRule] = {**TYPE_RULES.user, **user_classes()}
         keys = (key for pair in zip(cls.__mro__, names, strict=True) for key in pair)
         rules[:0] = [users[key] for key in keys if key in users]
+    rules = [rule for rule in rules if any(rule)] or [TypeRule()]  # most bases have none
     merged: Any = (
         sum(values, ()) if type(values[0]) is tuple else next(filter(None, values), None)
         for values in zip(*rules, strict=True)
