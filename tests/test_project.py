@@ -130,3 +130,11 @@ def test_each_name_that_is_imported_late_exists():
             assert import_ours(name) if is_module(name) else ours(name)
         except ModuleNotFoundError as error:  # it may import a library that is not here
             assert not error.name.startswith("gpupickle")
+
+
+def test_no_module_is_hidden_by_the_name_of_a_retired_one():
+    package = ROOT / "gpupickle"
+    names = {".".join(p.relative_to(package).with_suffix("").parts) for p in package.rglob("*.py")}
+    names = {name.removesuffix(".__init__") for name in names}
+    assert "loading.api" in names
+    assert not names & {*gpupickle.old_names._MODULES.split()}
