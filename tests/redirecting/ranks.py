@@ -186,6 +186,7 @@ def a_loaded_model_of_stock_classes_trains_with_no_scope():
     (expected := plain(x)).exp().sum().backward()
     assert_close(found, expected[OWN])
     assert_close(2 * gradient, plain[0].weight.grad, atol=1e-4, rtol=1e-4)
+    check_norm(nn.BatchNorm1d(3), x)  # any other is wrapped as before
 
 
 def attempt(function):

@@ -77,6 +77,28 @@ def test_a_norm_can_be_scripted_and_amp_trains_in_full_precision(no_gpu):
     no_gpu(run)
 
 
+@pytest.mark.parametrize(
+    ("options", "skips"),
+    [({}, True), ({"loss_scale": 8}, False), ({"opt_level": "O0"}, False)],
+)
+def test_amp_skips_a_step_that_is_not_finite_if_its_scale_is_dynamic(no_gpu, options, skips):
+    def run():
+        with redirect():
+            from apex import amp
+
+        weight = torch.ones(1, requires_grad=True)
+        _, optimizer = amp.initialize(None, torch.optim.SGD([weight], lr=1), **options)
+        for factors in [torch.inf, 1], [3]:
+            optimizer.zero_grad()
+            for factor in factors:
+                with amp.scale_loss(factor * weight.sum(), optimizer) as loss:
+                    loss.backward()
+            optimizer.step()
+        return weight.item()
+
+    assert no_gpu(run) == (-2 if skips else -torch.inf)
+
+
 def test_dropout_drops_and_keeps_the_mean(no_gpu):
     def run():
         with redirect():

@@ -4,6 +4,7 @@ Their methods are patched into the real classes too, so they use nothing but the
 """
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -187,7 +188,11 @@ def _with_momentum(group: dict[str, Any], state: dict[str, Any], weight: Any, gr
     return grad + momentum * speed if group["nesterov"] else speed
 
 
-# apex.amp. Like `autocast` in a redirect it lowers nothing, so there is no loss to scale.
+# apex.amp. Like `autocast` in a redirect it lowers nothing, so there is no loss to scale. But
+# with a dynamic scale it also skips a step whose gradients are not finite, and so does this.
+
+_SCALES = {"O0": 1.0, "O1": "dynamic", "O2": "dynamic", "O3": 1.0}
+_GUARDED: "weakref.WeakSet[Any]" = weakref.WeakSet()  # the optimizers whose scale is dynamic
 
 
 def initialize(
@@ -206,9 +211,18 @@ def initialize(
     **others: Any,
 ) -> Any:
     refuse("amp.initialize", **others)
+    if enabled and opt_level not in _SCALES:
+        raise RuntimeError(f"opt_level must be one of {', '.join(_SCALES)}, not {opt_level!r}")
+    if enabled and (loss_scale or _SCALES[opt_level]) == "dynamic":
+        _GUARDED.update(_listed(optimizers or []))
     return models if optimizers is None else (models, optimizers)
 
 
+def _listed(optimizers: Any) -> list[Any]:
+    return list(optimizers) if isinstance(optimizers, list | tuple) else [optimizers]
+
+
+@contextlib.contextmanager
 def scale_loss(
     loss: Any,
     optimizers: Any,
@@ -216,8 +230,23 @@ def scale_loss(
     model: Any = None,
     delay_unscale: bool = False,
     delay_overflow_check: bool = False,
-) -> contextlib.AbstractContextManager[Any]:
-    return contextlib.nullcontext(loss)
+) -> Iterator[Any]:
+    yield loss
+    guarded = [each for each in _listed(optimizers) if each in _GUARDED]
+    grads = (x.grad for each in guarded for x in master_params(each) if x.grad is not None)
+    if not (
+        delay_unscale or delay_overflow_check or all(x.float().sum().isfinite() for x in grads)
+    ):
+        for each in guarded:
+            _skip_a_step(each)
+
+
+def _skip_a_step(optimizer: Any) -> None:
+    def skip(closure: Any = None) -> None:
+        optimizer.step = step
+
+    step = getattr(optimizer.step, "in_place_of", optimizer.step)  # if it is to be skipped already
+    vars(skip)["in_place_of"], optimizer.step = step, skip
 
 
 def master_params(optimizer: Any) -> Iterator[Any]:

@@ -53,15 +53,14 @@ def install(patcher: RedirectPatcher) -> None:
 
 @functools.cache
 def install_for_models() -> None:
-    wrap_for_good(torch.nn.parallel.DistributedDataParallel, "__init__", _init_like_its_norm)
+    ddp = torch.nn.parallel.DistributedDataParallel
+    wrap_for_good(ddp, "_passing_sync_batchnorm_handle", _check_loaded_norm)
 
 
-def _init_like_its_norm(
-    original: Function, ddp: Any, module: Any, *args: Any, **options: Any
-) -> None:
-    """Wrap a loaded SyncBatchNorm inside its redirect, or torch would refuse it on the CPU."""
+def _check_loaded_norm(original: Function, ddp: Any, module: Any) -> None:
+    """A loaded SyncBatchNorm has its own redirect, though it is wrapped outside any scope."""
     norms = (each for each in module.modules() if isinstance(each, torch.nn.SyncBatchNorm))
-    like(next(norms, None), original)(ddp, module, *args, **options)
+    like(next(norms, None), _check_on_gpu)(original, ddp, module)
 
 
 def _install_in_fsdp(patcher: RedirectPatcher) -> None:
