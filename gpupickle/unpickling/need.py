@@ -13,7 +13,7 @@ from gpupickle.arrays.library import ACCELERATORS, DEVICE_NAME, kind_of
 from gpupickle.errors import DeviceError
 from gpupickle.imports import is_present, ours, package_of
 from gpupickle.objects.attributes import ATOMS
-from gpupickle.objects.device_fields import gpu_named_by, loaded_parts
+from gpupickle.objects.device_fields import gpu_named_by, is_model, loaded_parts
 from gpupickle.objects.stubs import RuleFinder, is_stub
 from gpupickle.objects.walk import Step
 from gpupickle.packages import REDIRECTED_PACKAGES, is_cuda_extension
@@ -245,9 +245,10 @@ def _has_work_for_a_redirect(parts: list[Step]) -> bool:
     """Whether a model of stock classes has compiled code, or weights that a CPU is slow with."""
     rule_of = RuleFinder()
     for step in parts:
-        if package_of(type(step.value)) not in DATA_PACKAGES:
+        is_inside, cls = step.holder and step.part.is_in_model, type(step.value)
+        if package_of(cls) not in DATA_PACKAGES and (is_inside or is_model(cls)):
             rule = rule_of(step.value)
-            is_weight = rule.accessor and step.holder and step.part.is_in_model
+            is_weight = rule.accessor and is_inside
             if rule.compiled_methods or (is_weight and str(step.value.dtype) in _HALVES):
                 return True
     return False
