@@ -46,6 +46,12 @@ def reduce_method(method: MethodType) -> Any:
     found = getattr(owner if isinstance(owner, type) else type(owner), function.__name__, None)
     if getattr(found, "__func__", found) is function:
         return NotImplemented
+    # A descriptor such as scikit-learn's `available_if` shows a wrapper on the class. It looks at
+    # the owner, which is still empty while a load makes one of its own attributes.
+    if getattr(found, "__wrapped__", None) is function:
+        is_held = any(value is method for value in getattr(owner, "__dict__", {}).values())
+        if not is_held and getattr(owner, function.__name__, None) == method:
+            return NotImplemented
     return Name("types", "MethodType"), (function, owner)
 
 

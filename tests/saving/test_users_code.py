@@ -139,3 +139,15 @@ def test_temporaries_do_not_fill_a_small_gpu():
         return [len(gpupickle.dumps(torch.ones(10 << 20).cuda())) >> 20 for _ in range(8)]
 
     assert fresh(save, gpus=1, memory=200 << 20) == [40] * 8
+
+
+def test_a_method_behind_a_librarys_descriptor_is_only_named():
+    pipeline = pytest.importorskip("sklearn.pipeline")
+    from sklearn.preprocessing import MaxAbsScaler
+
+    model = pipeline.make_pipeline(MaxAbsScaler()).fit([[4.0]])
+    data = gpupickle.dumps(model.transform)
+    assert b"gpupickle.stored" not in data
+    assert gpupickle.loads(data)([[2.0]]) == 0.5
+    model.step = model.transform  # which could not be looked up on a pipeline that is still empty
+    assert gpupickle.loads(gpupickle.dumps(model)).step([[2.0]]) == 0.5
