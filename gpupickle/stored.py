@@ -23,6 +23,7 @@ _HOMES = {
     "LinearSVC": "backends.cuml.linear_svc",
     "LogisticRegression": "backends.sklearn.retired",
     "LogisticRegressionCV": "backends.sklearn.retired",
+    "OldCall": "backends.transformers.old_calls",
     "OneVsRestClassifier": "backends.sklearn.retired",
     "RandomPerspective": "backends.torchvision_retired",
 }

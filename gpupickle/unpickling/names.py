@@ -6,12 +6,19 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from gpupickle.errors import DeviceError, MissingCodeError
-from gpupickle.imports import import_name, imported, is_importable, is_present, name_of_code
+from gpupickle.imports import (
+    file_of,
+    import_name,
+    imported,
+    is_importable,
+    is_present,
+    name_of_code,
+)
 from gpupickle.objects.recipes import Name
 from gpupickle.objects.stubs import make_stub
 from gpupickle.registry import BACKENDS, NAME_RULES
 from gpupickle.unpickling.options import LoadOptions
-from gpupickle.versions import ENV_ADVICE
+from gpupickle.versions import ENV_ADVICE, installed_by
 
 if TYPE_CHECKING:
     from gpupickle.unpickling.need import Need
@@ -146,13 +153,16 @@ class Names:
         if self.trust and self.trust.refused:
             return self.trust.error()
         lines = [f"  {name}  ({why})" if why else f"  {name}" for name, why in self.missing.items()]
+        # A library that is here, and lacks a name, is of another version than the writer's.
+        files = {top: file_of(top) for top in {name.partition(".")[0] for name in self.missing}}
+        is_dated = any(file and installed_by(top, file) for top, file in files.items())
         return MissingCodeError(
             "it needs code that this program does not have:\n" + "\n".join(sorted(lines)) + "\n"
             + (_WITHOUT_CUPY if self._lacked & {"cupy", "cupyx"} else "")
             + f"Make that code importable, or say where it is now with "
             f'rename={{"{min(self.missing)}": ...}}, or pass missing="stub" to get '
             "stubs that still hold the arrays."
-            + (f"\n{ENV_ADVICE}" if any("bytecode of" in line for line in lines) else "")
+            + (f"\n{ENV_ADVICE}" if is_dated or "bytecode of" in "".join(lines) else "")
         )  # fmt: skip
 
     def _renamed(self, module: str, qualname: str) -> Any:

@@ -1,8 +1,10 @@
 """Models, adapters and tokenizers that earlier releases of transformers and PEFT saved."""
 
 import copy
+import inspect
 import io
 import sys
+import types
 
 import pytest
 import torch
@@ -25,6 +27,11 @@ REFUSED = {
     "transformers-4.46.3/relative.pt": "no place for its .*distance_embedding",
     "transformers-4.30.2/lora.pt": "until 0.7 an adapter",
 }
+# These load, and it is their call that is refused.
+REFUSED_CALLS = {
+    "transformers-4.46.3/generate-configured-twice.pt": "differ in no_repeat_ngram_size, num_beams",
+    "transformers-4.49.0/generate-bart.pt": "4.49, .* attended to the padding",
+}
 
 
 def load(name, how=gpupickle.loads):
@@ -39,13 +46,19 @@ def assert_same(saved):
         torch.testing.assert_close(answer, saved["answer"], atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("name", sorted({*releases.names("transformers-*.pt")} - {*REFUSED}))
+@pytest.mark.parametrize(
+    "name", sorted({*releases.names("transformers-*.pt")} - {*REFUSED, *REFUSED_CALLS})
+)
 def test_it_gives_its_old_answers(name):
     assert_same(load(name))
 
 
 @pytest.mark.parametrize(
-    "case", ["DebertaForMaskedLM", "BioGptForCausalLM", "lora-head", "BertTokenizer", "subclass"]
+    "case",
+    [
+        *("DebertaForMaskedLM", "BioGptForCausalLM", "lora-head", "BertTokenizer", "subclass"),
+        *("pooled-lora", "generate-beams"),
+    ],
 )
 def test_it_does_so_in_safe_mode_and_when_it_is_saved_again(case):
     saved = load(f"transformers-4.46.3/{case}.pt", releases.load_safely)
@@ -63,6 +76,74 @@ def test_the_hooks_for_padding_as_a_release_saved_them():
 def test_what_cannot_give_them_is_refused_with_the_remedy(name, why):
     with pytest.raises(gpupickle.LoadError, match=f"(?s){why}.*gpupickle env"):
         load(name)
+
+
+@pytest.mark.parametrize(("name", "why"), REFUSED_CALLS.items())
+def test_a_call_that_cannot_give_them_is_refused(name, why):
+    saved = load(name)
+    with pytest.raises(gpupickle.LoadError, match=f"(?s){why}.*gpupickle env"):
+        assert_same(saved)
+
+
+def test_the_advice_in_those_refusals_works():
+    saved = load("transformers-4.46.3/generate-configured-twice.pt")
+    saved["inputs"].update(num_beams=3, no_repeat_ngram_size=1)
+    assert_same(saved)
+    saved = load("transformers-4.49.0/generate-bart.pt")
+    found = saved["model"].generate(saved["inputs"]["input_ids"][:1], max_new_tokens=6)
+    assert found[0].tolist() == saved["answer"][0, : found.shape[1]].tolist()
+
+
+@pytest.mark.parametrize(
+    ("name", "row", "why"),
+    [
+        ("4.30.2/pooled-new", [1, 4, 6, 8], "4.30 to 4.35, .* which of them wrote it"),
+        ("4.30.2/pooled", [1, 1, 1, 8], "4.30 to 4.31, .* by the padding on its left"),
+        ("4.41.2/wider", [3] * 7, "beyond 6 tokens"),
+        ("4.46.3/unmasked", [3, 4], "unless use_cache was False"),
+    ],
+)
+def test_only_the_inputs_that_would_give_other_answers_are_refused(name, row, why):
+    saved, ids = load(f"transformers-{name}.pt"), torch.tensor([row])
+    with pytest.raises(gpupickle.LoadError, match=f"(?s){why}.*gpupickle env"):
+        saved["model"](ids, attention_mask=(ids != 1).long())
+    assert_same(saved)
+
+
+def test_a_padded_batch_is_refused_only_once_it_outgrows_the_window():
+    model = load("transformers-4.46.3/generate-gemma.pt")["model"]
+    ids = torch.tensor([[1, 4, 6, 8]])
+    inputs = {"input_ids": ids, "attention_mask": (ids != 1).long(), "eos_token_id": None}
+    assert model.generate(**inputs, max_new_tokens=5).shape == (1, 9)
+    with pytest.raises(gpupickle.LoadError, match="beyond 8 tokens"):
+        model.generate(**inputs, max_new_tokens=6)
+
+
+def test_a_classifier_with_its_old_rule_is_still_an_ordinary_model():
+    saved = load("transformers-4.30.2/pooled.pt")
+    model, inputs = saved["model"], saved["inputs"]
+    assert type(model) is transformers.GPT2ForSequenceClassification
+    assert [*inspect.signature(model.forward).parameters][:1] == ["input_ids"]
+    model(**inputs, labels=torch.tensor([0, 1, 0])).loss.backward()
+    assert model.score.weight.grad.any()
+    replica = model._replicate_for_data_parallel()
+    replica.score = torch.nn.Identity()
+    assert replica(**inputs).logits.shape == (3, 8)  # so it does not call the original
+    model.forward = types.MethodType(model.forward.__func__, model)  # as accelerate does
+    assert_same(saved)
+
+
+@pytest.mark.parametrize("case", ["pooled-lora", "generate-beams"])
+def test_the_old_calls_last_through_a_second_upgrade(case, monkeypatch):
+    data = gpupickle.dumps(load(f"transformers-4.46.3/{case}.pt"))
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", "5.99.0")
+    with pytest.warns(gpupickle.GPUPickleWarning, match="5.99.0"):
+        assert_same(gpupickle.loads(data))
+
+
+def test_a_class_that_the_library_has_dropped_names_the_remedy():
+    with pytest.raises(gpupickle.MissingCodeError, match=r"(?s)MegaConfig.*gpupickle env"):
+        gpupickle.loads(b"ctransformers.models.mega.configuration_mega\nMegaConfig\n.")
 
 
 @pytest.mark.filterwarnings("error::gpupickle.GPUPickleWarning")

@@ -41,8 +41,11 @@ _COMPUTES_OTHERWISE: dict[str, Callable[[State], bool]] = {
 }
 
 
-class OldConfigs(dict[int, Any]):
-    """The configs that one load has upgraded, by id. Their models have to be rebuilt."""
+class OldConfigs(dict[int, tuple[Any, State]]):
+    """The configs that one load has upgraded, by id, each with the state in which it was saved."""
+
+    def states(self, *configs: Any) -> list[State]:
+        return [self[id(config)][1] for config in configs if id(config) in self]
 
 
 def upgrade_config(config: Any, state: Any) -> Any:
@@ -63,7 +66,7 @@ def upgrade_config(config: Any, state: Any) -> Any:
     # Every other way to attend gives the default's answers, and may need a package or a download.
     is_eager = state.get("_attn_implementation_internal", "eager") in ("eager", None)
     made._attn_implementation = "eager" if is_eager else None
-    current_session().local(OldConfigs)[id(config)] = config
+    current_session().local(OldConfigs)[id(config)] = config, state
     return vars(made)
 
 
@@ -80,6 +83,8 @@ def _arguments(cls: type, state: State) -> State:
     named = {_SPELT_AS.get(name, name): value for name, value in state.items()}
     if named.get("torchscript"):
         named["return_dict"] = False
+    if named.get("_attn_implementation_internal") == "sdpa" and "attn_logit_softcapping" in named:
+        named["attn_logit_softcapping"] = None  # which sdpa ignored
     return {
         name: _as_argument(value)
         for name, value in named.items()
@@ -99,5 +104,7 @@ def _is_computed(cls: type, name: str) -> bool:
 
 def upgrade_generation_config(config: Any, state: Any) -> Any:
     """Add the newer options. None of them does anything until it is set."""
-    blank = import_name("transformers", "GenerationConfig")()
-    return {**vars(blank), **state} if type(state) is dict else state
+    if type(state) is not dict:
+        return state
+    current_session().local(OldConfigs)[id(config)] = config, state
+    return {**vars(import_name("transformers", "GenerationConfig")()), **state}

@@ -13,7 +13,9 @@ from gpupickle.unpickling.session import Doubt, current_session
 from gpupickle.unpickling.upgrades import CannotUpgrade, Upgrader, refusal
 from gpupickle.versions import ENV_ADVICE
 
-_HAS_PARTS = r"transformers\.(activations|pytorch_utils|(.*\.)?modeling_\w+|integrations\.\w+)"
+_HAS_PARTS = (
+    r"transformers\.(activations|(cache|pytorch)_utils|(.*\.)?modeling_\w+|integrations\.\w+)"
+)
 
 
 class _Found:
@@ -30,10 +32,14 @@ class _Found:
 
     def rebuild(self) -> None:
         done: set[int] = set()
+        session = current_session()
+        written = session.local(Upgrader).writer.get("transformers")
         while self.models:
             if id(model := self.models.pop()) not in done:
+                configs = model.config, vars(model).get("generation_config")
+                states = session.local(OldConfigs).states(*configs)
                 try:
-                    done |= ours("backends.transformers.rebuilding.rebuild")(model)
+                    done |= ours("backends.transformers.rebuilding.rebuild")(model, states, written)
                 except CannotUpgrade as reason:
                     _refuse(model, str(reason))
         for part in self.retired:

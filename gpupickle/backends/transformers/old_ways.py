@@ -4,6 +4,7 @@ Saved again, the model names them in `gpupickle.stored`, so their names and sign
 """
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 from gpupickle.imports import dotted_name, frozen
@@ -11,13 +12,13 @@ from gpupickle.imports import dotted_name, frozen
 _KEY = "gpupickle"  # in place of a hook's number, which one that the file has brought may have
 
 
-def keep(model: Any) -> None:
+def keep(model: Any, releases: list[int]) -> None:
     """Hook the parts of an old model that need it, before it is rebuilt."""
     for part in model.modules():
         for name in (dotted_name(base).rpartition(".modeling_")[2] for base in type(part).__mro__):
             if name in _AFTER and _AFTER[name](part):
                 part._forward_hooks[_KEY] = blank_padding
-            if name in _BEFORE and _BEFORE[name](part):
+            if name in _BEFORE and _BEFORE[name](part, releases):
                 part._forward_pre_hooks[_KEY] = skip_padding
                 part._forward_pre_hooks_with_kwargs[_KEY] = True
 
@@ -47,12 +48,18 @@ def _has_its_own_softmax(attention: Any) -> bool:
     return type(attention.dropout).__name__ == "StableDropout"
 
 
+def _numbered_by_its_mask(model: Any, releases: list[int]) -> bool:
+    """As in all of version 4 but 4.52, which was the first to number its layers."""
+    is_exception = 52 in releases and hasattr(model.layers[0].self_attn, "layer_idx")
+    return bool(releases) and not is_exception
+
+
 # By a class, as its module ends: whether an old instance needs the hook.
 _AFTER = {
     "deberta.DisentangledSelfAttention": _has_its_own_softmax,
     "deberta_v2.DisentangledSelfAttention": _has_its_own_softmax,
 }
-_BEFORE = {
-    "biogpt.BioGptModel": lambda model: "all_tied_weights_keys" not in vars(model),  # version 4
-    "gpt_bigcode.GPTBigCodeModel": lambda model: not hasattr(model.h[0].attn, "scaling"),
+_BEFORE: dict[str, Callable[[Any, list[int]], bool]] = {
+    "biogpt.BioGptModel": _numbered_by_its_mask,
+    "gpt_bigcode.GPTBigCodeModel": lambda model, _: not hasattr(model.h[0].attn, "scaling"),
 }

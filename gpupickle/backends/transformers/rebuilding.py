@@ -16,8 +16,11 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from gpupickle.backends.old_defaults import stored_names
-from gpupickle.backends.transformers import old_ways
+from gpupickle.backends.transformers import old_calls, old_ways
+from gpupickle.backends.transformers.dating import releases_of
+from gpupickle.backends.transformers.old_generation import settle_options
 from gpupickle.imports import exists, package_of
+from gpupickle.registry import State
 from gpupickle.unpickling.upgrades import CannotUpgrade
 
 _TABLES = "_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"
@@ -26,19 +29,38 @@ _KEPT = "config", "generation_config", "_hf_peft_config_loaded"
 _CONTAINERS = nn.ModuleList, nn.ModuleDict, nn.Sequential
 
 
-def rebuild(model: Any) -> set[int]:
-    """Rebuild a model in place. Returns the ids of the old modules that have been seen to."""
+def rebuild(model: Any, configs: list[State], written: str | None) -> set[int]:
+    """Rebuild a model in place. Returns the ids of the old modules that have been seen to.
+
+    The `configs` are the saved states of its config and of any generation config.
+    """
+    releases, unsure = releases_of(model, configs, written), []
+    if not releases and (known := old_calls.known_to(model)):
+        releases, unsure = known.releases, known.unsure
+    elif releases and len(configs) > 1:
+        unsure = settle_options(model.generation_config, configs[0], releases)
     new = _empty_like(model)
     _check_runs(new)
-    old_ways.keep(model)
+    old_ways.keep(model, releases)
     move = _Move(model, new, get_model_conversion_mapping(new, add_legacy=False))
+    move.done |= _drop_caches(model)
     move.run()
     old = {name: value for name, value in vars(model).items() if value is not None}
     is_users = not _is_stock(model)  # its constructor is not run, so what that has set must stay
     kept = {n: old[n] for n in old if n in _KEPT or (is_users and not n.startswith("_"))}
     added = {name: value for name, value in vars(model).items() if not hasattr(type(new), name)}
     model.__dict__ = added | vars(new) | kept
+    old_calls.give(model, releases, unsure)
     return move.done
+
+
+def _drop_caches(model: Any) -> set[int]:
+    """Drop what `generate` has kept for its next call, and return the ids of its parts."""
+    holders = [part for part in model.modules() if isinstance(part, PreTrainedModel)]
+    caches = [vars(each).pop("_cache", each._modules.pop("_cache", None)) for each in holders]
+    for name in "self_attention_cache", "cross_attention_cache":
+        caches += [getattr(cache, name) for cache in caches if hasattr(cache, name)]
+    return {id(part) for cache in caches for part in (cache, *getattr(cache, "layers", ()))}
 
 
 def _empty_like(model: Any) -> Any:
@@ -152,6 +174,7 @@ class _Move:
         """Keep the hooks and numbers, and leave out what the old module was without."""
         # Asking for hidden states can leave a module's own method among its attributes.
         is_own = getattr(old.forward, "__func__", None) is type(old).forward
+        is_own = is_own or type(old.forward) is old_calls.OldCall
         if "forward" in vars(old) and not is_own and "_hf_hook" not in vars(old):
             raise CannotUpgrade(f"the forward method of its {type(old).__name__} was replaced")
         for name, value in (*vars(old).items(), *old._modules.items(), *old._parameters.items()):

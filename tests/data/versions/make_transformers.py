@@ -4,6 +4,7 @@ Usage: python make_transformers.py FOLDER [NAME ...]. Without names it writes ev
 The name "example" gives a file of gpupickle's instead, which records a call.
 """
 
+import copy
 import json
 import sys
 import tempfile
@@ -34,6 +35,17 @@ IDS = torch.tensor([[3, 5, 7, 9, 11, 2], [4, 6, 8, 2, 1, 1]])
 TEXT = {"input_ids": IDS, "attention_mask": (IDS != 1).long()}
 GAPS = {"input_ids": IDS, "attention_mask": (IDS % 3 != 2).long()}
 LEFT = {"input_ids": IDS.flip(1), "attention_mask": (IDS != 1).long().flip(1), "max_new_tokens": 6}
+# Padding before a row, and within one, as where it is also the token that ends a turn.
+MIXED = torch.tensor([[3, 5, 1, 9, 11, 2], [1, 4, 6, 8, 10, 2], [4, 6, 8, 2, 1, 1]])
+MIXED = {"input_ids": MIXED, "attention_mask": (MIXED != 1).long()}
+BEAMS = {
+    "input_ids": torch.arange(36).reshape(12, 3) ** 2 % 19 + 3,
+    "max_new_tokens": 7,
+    "num_beams": 3,
+    "num_return_sequences": 2,
+    "eos_token_id": [5, 7, 9, 11],
+    "pad_token_id": 0,
+}
 PAIR = {**TEXT, "decoder_input_ids": IDS[:, :3]}
 IMAGE = {"pixel_values": torch.linspace(-1, 1, 384).sin().reshape(2, 3, 8, 8)}
 SOUND = {"input_features": torch.linspace(-1, 1, 128).reshape(2, 4, 16)}
@@ -103,14 +115,28 @@ def edited():
     return model, TEXT
 
 
-def adapted(name, kind="LoraConfig", **options):
+def pretrained(name):
+    """A model that was read from its files, as most are. That leaves a mark of the release."""
+    with tempfile.TemporaryDirectory() as folder:
+        tiny(name).save_pretrained(folder)
+        return getattr(tf, name).from_pretrained(folder)
+
+
+def configured(**in_generation_config):
+    """A model with options for `generate` in its own config."""
+    model = tiny("GPT2LMHeadModel", **in_generation_config)
+    model.config.num_beams, model.config.no_repeat_ngram_size = 3, 1
+    return model, LEFT
+
+
+def adapted(name, kind="LoraConfig", inputs=TEXT, **options):
     import peft
 
     model = peft.get_peft_model(tiny(name), getattr(peft, kind)(**options))
     for weight in model.parameters():
         if weight.requires_grad:
             torch.nn.init.normal_(weight)
-    return model, TEXT
+    return model, inputs
 
 
 def tokenizer(name, **options):
@@ -142,6 +168,33 @@ CASES = {
     "window": lambda: (tiny("Qwen2ForCausalLM", use_sliding_window=True, sliding_window=2), TEXT),
     "generate-llama": lambda: (tiny("LlamaForCausalLM"), LEFT),
     "generate-gpt2": lambda: (tiny("GPT2LMHeadModel"), {**LEFT, "num_beams": 2}),
+    "generate-ctrl": lambda: (tiny("CTRLLMHeadModel", dff=8), LEFT),
+    "generate-roberta": lambda: (tiny("RobertaForCausalLM", is_decoder=True), LEFT),
+    "generate-right": lambda: (tiny("GPT2LMHeadModel"), {**TEXT, "max_new_tokens": 6}),
+    "generate-penalty": lambda: (tiny("GPT2LMHeadModel"), {**LEFT, "repetition_penalty": 0.1}),
+    "generate-default": lambda: (tiny("LlamaForCausalLM"), {**TEXT, "max_new_tokens": None}),
+    "generate-beams": lambda: (tiny("GPT2LMHeadModel"), BEAMS),
+    "generate-configured": configured,
+    "generate-configured-twice": lambda: configured(num_beams=2),
+    "generate-bart": lambda: (tiny("BartForConditionalGeneration"), LEFT),
+    "generate-gemma": lambda: (
+        tiny("Gemma2ForCausalLM", sliding_window=8, initializer_range=1.0),
+        {"input_ids": IDS + 2, "max_new_tokens": 12},
+    ),
+    "uncapped": lambda: (
+        tiny("Gemma2ForCausalLM", attn_logit_softcapping=0.01, attn_implementation="sdpa"),
+        TEXT,
+    ),
+    "wider": lambda: (tiny("MistralForCausalLM", sliding_window=6), TEXT),
+    "unmasked": lambda: (
+        tiny("BertGenerationDecoder", is_decoder=True),
+        {**TEXT, "use_cache": False},
+    ),
+    "pooled": lambda: (pretrained("GPT2ForSequenceClassification"), MIXED),
+    "pooled-new": lambda: (tiny("LlamaForSequenceClassification"), TEXT),
+    "pooled-lora": lambda: adapted(
+        "LlamaForSequenceClassification", inputs=MIXED, task_type="SEQ_CLS", r=2
+    ),
     "loose": lambda: (
         tf.models.bert.modeling_bert.BertLayer(config(tf.BertConfig)),
         {"hidden_states": torch.ones(1, 2, 8)},
@@ -184,7 +237,9 @@ if __name__ == "__main__":
             model, inputs = CASES[name]()
             if isinstance(model, torch.nn.Module):
                 model.eval()
-            answer = answer_of(model, inputs) if inputs else encoded(model)
+            # A call would copy these options to the generation config.
+            called = copy.deepcopy(model) if name.startswith("generate-configured") else model
+            answer = answer_of(called, inputs) if inputs else encoded(model)
             torch.save({"model": model, "inputs": inputs, "answer": answer}, folder / f"{name}.pt")
         except Exception as error:  # this release lacks it
             print(f"left out {name}: {error!r:.150}")
