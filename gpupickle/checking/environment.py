@@ -42,6 +42,10 @@ _OWN_NAMES = {
     "sklearn": "scikit-learn",
 }
 _TORCH_VARIABLE = "UV_TORCH_BACKEND"
+_WITHOUT_TORCHS_INDEX = (
+    "uv asks PyTorch's own index for that build of torch. If it is out of reach, set "
+    f"{_TORCH_VARIABLE} to nothing, and uv takes the build that your usual index has."
+)
 _LAST_WORDS = 12  # lines of uv's
 
 
@@ -57,8 +61,9 @@ class Plan:
         self.pythons = _pythons(known)  # the minor versions that may have written it, best first
         self.left_out: list[str] = []  # the distributions that are only for GPUs
         self.unknown: list[str] = []  # the modules whose distribution is not known
+        self.guesses = known.guesses
         self._known = known
-        self._pins: Pins = {}
+        self._pins: Pins = {"transformers": f"{self.guesses[0]}.*"} if self.guesses else {}
         kinds = (container.partition(" ")[0] for container in known.containers)
         self._pin(dict.fromkeys(_READERS[kind] for kind in kinds if kind in _READERS))
         self.add({*known.packages, *(each.package for each in known.versions.distributions)})
@@ -85,6 +90,13 @@ class Plan:
             else:
                 self.unknown.append(package)
         return len(self._pins) > before
+
+    def guess_again(self) -> bool:
+        """Take the next release of transformers that fits the file, if there is one."""
+        if has_more := len(self.guesses) > 1:
+            self.guesses = self.guesses[1:]
+            self._pins["transformers"] = f"{self.guesses[0]}.*"
+        return has_more
 
     def requirements(self) -> list[str]:
         bounds = upper_bounds(self._pins)
@@ -176,8 +188,7 @@ def build(file: File, folder: str, show: Callable[[Plan], object]) -> dict[str, 
             _install(plan, python)
             if plan.has_gpupickle:
                 _copy_gpupickle(python)
-        # Only running the user's own modules shows what they import.
-        while not (report := check(path, python=python))["ok"] and plan.add(_absent(report)):
+        while not (report := check(path, python=python))["ok"] and _learn(plan, report):
             show(plan)
             _install(plan, python)
     return {
@@ -192,9 +203,17 @@ def build(file: File, folder: str, show: Callable[[Plan], object]) -> dict[str, 
     }
 
 
-def _absent(report: dict[str, Any]) -> list[str]:
+def _learn(plan: Plan, report: dict[str, Any]) -> bool:
+    """Change a plan by a check that has failed. Returns whether there is more to try.
+
+    Only running the user's own modules shows what they import, and only a load shows that a
+    release of transformers is too old to have one of the file's classes.
+    """
     rows = report["distributions"]
-    return [row["module"].partition(".")[0] for row in rows if row["status"] == "absent"]
+    if plan.add(row["module"].partition(".")[0] for row in rows if row["status"] == "absent"):
+        return True
+    lacks_a_class = not report["loaded"] and "transformers" in report["failure"]["message"]
+    return lacks_a_class and plan.guess_again()
 
 
 def _choose_python(plan: Plan) -> None:
@@ -219,8 +238,8 @@ def _install(plan: Plan, python: str) -> None:
     except BuildError:
         if exact == loose:
             raise
-        warn("the writer's versions of what those bring along cannot all be had, so they are open")
         _uv(plan, *command, given="\n".join(loose))
+        warn("the writer's versions of what those bring along cannot all be had, so they are open")
 
 
 def _uv(plan: Plan, *arguments: str, given: str = "") -> None:
@@ -232,7 +251,9 @@ def _uv(plan: Plan, *arguments: str, given: str = "") -> None:
     done = subprocess.run(command, input=given.encode(), env=settings, capture_output=True)
     if done.returncode:
         said = done.stderr.decode(errors="replace").splitlines()
-        raise BuildError("\n".join(["uv failed:", *said[-_LAST_WORDS:]]))
+        is_torchs = plan.torch_build and re.search(r"\btorch", "".join(said))
+        advice = [_WITHOUT_TORCHS_INDEX] if is_torchs else []
+        raise BuildError("\n".join(["uv failed:", *said[-_LAST_WORDS:], *advice]))
 
 
 def _copy_gpupickle(python: str) -> None:

@@ -13,7 +13,7 @@ from gpupickle.files.open import File, locate, open_source, wait_for_saves
 from gpupickle.files.source import Source
 from gpupickle.format.compare import Precision, precision_of_model
 from gpupickle.format.example import StoredExample
-from gpupickle.imports import is_third_party
+from gpupickle.imports import is_third_party, ours
 from gpupickle.inspecting.api import stored_example
 from gpupickle.inspecting.summary import loader_of
 from gpupickle.inspecting.survey import Survey
@@ -34,6 +34,7 @@ class Known(NamedTuple):
     containers: list[str]
     nbytes: int
     held: set[str]  # the packages whose code it has
+    guesses: list[str]  # if it does not say: the releases of transformers that fit, oldest first
 
     @property
     def loader(self) -> str:
@@ -67,7 +68,15 @@ def read_known(path: str, name: str, given: StoredExample | None = None) -> Know
         containers,
         nbytes,
         held,
+        [] if "transformers" in versions.writer else _guesses(survey),
     )
+
+
+def _guesses(survey: Survey) -> list[str]:
+    states = survey.states_of("transformers")
+    has_model = any("warnings_issued" in state for state in states)  # and not only its config
+    minors = ours("backends.transformers.dating.fitting")(states) if has_model else ()
+    return [f"4.{minor}" for minor in minors]
 
 
 def _packages(checkpoint: Checkpoint, survey: Survey) -> set[str]:

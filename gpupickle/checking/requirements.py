@@ -9,13 +9,21 @@ from gpupickle.unpickling.upgrades import release
 from gpupickle.versions import release_of
 
 _NAME = re.compile(r"[a-z0-9]([a-z0-9._-]{0,200}[a-z0-9])?", re.ASCII | re.IGNORECASE)
-_VERSION = re.compile(r"(\d+!)?\d+(\.\d+)*(\.?(a|b|rc)\d+)?(\.post\d+)?(\.dev\d+)?", re.ASCII)
+_VERSION = re.compile(
+    r"(\d+!)?\d+(\.\d+)*(\.\*|(\.?(a|b|rc)\d+)?(\.post\d+)?(\.dev\d+)?)", re.ASCII
+)
 
 # The versions that a library's releases before some one need, but did not know to ask for.
 _BOUNDS = [
     ("scikit-learn", "1.7", {"pandas": "3"}),
     ("scikit-learn", "1.4", {"numpy": "2", "scipy": "1.12", "pandas": "2.2"}),
     ("scikit-learn", "1.1", {"numpy": "1.24", "scipy": "1.11", "pandas": "2"}),
+    ("transformers", "5", {"peft": "0.18"}),
+    ("transformers", "4.52", {"peft": "0.16"}),
+    ("transformers", "4.47", {"peft": "0.14"}),
+    ("transformers", "4.42", {"peft": "0.12"}),
+    ("transformers", "4.36", {"peft": "0.7"}),
+    ("transformers", "4.32", {"peft": "0.5"}),
 ]
 # What takes the place of a distribution where there is no GPU, at the same version.
 _CPU_BUILDS = {

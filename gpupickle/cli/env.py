@@ -49,6 +49,9 @@ def _show_plan(plan: Any) -> None:
     field("", "and a copy of this gpupickle" if plan.has_gpupickle else "")
     if "torch" in requirements:
         field("torch", _TORCH_BUILDS.get(plan.torch_build, plan.torch_build))
+    if len(plan.guesses) > 1:
+        fitting = f"{plan.guesses[0]} to {plan.guesses[-1]}"
+        field("guessed", f"the file does not say which transformers wrote it: {fitting} fit")
     if plan.left_out:
         field("left out", f"{', '.join(plan.left_out)}, since there is no GPU here")
     if plan.unknown:

@@ -12,7 +12,7 @@ from gpupickle.arrays.lazy import record_of_host
 from gpupickle.arrays.library import is_host
 from gpupickle.errors import GPUPickleError, as_damage
 from gpupickle.files.source import Source
-from gpupickle.imports import dotted_name
+from gpupickle.imports import dotted_name, package_of
 from gpupickle.inspecting.kinds import CODE, MODULE, NATIVE, NESTED, SETTING
 from gpupickle.inspecting.stored import MAKER, Listing
 from gpupickle.loading.checkpoint import Checkpoint
@@ -69,6 +69,11 @@ class Survey:
     def holds(self, module: str, qualname: str) -> bool:
         """Whether the file has the code of a name in its graph."""
         return any(annex.holds(module, qualname) for annex in self._session.findings.annexes)
+
+    def states_of(self, package: str) -> list[dict[str, Any]]:
+        """The attributes of each object whose class is a package's."""
+        stubs = (each for each in self._seen.values() if isinstance(each, Missing))
+        return [vars_of(stub) for stub in stubs if package_of(type(stub)) == package]
 
     @property
     def needed_imports(self) -> set[str]:

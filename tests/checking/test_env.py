@@ -14,6 +14,7 @@ from gpupickle.checking.environment import OUR_REQUIREMENTS, Plan
 from gpupickle.checking.known import read_known
 from gpupickle.cli import main
 from gpupickle.versions import Distribution, Versions
+from tests.support import releases
 from tests.support.packages import install
 from tests.support.workers import ROOT
 from tests.test_project import declared
@@ -179,3 +180,42 @@ def test_the_python_is_the_headers_or_else_the_bytecodes(tmp_path):
 
 def test_the_copy_of_gpupickle_gets_what_it_requires():
     assert {*OUR_REQUIREMENTS} == {str(each).replace("_", "-") for each in declared()}
+
+
+@pytest.mark.parametrize(
+    ("name", "pins"),
+    [
+        ("4.46.3/relative", ["transformers==4.46.*"]),
+        ("4.30.2/lora", ["peft<0.5", "transformers==4.30.*"]),
+        ("4.52.4/uncapped", ["transformers==4.52.*"]),
+        ("5.0.0/LlamaForCausalLM", ["transformers"]),
+    ],
+)
+def test_another_tools_file_gets_a_transformers_that_fits_it(tmp_path, name, pins):
+    (path := tmp_path / "model.pt").write_bytes(releases.data(f"transformers-{name}.pt"))
+    made = Plan(read_known(str(path), "it"), has_gpu=False)
+    assert {*pins} <= {*made.requirements(), *made.constraints()}
+
+
+@pytest.mark.slow
+def test_a_release_that_lacks_a_class_gives_way_to_the_next(folder, run, wheels):
+    for version, names in ("4.36.2", ["Config"]), ("4.37.1", ["Config", "Model"]):
+        source = "".join(f"class {name}: pass\n" for name in names)
+        pack(wheels, "transformers", version, {"transformers.py": source})
+    new = b"ctransformers\n%s\n)\x81("
+    config = new % b"Config" + b"Vtorchscript\nNV_attn_implementation_internal\nNdb"
+    model = new % b"Model" + b"Vwarnings_issued\nNVconfig\n" + config + b"db"
+    (folder / "model.pkl").write_bytes(b"\x80\x02" + model + b".")
+    status, out, _ = run("model.pkl", "new")
+    assert (status, "4.36 to 4.45 fit" in out, "transformers==4.37.1" in out) == (0, True, True)
+
+
+@pytest.mark.slow
+def test_a_torch_that_cannot_be_had_names_the_way_round(folder, run, wheels, monkeypatch):
+    monkeypatch.delenv("UV_TORCH_BACKEND", raising=False)
+    (folder / "model.pkl").write_bytes(b"ctorch\nSize\n.")
+    status, _, errors = run("model.pkl", "new")
+    assert (status, "set UV_TORCH_BACKEND to nothing" in errors) == (1, True)
+    pack(wheels, "torch", "1.0", {"torch.py": "class Size: pass"})
+    monkeypatch.setenv("UV_TORCH_BACKEND", "")
+    assert "torch==1.0" in run("model.pkl", "new")[1]
