@@ -31,6 +31,7 @@ _OF_SOME: dict[str, Marks] = {
         "prompt_lookup_num_tokens": (37, LAST),
         "max_matching_ngram_size": (39, LAST),
         "token_healing": (42, LAST),
+        "dola_layers": (43, LAST),
         "is_assistant": (45, LAST),
         "compile_config": (47, 51),  # to something other than None
     },

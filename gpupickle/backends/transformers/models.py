@@ -8,7 +8,7 @@ from gpupickle.backends.transformers.configs import OldConfigs
 from gpupickle.errors import warn
 from gpupickle.imports import exists, import_name, imported, ours, package_of
 from gpupickle.objects.stubs import make_stub
-from gpupickle.registry import TYPE_RULES
+from gpupickle.registry import TYPE_RULES, State
 from gpupickle.unpickling.session import Doubt, current_session
 from gpupickle.unpickling.upgrades import CannotUpgrade, Upgrader, refusal
 from gpupickle.versions import ENV_ADVICE
@@ -24,6 +24,7 @@ class _Found:
     def __init__(self) -> None:
         self.models: list[Any] = []  # the old ones, each after those within it
         self.retired: list[Any] = []  # the objects whose classes are gone
+        self.dropped: list[Any] = []  # what has been taken out of the models
         session = current_session()
         session.later(self.rebuild)
         # An architecture may compute in another way, so an example is replayed if there is one.
@@ -31,7 +32,7 @@ class _Found:
         session.findings.doubts.append(Doubt(cause, ENV_ADVICE, warns=False))
 
     def rebuild(self) -> None:
-        done: set[int] = set()
+        done = set(map(id, self.dropped))
         session = current_session()
         written = session.local(Upgrader).writer.get("transformers")
         while self.models:
@@ -62,7 +63,18 @@ def note_model(model: Any, state: Any) -> Any:
     session = current_session()
     if type(state) is dict and id(state.get("config")) in session.local(OldConfigs):
         session.local(_Found).models.append(model)
+        _drop_cache(state)
     return state
+
+
+def _drop_cache(state: State) -> None:
+    """Drop what `generate` kept for its next call, whose classes may be gone."""
+    parts = [state.pop("_cache", None), state.get("_modules", {}).pop("_cache", None)]
+    for part in (each for each in parts if each is not None):  # which grows meanwhile
+        current_session().local(_Found).dropped.append(part)
+        held = {**vars(part), **vars(part).get("_modules", {})}
+        parts += (held.get(f"{kind}_attention_cache") for kind in ("self", "cross"))
+        parts += held.get("layers", ())
 
 
 def resolve(module: str, qualname: str) -> Any:

@@ -9,7 +9,7 @@ from transformers import GenerationConfig, GenerationMixin
 
 from gpupickle.backends.transformers.dating import ignored_mask
 from gpupickle.registry import State
-from gpupickle.unpickling.upgrades import CannotUpgrade
+from gpupickle.unpickling.upgrades import CannotUpgrade, release
 
 if TYPE_CHECKING:
     from gpupickle.backends.transformers.old_calls import OldCall
@@ -59,7 +59,9 @@ def settle_options(options: Any, config: State, releases: list[int]) -> list[str
     is_edited = any(is_set(own, name) and not is_set(config, name) for name in defaults)
     is_read = releases[-1] < 37 or any(is_set(config, name) for name in defaults)
     if own.get("_from_model_config") and is_read and not is_edited:
-        if any(is_set(own, name) for name in differing):
+        # A composite model began with its decoder's tokens, so other tokens show no edit.
+        clashing = {name for name in differing if is_set(own, name)}
+        if clashing - {*_TOKENS} or clashing == {*differing}:
             unsure = sorted(differing)
         else:
             own.update({name: config[name] for name in differing})
@@ -79,7 +81,20 @@ def generate(call: "OldCall", model: Any, /, *args: Any, **options: Any) -> Any:
     view: Any = object.__new__(_with_old_steps(cls))
     view.__dict__ = vars(model)
     view._run = _Run(call.releases, has_own_cache=bool(options.keys() & _CACHE_OPTIONS))
-    return cls.generate(view, *args, **options)
+    is_early_whisper = call.latest <= 47 and hasattr(cls, "detect_language")
+    return (_transcribe if is_early_whisper else cls.generate)(view, *args, **options)
+
+
+def _transcribe(view: Any, /, *args: Any, **options: Any) -> Any:
+    """Have Whisper keep its prompt in what it gives for no more sound than it hears at once."""
+    features = options.get("input_features", next(iter(args), None))
+    if features is not None and features.shape[-1] > 2 * view.config.max_source_positions:
+        return type(view).generate(view, *args, **options)
+    found = type(view).generate(view, *args, **{"force_unique_generate_call": True, **options})
+    # From 4.43 it dropped the token that ends the longest row, where that is the padding too.
+    is_trimmed = view._run.releases[0] >= 43 and torch.is_tensor(found)
+    is_padding = is_trimmed and (found[:, -1] == view._run.options.pad_token_id).all()
+    return found[:, :-1] if is_padding else found
 
 
 @functools.cache
@@ -133,12 +148,20 @@ class _OldSteps(GenerationMixin):  # type: ignore[misc]
             raise CannotUpgrade("it numbered the tokens of a padded batch otherwise")
 
     def _prepare_position_ids_for_generation(self, inputs: Any, given: State) -> Any:
-        if self._run.releases[-1] <= _NUMBERED_UNTIL.get(self.config.model_type, 0):
+        is_early = self._run.releases[-1] <= _NUMBERED_UNTIL.get(self.config.model_type, 0)
+        if is_early or self._has_an_old_prefix():
             return None
         positions = super()._prepare_position_ids_for_generation(inputs, given)
         mask = given.get("attention_mask")
         self._run.has_numbered = mask is not None and positions.shape == mask.shape
         return _positions(mask) if self._run.has_numbered else positions
+
+    def _has_an_old_prefix(self) -> bool:
+        """Whether PEFT is calling with a tuned prefix. It ignored positions until 0.19."""
+        caller = getattr(self.prepare_inputs_for_generation, "__self__", None)
+        config = getattr(caller, "active_peft_config", None)
+        is_tuned = config is not None and config.peft_type == "PREFIX_TUNING"
+        return is_tuned and release(vars(config).get("peft_version") or "") < (0, 19)
 
     def _update_model_kwargs_for_generation(self, *args: Any, **options: Any) -> Any:
         given = super()._update_model_kwargs_for_generation(*args, **options)

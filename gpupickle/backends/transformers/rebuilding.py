@@ -43,7 +43,6 @@ def rebuild(model: Any, configs: list[State], written: str | None) -> set[int]:
     _check_runs(new)
     old_ways.keep(model, releases)
     move = _Move(model, new, get_model_conversion_mapping(new, add_legacy=False))
-    move.done |= _drop_caches(model)
     move.run()
     old = {name: value for name, value in vars(model).items() if value is not None}
     is_users = not _is_stock(model)  # its constructor is not run, so what that has set must stay
@@ -52,15 +51,6 @@ def rebuild(model: Any, configs: list[State], written: str | None) -> set[int]:
     model.__dict__ = added | vars(new) | kept
     old_calls.give(model, releases, unsure)
     return move.done
-
-
-def _drop_caches(model: Any) -> set[int]:
-    """Drop what `generate` has kept for its next call, and return the ids of its parts."""
-    holders = [part for part in model.modules() if isinstance(part, PreTrainedModel)]
-    caches = [vars(each).pop("_cache", each._modules.pop("_cache", None)) for each in holders]
-    for name in "self_attention_cache", "cross_attention_cache":
-        caches += [getattr(cache, name) for cache in caches if hasattr(cache, name)]
-    return {id(part) for cache in caches for part in (cache, *getattr(cache, "layers", ()))}
 
 
 def _empty_like(model: Any) -> Any:
@@ -198,7 +188,8 @@ class _Move:
                 self._twins.append((child, slot))
             return
         holder, _, name = place.rpartition(".")
-        if pattern or (slot is None and parent is not self.old and _has_weights(child)):
+        is_lost = slot is None and parent is not self.old and _has_weights(child)
+        if pattern or (is_lost and not self._was_unused(place)):
             raise CannotUpgrade(f"there is no place for its {path}, a {type(child).__name__}")
         if slot is not None or parent is self.old:
             self._mend(child, slot)
@@ -206,6 +197,11 @@ class _Move:
             self._slots[holder]._modules[name] = child
         else:  # such as a dropout that has become a number
             self.done |= set(map(id, child.modules()))
+
+    def _was_unused(self, place: str) -> bool:
+        """ESM made an embedding for positions even where it rotated by them instead."""
+        kind = getattr(getattr(self.new, "config", None), "position_embedding_type", None)
+        return kind == "rotary" and place.endswith("embeddings.position_embeddings")
 
     def _is_taken_apart(self, child: Any, slot: Any, pattern: str | None, parent: Any) -> bool:
         """Whether a child is the library's to lay out, and not a layer to be moved whole."""

@@ -129,6 +129,15 @@ def configured(**in_generation_config):
     return model, LEFT
 
 
+def paired():
+    """An encoder and a decoder, set up as the library's tutorials do."""
+    decoder = tiny("BertLMHeadModel", is_decoder=True, add_cross_attention=True)
+    model = tf.EncoderDecoderModel(encoder=tiny("BertModel"), decoder=decoder)
+    model.config.update({"decoder_start_token_id": 3, "eos_token_id": 5, "pad_token_id": 1})
+    model.config.num_beams = 3
+    return model, {**TEXT, "max_new_tokens": 6}
+
+
 def adapted(name, kind="LoraConfig", inputs=TEXT, **options):
     import peft
 
@@ -181,6 +190,19 @@ CASES = {
         tiny("Gemma2ForCausalLM", sliding_window=8, initializer_range=1.0),
         {"input_ids": IDS + 2, "max_new_tokens": 12},
     ),
+    "generate-whisper": lambda: (
+        tiny("WhisperForConditionalGeneration", begin_suppress_tokens=None, pad_token_id=2),
+        {**SOUND, "max_new_tokens": 9},
+    ),
+    "generate-configured-pair": paired,
+    "generate-static": lambda: (
+        tiny("LlamaForCausalLM"),
+        {**LEFT, "cache_implementation": "static"},
+    ),
+    "generate-prefix": lambda: adapted(
+        "LlamaForCausalLM", "PrefixTuningConfig", LEFT, task_type="CAUSAL_LM", num_virtual_tokens=2
+    ),
+    "rotary": lambda: (tiny("EsmModel", vocab_size=24, position_embedding_type="rotary"), TEXT),
     "uncapped": lambda: (
         tiny("Gemma2ForCausalLM", attn_logit_softcapping=0.01, attn_implementation="sdpa"),
         TEXT,
