@@ -8,6 +8,7 @@ thread is traced from the count until the work begins.
 
 import dis
 import functools
+import itertools
 import operator
 import sys
 import threading
@@ -33,9 +34,13 @@ _POOLS |= {f"concurrent.futures.{name}" for name in ("_base", "process", "thread
 _SIZES = ("processes", "max_workers", "n_jobs")
 # The functions, by name, whose call is work: to train, to run a model, to compute with tensors.
 _TRAINING = {"backward", "fit"}
-_RUNNING = {*_TRAINING, "_call_impl", "compile_wrapper"}
+# torch calls one of the first two before it compiles, and its compiler would trace the tracer.
+_ALWAYS_WORK = {"is_fx_tracing", "compile_wrapper", *_TRAINING}
+_RUNNING = {*_ALWAYS_WORK, "_call_impl"}
 _COMPUTING = {*_RUNNING, "__torch_function__"}
-_MOST_EVENTS = 10_000_000  # after which a program is taken to be at work, since tracing slows it
+# Tracing slows a program, so after so many steps it is taken to be at work. A library's call is
+# one step, and a line or a call of the program's own costs more.
+_MOST_STEPS, _OWN_STEP = 5_000_000, 20
 
 
 class NoWorkersError(NeedsGPUError, ValueError):
@@ -74,11 +79,14 @@ class _Watch:
         self._is_idle = False  # whether there has been no worker to start, and no work since
         self._work = _RUNNING
         self._tasks: set[int] = set()  # the ids of the code that the workers would have run
-        self._events = 0
+        self._steps = 0
+        self._plain: set[str] = set()  # the files that have nothing to follow
+        self._outer: set[_Loop] = set()  # the loops within which the GPUs were counted
 
     def begin(self, frame: FrameType) -> None:
         _THREAD.is_told = True
         at_end(self._conclude)
+        self._outer = _loops_around(frame)
         for each in _own_frames(frame):
             if follow := self._follower(each):
                 each.f_trace = follow(each, "line", None)  # which may be the head of the loop
@@ -90,69 +98,92 @@ class _Watch:
             sys.settrace(None)
 
     def _conclude(self) -> None:
-        is_idle, error, _THREAD.is_told = self._is_idle, sys.exc_info()[1], False
+        is_idle = self._is_idle and sys.gettrace() == self._on_call  # or a debugger has taken over
+        error, _THREAD.is_told = sys.exc_info()[1], False
         self._stop()
         if is_idle and (error is None or (isinstance(error, SystemExit) and not error.code)):
             raise NoWorkersError
 
     def _on_call(self, frame: FrameType, event: str, _: Any) -> Tracer | None:
-        code, self._events = frame.f_code, self._events + 1
-        if code.co_name in self._work or id(code) in self._tasks or self._events > _MOST_EVENTS:
+        code, self._steps = frame.f_code, self._steps + 1
+        if code.co_name in self._work or self._steps > _MOST_STEPS:
+            self._stop()
+        elif code.co_filename in self._plain:
+            pass
+        elif id(code) in self._tasks:
             self._stop()
         elif frame.f_globals.get("__name__") in _POOLS:
-            self._on_pool(code.co_name, frame.f_locals)
+            return self._on_pool(code.co_name, frame.f_locals)
         elif _is_own(frame.f_globals):
+            self._steps += _OWN_STEP
             return self._follower(frame)
+        elif code.co_filename != "<string>":  # which anyone's code may be in
+            self._plain.add(code.co_filename)
         return None
 
-    def _on_pool(self, method: str, given: Mapping[str, Any]) -> None:
+    def _on_pool(self, method: str, given: Mapping[str, Any]) -> Tracer | None:
         if method == "__init__" and any(given.get(name) == 0 for name in _SIZES):
-            raise NoWorkersError
+            return _refuse_at_its_end
         tasks = given.get("iterable", next(iter(given.get("iterables", ())), None))
         count = given.get("length", operator.length_hint(tasks, -1))  # most iterators have none
         if count > 0 or method == "submit":
             self._stop()
         elif count == 0:
             self._fall_idle({"func", "fn"}, given)
+        return None
 
     def _follower(self, frame: FrameType) -> Tracer | None:
         """What is told of each line of one call of the program's own code."""
         loops, starting_lines = _outline(frame.f_code)
-        begun: dict[_Loop, int] = {}  # each that is about to take its first item, and from where
+        begun: list[_Loop] = []  # those that are about to take their first item
+        last = frame.f_lasti
 
         def follow(frame: FrameType, event: str, _: Any) -> Tracer:
-            nonlocal begun
-            at, line, self._events = frame.f_lasti, frame.f_lineno, self._events + 1
-            for loop, start in begun.items():
-                is_empty = event != "exception" and not start < at < loop.body.stop
-                if is_empty and _STARTERS & _reached(loop.names, space := _visible_in(frame)):
-                    self._fall_idle(loop.names, space)
-            is_line = event == "line"
-            begun = {x: at for x in loops if is_line and x.line == line and at < x.body.start}
-            starts = is_line and line in starting_lines and not begun
-            if (starts and (self._is_idle or _is_in_a_loop(frame))) or self._events > _MOST_EVENTS:
+            nonlocal begun, last
+            at, line = frame.f_lasti, frame.f_lineno if event == "line" else -1
+            self._steps += _OWN_STEP
+            entered = [loop for loop in begun if at in loop.body]
+            for loop in begun if event != "exception" else ():
+                is_in_head = last < at < loop.body.start  # which may have several lines
+                if not (is_in_head or loop in entered):
+                    self._on_empty(loop, frame)
+            # Each turn of a loop comes back to its head, and is no new beginning.
+            heads = (x for x in loops if x.line == line and at <= x.body.start)
+            begun, last = [x for x in heads if x not in entered and last not in x.body], at
+            starts = line in starting_lines and not begun
+            is_work = starts and (self._is_idle or _loops_around(frame) - self._outer)
+            if is_work or self._steps > _MOST_STEPS:
                 self._stop()
             return follow
 
         return follow if loops or starting_lines else None
 
+    def _on_empty(self, loop: "_Loop", frame: FrameType) -> None:
+        methods: Any = map(vars, type(frame.f_locals.get("self")).__mro__)
+        space = ChainMap(frame.f_locals, frame.f_globals, *methods)
+        if _STARTERS & _reached(loop.names, space):
+            self._fall_idle(loop.names, space)
+
     def _fall_idle(self, names: Collection[str], space: Mapping[str, Any]) -> None:
         """Note that no worker was given these. The program may yet do their work by itself."""
         functions = (space.get(name) for name in names)
         self._tasks |= {id(each.__code__) for each in functions if type(each) is FunctionType}
-        self._work = _TRAINING if _TRAINING & _reached(names, space) else _COMPUTING
+        self._work = _ALWAYS_WORK if _TRAINING & _reached(names, space) else _COMPUTING
         self._is_idle = True
+
+
+def _refuse_at_its_end(frame: FrameType, event: str, _: Any) -> Tracer:
+    """To refuse at once would leave a pool that fails when it is collected."""
+    if event != "line":
+        raise NoWorkersError
+    return _refuse_at_its_end
 
 
 # The program's own code
 
 
 def _is_own(namespace: Mapping[str, Any]) -> bool:
-    return _is_own_module(str(namespace.get("__name__")), str(namespace.get("__file__")))
-
-
-@functools.cache
-def _is_own_module(name: str, file: str) -> bool:
+    name, file = str(namespace.get("__name__")), str(namespace.get("__file__"))
     return (name == "__main__" or is_third_party(name)) and "-packages" not in file
 
 
@@ -175,7 +206,8 @@ def _outline(code: CodeType) -> tuple[list[_Loop], set[int | None]]:
     lines = {at: line for start, end, line in code.co_lines() for at in range(start, end, 2)}
     steps = list(dis.get_instructions(code))
     names = {step.offset: _names_loaded_by(step) for step in steps if "LOAD" in step.opname}
-    bodies = (range(step.offset, step.argval) for step in steps if step.opname == "FOR_ITER")
+    heads = (pair for pair in itertools.pairwise(steps) if pair[1].opname == "FOR_ITER")
+    bodies = (range((a if a.opname == "EXTENDED_ARG" else b).offset, b.argval) for a, b in heads)
     loops = [
         _Loop(lines[body.start] or 0, body, frozenset(x for at in body for x in names.get(at, ())))
         for body in bodies
@@ -187,17 +219,13 @@ def _outline(code: CodeType) -> tuple[list[_Loop], set[int | None]]:
 def _names_loaded_by(step: dis.Instruction) -> Collection[str]:
     if type(step.argval) is CodeType:  # a comprehension or a lambda
         return names_in(step.argval)
-    return [step.argval] if type(step.argval) is str and "CONST" not in step.opname else ()
+    names = step.argval if type(step.argval) is tuple else [step.argval]  # two may load at once
+    return [name for name in names if type(name) is str and "CONST" not in step.opname]
 
 
-def _is_in_a_loop(innermost: FrameType) -> bool:
+def _loops_around(innermost: FrameType) -> set[_Loop]:
     frames = _own_frames(innermost)
-    return any(each.f_lasti in loop.body for each in frames for loop in _outline(each.f_code)[0])
-
-
-def _visible_in(frame: FrameType) -> Mapping[str, Any]:
-    methods: Any = map(vars, type(frame.f_locals.get("self")).__mro__)
-    return ChainMap(frame.f_locals, frame.f_globals, *methods)
+    return {loop for x in frames for loop in _outline(x.f_code)[0] if x.f_lasti in loop.body}
 
 
 def _reached(names: Collection[str], space: Mapping[str, Any]) -> set[str]:

@@ -64,6 +64,10 @@ IDLE = {
     "a module's function": "for i, gpu in enumerate(\n    range(n)\n):\n    launching.start(gpu)",
     "a subclass": "for w in [Worker() for _ in range(n)]:\n    w.start()\n    w.join()",
     "an inner loop": "for seed in 1, 2:\n    for gpu in range(n):\n        start(gpu)",
+    "a sweep": (
+        "for seed in [1]:\n    n = torch.cuda.device_count()\n    print(subprocess.PIPE)\n"
+        "    Launcher().each(n)"
+    ),
     "an outer loop": "for gpu in range(n):\n    [Popen(each) for each in (1, 2)]",
     "after a probe": "if n > 1 or not torch.cuda.is_available(): print(n)\nLauncher().each(n)",
     "with an exit": "Launcher().each(n)\nsys.exit(0)",
@@ -94,6 +98,9 @@ BUSY = {
     "another worker takes over": "ps = [Popen(g) for g in range(n)]\nps = ps or [Popen(0)]",
     "a monitor for each": "Launcher().each(n)\ntorch.ones(2).sum()",
     "nothing to download": "for url in []:\n    subprocess.run(url)\ntrain()",
+    "a long loop": "for i in [1]:\n" + "    n += len('')\n" * 60 + "    if n: start(i)\nprint(n)",
+    "a list from which all are left out": "[Popen(gpu) for gpu in range(2) if gpu < n]",
+    "it compiles": "torch.compile(lambda x: -x, backend='eager', fullgraph=True)(torch.ones(1))",
     "nothing to retry": "Launcher().each(2)\nfor job in []:\n    start(job)",
     "a pool with tasks": "with Pool(n or 1) as pool: pool.map(work, [0]); pool.map(work, [])",
     "nothing to upload": "train()\nfor file in []:\n    subprocess.run(file)",
@@ -140,6 +147,8 @@ def test_a_programs_own_error_is_not_hidden(run):
 
 def test_torchs_launcher_refuses_at_once(run):
     assert "--pretend-gpu" in run("torch.multiprocessing.spawn(work, nprocs=n)\n{}['later']")
+    launch = "from torch.distributed import run\nrun.determine_local_world_size(str(n))"
+    assert "--pretend-gpu" in run(launch)
 
 
 class Model:

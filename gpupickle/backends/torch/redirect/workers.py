@@ -22,4 +22,6 @@ def _start_processes(arguments: dict[str, Any]) -> None:
 
 
 def _per_node(original: Callable[[str], int], nproc_per_node: str) -> int:
+    if str(nproc_per_node) == "0" and not has_cuda():
+        raise NoWorkersError
     return 1 if nproc_per_node == "gpu" and not has_cuda() else original(nproc_per_node)
