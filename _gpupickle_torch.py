@@ -12,8 +12,9 @@ import sys
 def cover() -> None:
     if os.environ.get("GPUPICKLE_RUN"):
         with contextlib.suppress(ImportError):
-            from gpupickle.interop.run import cover_child
+            from gpupickle.interop.run import cover_child, is_covered
 
-            # torch has all its names by now, and nothing of ours would see its import end.
-            vars(sys.modules["torch"].__spec__)["_initializing"] = False
-            cover_child()
+            if not is_covered():
+                # torch has all its names by now, and nothing of ours would see its import end.
+                vars(sys.modules["torch"].__spec__)["_initializing"] = False
+                cover_child()

@@ -102,9 +102,13 @@ def _open_scopes(settings: Settings, stack: contextlib.ExitStack) -> None:
 # Other processes
 
 
+def is_covered() -> bool:
+    return bool(_COVERED)
+
+
 def cover_child() -> None:
     """Take on the settings of the run that has started this Python, if it has all that we need."""
-    if not _COVERED and all(is_present(name, "__name__") for name in _REQUIRED):
+    if all(is_present(name, "__name__") for name in _REQUIRED):
         cover_process(*json.loads(os.environ[RUN_VARIABLE]))
 
 

@@ -7,10 +7,10 @@ On the GPU machine the import worked, and the model may have kept that answer, a
 import ast
 import contextlib
 import functools
-import importlib.util
 import linecache
 import sys
 from collections.abc import Callable
+from importlib.util import resolve_name
 from typing import Any
 
 from gpupickle.objects.attributes import vars_of
@@ -42,7 +42,8 @@ def _fused_imports(space: Namespace, outer: tuple[int, ...] = ()) -> dict[str, t
                 found[name] = f"{start}import {ast.unparse(alias)}", name
             elif start and space.get(name, True) is None and id(space) not in outer:
                 # Another module has done the probing.
-                source = importlib.util.resolve_name("." * level + source, space["__package__"])
+                with contextlib.suppress(ImportError):  # a script has no package
+                    source = resolve_name("." * level + source, space.get("__package__"))
                 theirs = _fused_imports(vars_of(sys.modules.get(source)), (*outer, id(space)))
                 found |= {name: theirs[alias.name]} if alias.name in theirs else {}
     return found
@@ -52,16 +53,18 @@ def _is_needed(name: str, space: Namespace) -> bool:
     """Whether a function uses a name, and has no branch for a probe that has failed."""
     for function in _nodes(space, (ast.FunctionDef,)):
         if name in _names(function):
-            branches: Any = filter(_is_a_choice, ast.walk(function))
+            branches: Any = (x for x in ast.walk(function) if _chooses(x, name))
             asked = (space.get(flag, True) for each in branches for flag in _names(each.test))
             if not any(value is None or value is False for value in asked):
                 return True
     return False
 
 
-def _is_a_choice(node: ast.AST) -> bool:
-    is_refusal = isinstance(node, ast.If) and isinstance(node.body[0], ast.Raise)
-    return isinstance(node, ast.If | ast.IfExp) and not is_refusal
+def _chooses(node: ast.AST, name: str) -> bool:
+    """Whether a node is a branch by which a call could do without a name."""
+    if isinstance(node, ast.If) and isinstance(last := node.body[-1], ast.Raise | ast.Return):
+        return isinstance(last, ast.Return)
+    return isinstance(node, ast.If | ast.IfExp) and name in _names(node)
 
 
 def _names(node: ast.AST) -> set[str]:

@@ -345,7 +345,11 @@ def test_a_module_that_probes_takes_its_own_path_and_does_not_count_as_changed(n
 
 KEEPING = """
 import torch
-HAS_FLASH = False
+HAS_FLASH = VERBOSE = False
+try:
+    from .sibling import other
+except ImportError:
+    other = None
 {probe}
 
 def helper(x):
@@ -363,7 +367,7 @@ TRY = "try:\n    {}\n    HAS_FLASH = True\nexcept ImportError:\n    {}"
 KEPT = {
     "a name that is never set": (
         TRY.format("from flash_attn import flash_attn_func", "pass"),
-        "return flash_attn_func(x, x, x)",
+        "if VERBOSE: print(x)\n    return flash_attn_func(x, x, x)",
     ),
     "a module that is None": (
         TRY.format("import xformers.ops as xops", "xops = None"),
