@@ -56,10 +56,21 @@ def _without_gpu(instead: Function) -> Function:
         return original(*args, **kwargs)
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        untraced = imported("torch._dynamo", "disable")  # `torch.compile` cannot follow it
-        return (untraced(choose) if untraced else choose)(*args, **kwargs)
+        if not _may_be_compiling():
+            return choose(*args, **kwargs)
+        import torch
+
+        return torch.compiler.disable(choose)(*args, **kwargs)  # which cannot follow it
 
     return wrapper
+
+
+def _may_be_compiling() -> bool:
+    return "torch._dynamo" in sys.modules
+
+
+# torch's `assume_constant_result`. Its compiler would go through `sys.modules`, adding to it.
+vars(_may_be_compiling)["_dynamo_marked_constant"] = True
 
 
 class _NotCompiled:
