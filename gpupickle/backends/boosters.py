@@ -21,6 +21,7 @@ from gpupickle.imports import import_name
 from gpupickle.objects.recipes import DeviceValue
 from gpupickle.registry import BACKENDS, NAME_RULES, TYPE_RULES, Path, State, Upgrade, Upgrades
 from gpupickle.unpickling.session import current_session
+from gpupickle.unpickling.upgrades import CannotUpgrade
 
 _GPU = r"(cuda|gpu)(:\d+)?"
 _GPU_STATISTICS = ".*(FeatureFreq|FloatTargetMeanValue|CtrBorderType=Median).*"
@@ -120,7 +121,20 @@ def _new_parameters(model: Any, state: Any) -> Any:
     return stored_defaults(type(model), "xgboost") | state if type(state) is dict else state
 
 
-_ROWS = [Upgrade("XGBModel", "", _new_parameters)]
+def _has_readable_leaves(booster: Any, state: Any) -> Any:
+    """Leaves that hold vectors now have a table of their own. Without it, XGBoost crashes."""
+    trees = state.get("handle") if type(state) is dict else None
+    if isinstance(trees, bytes | bytearray):
+        sizes = re.findall(rb"size_leaf_vectorSL.{8}(\d+)", trees, re.DOTALL)
+        if any(size not in (b"0", b"1") for size in sizes) and b"leaf_weights" not in trees:
+            raise CannotUpgrade("the trees of multi_output_tree are now stored in another way")
+    return state
+
+
+_ROWS = [
+    Upgrade("XGBModel", "", _new_parameters),
+    Upgrade("core.Booster", "3.2", _has_readable_leaves),
+]
 BACKENDS.add("upgrades", "xgboost")(Upgrades(_ROWS, proven=("2.0", "3.2")))
 
 

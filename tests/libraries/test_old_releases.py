@@ -91,3 +91,13 @@ def test_a_model_gives_the_answer_that_was_kept_beside_it(name):
     output = gpupickle.loads(releases.data(f"first/{name}.pt"))(torch.tensor(kept["x"]))
     answer = getattr(output, "logits", output).detach()
     np.testing.assert_allclose(answer, kept["answer"], atol=1e-5)
+
+
+def test_trees_that_would_crash_xgboost_are_refused():
+    xgboost = pytest.importorskip("xgboost", "3.2")
+    [(_, data, _)] = releases.cases("vectors-2.1.4.pkl")
+    with pytest.raises(gpupickle.LoadError, match=r"(?s)multi_output_tree.*gpupickle env"):
+        gpupickle.loads(data)
+    current = make_fitted.vectors_cases(xgboost)["vectors"]
+    found = gpupickle.loads(pickle.dumps(current))
+    assert (make_fitted.answer_of(found) == make_fitted.answer_of(current)).all()

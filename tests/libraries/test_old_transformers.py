@@ -126,6 +126,9 @@ def test_a_classifier_with_its_old_rule_is_still_an_ordinary_model():
     assert [*inspect.signature(model.forward).parameters][:1] == ["input_ids"]
     model(**inputs, labels=torch.tensor([0, 1, 0])).loss.backward()
     assert model.score.weight.grad.any()
+    model.config.use_cache, ids = False, inputs["input_ids"]
+    exported = torch.export.export(model, (ids,)).module()
+    torch.testing.assert_close(exported(ids).logits, model(ids).logits)
     replica = model._replicate_for_data_parallel()
     replica.score = torch.nn.Identity()
     assert replica(**inputs).logits.shape == (3, 8)  # so it does not call the original

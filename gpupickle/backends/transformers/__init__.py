@@ -21,6 +21,7 @@ _ROWS = [
     Upgrade("PreTrainedTokenizerBase", "5.0", tokenizers.upgrade_tokenizer),
     Upgrade("TorchvisionBackend", "5.0", processors.upgrade_image_processor),
     Upgrade("FeatureExtractionMixin", "", processors.upgrade_feature_extractor),
+    Upgrade("Pipeline", "", processors.upgrade_pipeline),
 ]
 BACKENDS.add("upgrades", "transformers")(Upgrades(_ROWS, proven=("4.30", "5.27")))
 

@@ -107,4 +107,7 @@ def upgrade_generation_config(config: Any, state: Any) -> Any:
     if type(state) is not dict:
         return state
     current_session().local(OldConfigs)[id(config)] = config, state
+    # From 4.47, which added the first of these, the default length did not count the prompt.
+    if state.get("assistant_lookbehind") and state.get("max_length") == 20:
+        state = {**state, "max_length": None}
     return {**vars(import_name("transformers", "GenerationConfig")()), **state}

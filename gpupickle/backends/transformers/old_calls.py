@@ -51,6 +51,12 @@ class OldCall:
         """By which `Trainer` and `generate` choose what to pass."""
         return inspect.signature(getattr(type(self.model), self.name).__get__(self.model))
 
+    def __getattr__(self, name: str) -> Any:
+        """Describe the class's own method, as `torch.export` asks a `forward` to."""
+        if name not in ("__code__", "__name__", "__qualname__"):
+            raise AttributeError(name)
+        return getattr(getattr(type(self.model), self.name), name)
+
     @property
     def latest(self) -> int:
         return self.releases[-1]

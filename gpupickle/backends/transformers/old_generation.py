@@ -65,8 +65,6 @@ def settle_options(options: Any, config: State, releases: list[int]) -> list[str
             unsure = sorted(differing)
         else:
             own.update({name: config[name] for name in differing})
-    if releases[0] >= 47 and options.max_length == usual["max_length"]:
-        options.max_length = None  # since then the default has not counted the prompt
     return unsure
 
 

@@ -1,4 +1,4 @@
-"""What prepares images and sound for a model."""
+"""What prepares images and sound for a model, and the pipelines that hold both."""
 
 from typing import Any
 
@@ -27,3 +27,12 @@ def upgrade_image_processor(processor: Any, state: Any) -> Any:
 def upgrade_feature_extractor(extractor: Any, state: Any) -> Any:
     added = stored_defaults(type(extractor), "transformers")
     return added | state if type(state) is dict else state
+
+
+def upgrade_pipeline(pipeline: Any, state: Any) -> Any:
+    """Have a pipeline generate with the options that it had, and none of today's defaults."""
+    if type(state) is not dict or "_generate_kwargs" in state:
+        return state
+    options = {name: state[name] for name in state.keys() & {"generation_config"}}
+    added = dict.fromkeys(("assistant_model", "assistant_tokenizer", "prefix", "processor"))
+    return {**added, "_generate_kwargs": options, "_generation_defaults": {}, **state}

@@ -1,6 +1,6 @@
 """Write fitted XGBoost or UMAP models, or NumPy's generators, with their answers.
 
-Usage: python make_fitted.py FOLDER xgboost|umap|numpy. Compiling a UMAP takes a minute, so
+Usage: python make_fitted.py FOLDER xgboost|umap|numpy [CASES]. Compiling a UMAP takes a minute, so
 the answers that the tests compare were written with NUMBA_DISABLE_JIT=1.
 """
 
@@ -30,6 +30,11 @@ def xgboost_cases(xgb):
         "forest": xgb.XGBRFClassifier(**few).fit(X, LABELS),
         "ranker": xgb.XGBRanker(**few).fit(X, LABELS, qid=np.arange(40) // 20),
     }
+
+
+def vectors_cases(xgb):
+    model = xgb.XGBRegressor(n_estimators=2, max_depth=2, multi_strategy="multi_output_tree")
+    return {"vectors": model.fit(X, X[:, :2])}
 
 
 def umap_cases(umap):
@@ -68,7 +73,7 @@ def answer_of(model):
 
 if __name__ == "__main__":
     library = importlib.import_module(sys.argv[2])
-    cases = globals()[f"{sys.argv[2]}_cases"](library)
+    cases = globals()[f"{sys.argv[-1]}_cases"](library)
     written = {name: (pickle.dumps(m, 4), answer_of(m).tolist()) for name, m in cases.items()}
-    name = f"{sys.argv[2]}-{library.__version__}.pkl"
+    name = f"{sys.argv[-1]}-{library.__version__}.pkl"
     Path(sys.argv[1], name).write_bytes(pickle.dumps(written, 4))

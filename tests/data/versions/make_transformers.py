@@ -164,6 +164,12 @@ def tokenizer(name, **options):
     return made, None
 
 
+def piped():
+    words = tokenizer("GPT2TokenizerFast")[0]
+    model = tiny("GPT2LMHeadModel", vocab_size=len(words)).eval()
+    return tf.pipeline("text-generation", model, tokenizer=words)
+
+
 CASES = {
     name: lambda name=name, inputs=inputs, options=options: (tiny(name, **options), inputs)
     for names, inputs, options in ARCHITECTURES
@@ -202,6 +208,7 @@ CASES = {
     "generate-prefix": lambda: adapted(
         "LlamaForCausalLM", "PrefixTuningConfig", LEFT, task_type="CAUSAL_LM", num_virtual_tokens=2
     ),
+    "pipeline": lambda: (piped(), {"text_inputs": "hello", "max_length": 9}),
     "rotary": lambda: (tiny("EsmModel", vocab_size=24, position_embedding_type="rotary"), TEXT),
     "uncapped": lambda: (
         tiny("Gemma2ForCausalLM", attn_logit_softcapping=0.01, attn_implementation="sdpa"),

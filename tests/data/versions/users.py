@@ -29,6 +29,8 @@ class Tagger(transformers.BertPreTrainedModel):
 
 
 def answer_of(model, inputs):
+    if "text_inputs" in inputs:
+        return torch.tensor(list(model(**inputs)[0]["generated_text"].encode()))
     if "max_new_tokens" in inputs:
         return model.generate(**inputs)
     with torch.no_grad():
