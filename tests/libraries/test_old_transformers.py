@@ -67,8 +67,9 @@ def test_it_does_so_in_safe_mode_and_when_it_is_saved_again(case):
     assert_same(copy.deepcopy(saved))
 
 
-def test_the_hooks_for_padding_as_a_release_saved_them():
-    for saved in gpupickle.load(ROOT / "tests/data/golden/0.3.0/hooked.pkl.xz"):
+@pytest.mark.parametrize("name", ["hooked", "calls"])
+def test_the_old_ways_as_a_release_saved_them(name):
+    for saved in gpupickle.load(ROOT / f"tests/data/golden/0.3.0/{name}.pkl.xz"):
         assert_same(saved)
 
 

@@ -51,6 +51,10 @@ names = (f"transformers-4.46.3/{case}.pt" for case in ("DebertaForMaskedLM", "Bi
 hooked = [gpupickle.loads(releases.data(name)) for name in names]
 gpupickle.dump(hooked, HERE / "hooked.pkl.xz", compress="xz")
 
+names = (f"transformers-4.46.3/{case}.pt" for case in ("pooled-lora", "generate-beams"))
+calls = [gpupickle.loads(releases.data(name)) for name in names]
+gpupickle.dump(calls, HERE / "calls.pkl.xz", compress="xz")
+
 sys.path.append(str(HERE.parents[2] / "backends"))  # under names that a later load cannot import
 with gpupickle.redirect():
     gpupickle.dump(importlib.import_module("numba_kernels").Model(), HERE / "numba.pkl")
