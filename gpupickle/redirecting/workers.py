@@ -28,6 +28,7 @@ _STARTERS = {
     *("Process", "Thread", "subprocess", "Popen", "popen", "system", "fork", "submit"),
     *("apply_async", "delayed", "remote", "create_subprocess_exec", "create_subprocess_shell"),
 }
+_QUERY = "nvidia-smi"  # a process that only looks at a GPU, and so is no worker
 # The modules that have pools, and the arguments that are the size of one.
 _POOLS = {"multiprocessing.pool", "joblib.parallel"}
 _POOLS |= {f"concurrent.futures.{name}" for name in ("_base", "process", "thread")}
@@ -161,7 +162,8 @@ class _Watch:
     def _on_empty(self, loop: "_Loop", frame: FrameType) -> None:
         methods: Any = map(vars, type(frame.f_locals.get("self")).__mro__)
         space = ChainMap(frame.f_locals, frame.f_globals, *methods)
-        if _STARTERS & _reached(loop.names, space):
+        reached = _reached(loop.names, space)
+        if _STARTERS & reached and (_QUERY not in reached or _TRAINING & reached):
             self._fall_idle(loop.names, space)
 
     def _fall_idle(self, names: Collection[str], space: Mapping[str, Any]) -> None:
@@ -218,9 +220,15 @@ def _outline(code: CodeType) -> tuple[list[_Loop], set[int | None]]:
 
 def _names_loaded_by(step: dis.Instruction) -> Collection[str]:
     if type(step.argval) is CodeType:  # a comprehension or a lambda
-        return names_in(step.argval)
+        return _words_in(step.argval)
+    if "CONST" in step.opname:
+        return [_QUERY] if _QUERY in str(step.argval) else []
     names = step.argval if type(step.argval) is tuple else [step.argval]  # two may load at once
-    return [name for name in names if type(name) is str and "CONST" not in step.opname]
+    return [name for name in names if type(name) is str]
+
+
+def _words_in(code: CodeType) -> set[str]:
+    return {*names_in(code), *([_QUERY] if _QUERY in str(code.co_consts) else [])}
 
 
 def _loops_around(innermost: FrameType) -> set[_Loop]:
@@ -237,7 +245,7 @@ def _reached(names: Collection[str], space: Mapping[str, Any]) -> set[str]:
                 continue
             seen.add(id(value))
             if type(value) is FunctionType and _is_own(value.__globals__):
-                found |= (inner := names_in(value.__code__))
+                found |= (inner := _words_in(value.__code__))
                 places.append((inner, ChainMap(value.__globals__, dict(where))))
             elif type(value) is FunctionType:  # such as `run`, of `subprocess`
                 found |= {value.__module__, value.__name__}

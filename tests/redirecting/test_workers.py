@@ -90,6 +90,13 @@ IDLE = {
 BUSY = {
     "the count is printed": "print(n)",
     "the GPUs are listed": "for i in range(n):\n    print(torch.cuda.get_device_name(i))",
+    "the driver is asked of each": (
+        "for i in range(n):\n    subprocess.run(['nvidia-smi', '-i', str(i)])\nprint(n)"
+    ),
+    "a function asks it": (
+        "def used(i):\n    return subprocess.getoutput(f'nvidia-smi -i {i}')\n"
+        "print([used(i) for i in range(n)])"
+    ),
     "each is seeded": "for i in range(n):\n    torch.cuda.manual_seed(i)\nwork()",
     "a branch for the CPU": "if n > 1:\n    Launcher().each(n)\nelse:\n    work()",
     "at least one": "Launcher().each(max(n, 1))",
