@@ -111,6 +111,15 @@ def test_only_the_inputs_that_would_give_other_answers_are_refused(name, row, wh
     assert_same(saved)
 
 
+def test_an_old_default_length_draws_no_warning(caplog, monkeypatch):
+    model = load("transformers-4.46.3/generate-beams.pt")["model"]
+    monkeypatch.setattr(transformers.logging.get_logger(), "propagate", True)
+    model.generate(torch.tensor([[4, 6]]), max_new_tokens=2)
+    assert "max_length" not in caplog.text
+    model.generate(torch.tensor([[4, 6]]), max_new_tokens=2, max_length=9)
+    assert "max_length" in caplog.text
+
+
 def test_a_padded_batch_is_refused_only_once_it_outgrows_the_window():
     model = load("transformers-4.46.3/generate-gemma.pt")["model"]
     ids = torch.tensor([[1, 4, 6, 8]])

@@ -75,11 +75,14 @@ def generate(call: "OldCall", model: Any, /, *args: Any, **options: Any) -> Any:
             f"its config and its generation config differ in {', '.join(unsure)}, and the file "
             "does not say which was set later: pass the values that you want"
         )
+    is_whisper = hasattr(model, "detect_language")  # which works out its lengths by itself
+    if chosen is None and options.get("max_new_tokens") and not is_whisper:
+        options.setdefault("max_length", None)  # or its config's old default draws a warning
     cls: Any = type(model)
     view: Any = object.__new__(_with_old_steps(cls))
     view.__dict__ = vars(model)
     view._run = _Run(call.releases, has_own_cache=bool(options.keys() & _CACHE_OPTIONS))
-    is_early_whisper = call.latest <= 47 and hasattr(cls, "detect_language")
+    is_early_whisper = is_whisper and call.latest <= 47
     return (_transcribe if is_early_whisper else cls.generate)(view, *args, **options)
 
 
