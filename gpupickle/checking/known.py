@@ -18,7 +18,8 @@ from gpupickle.inspecting.api import stored_example
 from gpupickle.inspecting.summary import loader_of
 from gpupickle.inspecting.survey import Survey
 from gpupickle.loading.checkpoint import Checkpoint
-from gpupickle.loading.folder import Folder, open_checkpoint
+from gpupickle.loading.detect import open_checkpoint
+from gpupickle.loading.folder import Folder
 from gpupickle.versions import Versions
 
 _CHUNK = 1 << 24

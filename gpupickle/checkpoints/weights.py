@@ -16,7 +16,7 @@ from gpupickle.files.open import StorageOptions, is_path
 from gpupickle.format.strides import Array, itemsize
 from gpupickle.loading.array_files import Named
 from gpupickle.loading.checkpoint import Checkpoint
-from gpupickle.loading.folder import open_checkpoint
+from gpupickle.loading.detect import open_checkpoint
 from gpupickle.loading.lazy import placed
 from gpupickle.objects.arrays import ArrayFinder, Found, part_at
 from gpupickle.unpickling.options import AUTO, LoadOptions

@@ -23,7 +23,8 @@ from gpupickle.format.framing import with_example
 from gpupickle.format.workers import progress_bar
 from gpupickle.loading.array_files import Named
 from gpupickle.loading.checkpoint import Checkpoint
-from gpupickle.loading.folder import Folder, open_checkpoint
+from gpupickle.loading.detect import open_checkpoint
+from gpupickle.loading.folder import Folder
 from gpupickle.objects.unwrap import unwrap as without_wrappers
 from gpupickle.saving.builder import Hooks
 from gpupickle.saving.options import SaveOptions

@@ -15,7 +15,7 @@ from gpupickle.imports import is_present, is_third_party
 from gpupickle.inspecting.summary import summary, verdict
 from gpupickle.inspecting.survey import Survey
 from gpupickle.loading.checkpoint import Checkpoint
-from gpupickle.loading.folder import open_checkpoint
+from gpupickle.loading.detect import open_checkpoint
 from gpupickle.unpickling.allowed import ALLOWED
 from gpupickle.unpickling.other_versions import unproven
 

@@ -17,8 +17,9 @@ from gpupickle.inspecting.kinds import CODE, MODULE, NATIVE, NESTED, SETTING
 from gpupickle.inspecting.stored import MAKER, Listing
 from gpupickle.loading.checkpoint import Checkpoint
 from gpupickle.objects.attributes import ATOMS, vars_of
-from gpupickle.objects.device_fields import Held, gpu_settings, path_of
+from gpupickle.objects.device_fields import gpu_settings
 from gpupickle.objects.recipes import Call
+from gpupickle.objects.settings import Held, path_of
 from gpupickle.objects.stubs import ARGS, EFFECTS, STATE, Missing, StubType, make_stub
 from gpupickle.objects.walk import Step, walk
 from gpupickle.packages import FUSED_PACKAGES

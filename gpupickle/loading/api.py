@@ -15,7 +15,7 @@ from gpupickle.files.open import File, StorageOptions, is_path, open_source, res
 from gpupickle.files.source import HEAD, Source
 from gpupickle.imports import ours, package_of
 from gpupickle.loading import detect
-from gpupickle.loading.folder import open_checkpoint
+from gpupickle.loading.detect import open_checkpoint
 from gpupickle.patching import caller
 from gpupickle.unpickling.adapt import adapt
 from gpupickle.unpickling.follow import follow_devices

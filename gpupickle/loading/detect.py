@@ -3,20 +3,32 @@
 The readers are given by name, so that a load imports only those that its file needs.
 """
 
+import contextlib
+import os
 import pickle
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from gpupickle.errors import EmptyFileError, LoadError, TruncatedError
 from gpupickle.files.codecs import CODECS, codec_of
+from gpupickle.files.open import (
+    File,
+    StorageOptions,
+    locate,
+    naming_errors,
+    open_source,
+    wait_for_saves,
+)
 from gpupickle.files.source import Source
 from gpupickle.format.reader import is_ours
-from gpupickle.imports import ours
-from gpupickle.loading.folder import Folder
+from gpupickle.imports import imported, ours
 from gpupickle.unpickling.session import Session
 
 NPY_MAGIC = b"\x93NUMPY"
 
+_FOLDER = "loading.folder.Folder"
+_INDEX_NAME = re.compile(r"\.index(\.\w+)?\.json$", re.IGNORECASE)
 _LONGEST_SAFETENSORS_HEADER = 100_000_000  # the safetensors library's own limit
 _ZFILE_HEADER = 21  # some versions pad it with one more space
 
@@ -101,6 +113,31 @@ _MISTAKES = {
 }
 
 
+@contextlib.contextmanager
+def open_checkpoint(file: File, storage_options: StorageOptions = None) -> Iterator[Source]:
+    """Open a file to read. A folder, or the index of its shards, is opened as a `Folder`."""
+    place = locate(file, storage_options) if isinstance(file, str | os.PathLike) else None
+    wait_for_saves(place or file)
+    if place and _INDEX_NAME.search(place.name):
+        wait_for_saves(place.parent())
+        folder = ours(_FOLDER)(place.parent(), place.name)
+    elif place and (place.shown.endswith("/") or place.kind() == "directory"):
+        folder = ours(_FOLDER)(place)
+    else:
+        with open_source(place or file) as source:
+            try:
+                yield source
+            except LoadError as error:
+                if place and isinstance(error, ours("loading.folder.OneRankError")):
+                    error.name_others(place.name, ours(_FOLDER)(place.parent()).names())
+                raise
+        return
+    folder.name = place.shown
+    with contextlib.closing(folder), naming_errors(place.shown):
+        yield folder
+        folder.release()
+
+
 def is_known(source: Source) -> bool:
     """Whether a file is surely one that `read` reads."""
     head = source.head()
@@ -109,7 +146,7 @@ def is_known(source: Source) -> bool:
 
 def read(source: Source, session: Session) -> tuple[Any, Source]:
     """Read the next object. Also returns the source in which any further one would be."""
-    if isinstance(source, Folder):
+    if isinstance(source, imported("gpupickle.loading.folder", "Folder") or ()):
         read_folder = ours("loading.folder_kinds.read_folder")
         return read_folder(source, session, lambda file: read(file, session)[0]), source
     if not session.is_nested:

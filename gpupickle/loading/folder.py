@@ -12,18 +12,12 @@ from typing import Any
 from gpupickle.errors import DamagedFileError, LoadError, listing
 from gpupickle.files.location import Local, Location, version_of
 from gpupickle.files.open import (
-    File,
-    StorageOptions,
-    locate,
-    naming_errors,
     open_source,
-    wait_for_saves,
 )
 from gpupickle.files.source import Pulled, Source
 
 DISTRIBUTED_INDEX, MLFLOW_INDEX, SHARD_INDEX = ".metadata", "MLmodel", ".index.json"
 
-_INDEX_NAME = re.compile(r"\.index(\.\w+)?\.json$", re.IGNORECASE)
 # Any of these could lead out of the folder, here or on Windows, or is no name at all.
 _ESCAPE = r"[\0\ud800-\udfff]|^[/\\]|^$|(^|[/\\])\.\.([/\\]|$)"
 
@@ -49,31 +43,6 @@ def series_of(name: str) -> str:
     """A file's name with "*" for its rank: the number after that word, or else the last one."""
     series, count = re.subn(r"(?i)(rank\D?)\d+", r"\1*", name)
     return series if count else re.sub(r"\d+(?=(-of-\d+)?\D*$)", "*", name, count=1)
-
-
-@contextlib.contextmanager
-def open_checkpoint(file: File, storage_options: StorageOptions = None) -> Iterator[Source]:
-    """Open a file to read. A folder, or the index of its shards, is opened as a `Folder`."""
-    place = locate(file, storage_options) if isinstance(file, str | os.PathLike) else None
-    wait_for_saves(place or file)
-    if place and _INDEX_NAME.search(place.name):
-        wait_for_saves(place.parent())
-        folder = Folder(place.parent(), place.name)
-    elif place and (place.shown.endswith("/") or place.kind() == "directory"):
-        folder = Folder(place)
-    else:
-        with open_source(place or file) as source:
-            try:
-                yield source
-            except OneRankError as error:
-                if place:
-                    error.name_others(place.name, Folder(place.parent()).names())
-                raise
-        return
-    folder.name = place.shown
-    with contextlib.closing(folder), naming_errors(place.shown):
-        yield folder
-        folder.release()
 
 
 class Folder(Source):

@@ -15,7 +15,7 @@ from gpupickle.mixin import state as portable_state
 from gpupickle.mixin.sharing import reduce_net
 from gpupickle.objects import stubs
 from gpupickle.objects.attributes import attributes_of, has_slots, split_slots
-from gpupickle.objects.device_fields import loaded_parts
+from gpupickle.objects.settings import loaded_parts
 from gpupickle.objects.stubs import Missing, is_packed
 from gpupickle.patching import Wrapped, caller
 from gpupickle.registry import TYPE_RULES, rule_for

@@ -17,7 +17,7 @@ from gpupickle.loading.native import run_graph
 from gpupickle.mixin.split import Split
 from gpupickle.objects.arrays import ArrayFinder
 from gpupickle.objects.attributes import ATOMS, vars_of
-from gpupickle.objects.device_fields import loaded_parts
+from gpupickle.objects.settings import loaded_parts
 from gpupickle.objects.stubs import ARGS, Missing
 from gpupickle.objects.walk import Holders, live_parts, replace_within
 from gpupickle.registry import Part, ReplaceWith

@@ -28,6 +28,12 @@ def attributes_of(obj: Any) -> dict[str, Any]:
     return found
 
 
+def named_values(obj: Any) -> dict[str, Any]:
+    """An object's attributes in their declared order, with the fields of a named tuple."""
+    names = getattr(type(obj), "_fields", ()) if isinstance(obj, tuple) else ()
+    return dict(zip(names, obj, strict=False)) if names else attributes_of(obj)
+
+
 def _slots(cls: Any) -> list[tuple[str, Any]]:
     order = {name: number for number, name in enumerate(cls.__slots__)}
     slots = [item for item in vars(cls).items() if type(item[1]) is MemberDescriptorType]

@@ -14,7 +14,7 @@ from typing import Any
 
 from gpupickle.imports import dotted_name, package_of
 from gpupickle.objects.attributes import attributes_of, vars_of
-from gpupickle.objects.device_fields import LARGEST, PREDICTING
+from gpupickle.objects.settings import LARGEST, PREDICTING
 from gpupickle.objects.walk import Step, walk
 from gpupickle.patching import original_of
 from gpupickle.registry import has_backend, has_stand_in, is_stock

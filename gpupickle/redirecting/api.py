@@ -7,7 +7,7 @@ from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any, TypeVar, cast
 
 from gpupickle.errors import OptionError
-from gpupickle.objects.device_fields import loaded_parts
+from gpupickle.objects.settings import loaded_parts
 from gpupickle.objects.stubs import RuleFinder, is_stub
 from gpupickle.patching import Scoped
 from gpupickle.redirecting.scope import Enter, Redirection

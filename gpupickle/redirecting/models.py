@@ -19,8 +19,8 @@ from typing import Any
 from gpupickle.arrays.library import ACCELERATORS, kind_of
 from gpupickle.imports import LOCK, package_of
 from gpupickle.objects.attributes import ATOMS, OPAQUE, attributes_of, vars_of
-from gpupickle.objects.device_fields import LARGEST, PREDICTING, is_model
 from gpupickle.objects.gpu_code import CUPY_METHOD, is_installed, signs_in
+from gpupickle.objects.settings import LARGEST, PREDICTING, is_model
 from gpupickle.objects.stubs import Missing, RuleFinder
 from gpupickle.objects.walk import Step, parts_of, walk
 from gpupickle.packages import REDIRECTED_PACKAGES

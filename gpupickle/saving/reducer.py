@@ -16,8 +16,8 @@ import numpy as np
 from gpupickle.arrays.record import Record
 from gpupickle.format.framing import PROTOCOL
 from gpupickle.imports import package_of
-from gpupickle.objects.attributes import has_slots, split_slots
-from gpupickle.objects.device_fields import mark_devices, named_values
+from gpupickle.objects.attributes import has_slots, named_values, split_slots
+from gpupickle.objects.device_fields import mark_devices
 from gpupickle.objects.pickled import container_parts
 from gpupickle.objects.stubs import Missing
 from gpupickle.objects.walk import walk

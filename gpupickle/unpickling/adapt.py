@@ -8,7 +8,7 @@ from gpupickle.arrays.library import kind_of
 from gpupickle.errors import listing, warn
 from gpupickle.imports import ours, package_of
 from gpupickle.objects.attributes import ATOMS
-from gpupickle.objects.device_fields import gpu_named_by, loaded_parts, path_of
+from gpupickle.objects.settings import gpu_named_by, loaded_parts, path_of
 from gpupickle.objects.stubs import RuleFinder, is_stub
 from gpupickle.objects.walk import Step
 from gpupickle.registry import BOOSTERS, DEVICE_LIBRARIES, present_devices
@@ -26,7 +26,7 @@ def adapt(root: Any, session: Session, outer: Session | None = None) -> Any:
     if session.names.will_fail:
         return root
     session.catch_up()
-    root = session.follower.finish(root)
+    root = session.settle_devices(root)
     if session.placer.casting:
         with as_failure_to_adapt():
             root = session.placer.casting.finish(root)

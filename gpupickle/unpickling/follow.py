@@ -9,13 +9,12 @@ from collections.abc import Iterable
 from typing import Any
 
 from gpupickle.imports import imported
-from gpupickle.objects.attributes import OPAQUE, vars_of
+from gpupickle.objects.attributes import OPAQUE, named_values, vars_of
 from gpupickle.objects.device_fields import (
     FieldRules,
     device_fields,
     has_attribute_items,
     is_device_text,
-    named_values,
 )
 from gpupickle.objects.recipes import DeviceValue
 from gpupickle.objects.stubs import RuleFinder

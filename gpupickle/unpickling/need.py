@@ -13,7 +13,7 @@ from gpupickle.arrays.library import ACCELERATORS, DEVICE_NAME, kind_of
 from gpupickle.errors import DeviceError
 from gpupickle.imports import is_present, ours, package_of
 from gpupickle.objects.attributes import ATOMS
-from gpupickle.objects.device_fields import gpu_named_by, is_model, loaded_parts
+from gpupickle.objects.settings import gpu_named_by, is_model, loaded_parts
 from gpupickle.objects.stubs import RuleFinder, is_stub
 from gpupickle.objects.walk import Step
 from gpupickle.packages import REDIRECTED_PACKAGES, is_cuda_extension
@@ -25,7 +25,6 @@ from gpupickle.registry import (
     is_stock,
     library_named,
 )
-from gpupickle.unpickling.follow import with_others
 from gpupickle.unpickling.options import LoadOptions
 from gpupickle.unpickling.placement import Placement
 
@@ -144,9 +143,8 @@ class Need:
         if ours("objects.gpu_code.CUPY_METHOD") in signs:
             signs.add("cupy")
         others = {id(value): make(value) for package, value, make in offers if package in signs}
-        root = ours("redirecting.models.attach")(
-            self._redirection, with_others(root, others), apart
-        )
+        root = ours("unpickling.follow.with_others")(root, others)
+        root = ours("redirecting.models.attach")(self._redirection, root, apart)
         ours("redirecting.api.count_as_on_gpu")(root, self._redirection)
         self.is_met = bool(code or self._choice)
         return root

@@ -6,19 +6,21 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterator
 from types import FunctionType
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 from gpupickle.errors import GPUPickleError, LoadError
 from gpupickle.files.limits import Budget
 from gpupickle.files.source import Source
 from gpupickle.imports import is_importable, ours
 from gpupickle.patching import Patcher, Scope
-from gpupickle.unpickling.follow import DeviceFollower
 from gpupickle.unpickling.names import Names
 from gpupickle.unpickling.need import Need
 from gpupickle.unpickling.options import LoadOptions
 from gpupickle.unpickling.placement import ArrayPlacer, Placement
 from gpupickle.versions import Versions
+
+if TYPE_CHECKING:
+    from gpupickle.unpickling.follow import DeviceFollower
 
 T = TypeVar("T")
 
@@ -106,7 +108,7 @@ class Session:
         self.need = Need(options, placement)
         self.names = Names(options, self.need)
         self.placer = ArrayPlacer(options, self.names, placement)
-        self.follower = DeviceFollower(self.placer, self.is_lazy)
+        self._follower: DeviceFollower | None = None
         self.findings = Findings()
         self.memo: Any = None  # the `SharedMemo` of the file's plain pickles, once there are any
         self.budget = Budget(options.limits, is_trusted=self.runs_code)
@@ -177,6 +179,17 @@ class Session:
         with as_failure_to_adapt():
             while self._later:
                 self._later.popleft()()
+
+    @property
+    def follower(self) -> "DeviceFollower":
+        """It is made when it is first asked for, which for most files of ours is never."""
+        if self._follower is None:
+            self._follower = ours("unpickling.follow.DeviceFollower")(self.placer, self.is_lazy)
+        return self._follower
+
+    def settle_devices(self, root: Any) -> Any:
+        """Rewrite the device fields that had to wait for the whole object, and return it."""
+        return self._follower.finish(root) if self._follower else root
 
     @property
     def runs_code(self) -> bool:

@@ -27,3 +27,4 @@ def test_a_state_dict_needs_neither_the_opcode_loop_nor_the_rules_for_models(tmp
     modules = {name.removeprefix("gpupickle.") for name in script(LOAD, path).stdout.split()}
     assert "backends.torch.storage" in modules
     assert not modules & {"backends.torch.rules", "backends.numpy", "unpickling.loop", "files.disk"}
+    assert not modules & {"unpickling.follow", "loading.folder", "arrays.lazy"}
