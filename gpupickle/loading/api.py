@@ -18,7 +18,6 @@ from gpupickle.loading import detect
 from gpupickle.loading.detect import open_checkpoint
 from gpupickle.patching import caller
 from gpupickle.unpickling.adapt import adapt
-from gpupickle.unpickling.follow import follow_devices
 from gpupickle.unpickling.options import AUTO, LoadOptions, refuse_unknown
 from gpupickle.unpickling.other_versions import doubts_of
 from gpupickle.unpickling.session import Session, active_session
@@ -199,7 +198,7 @@ def load_and_follow(load: Callable[[Session], Any], **options: Any) -> Any:
     with Session(outer.options.for_nested_load(own) if outer else own) as session:
         loaded = load(session)
         if session.placer.placement.has_moved:
-            loaded = follow_devices(loaded, session.placer)
+            loaded = ours("unpickling.follow.follow_devices")(loaded, session.placer)
         return adapt(loaded, session, outer)
 
 
