@@ -86,8 +86,7 @@ def run_graph(
         values = list(map(value, index.entries))
     except (TypeError, ValueError, RuntimeError) as error:
         raise LoadError(f"an array cannot be made here: {error}") from error
-    pairs = zip(index.entries, values, strict=True)
-    session.placer.array_types |= {type(made) for entry, made in pairs if type(entry) is View}
+    session.placer.table_types.update(map(type, values))
     while (parts := split_annex(graph))[0] is not None:
         data, graph = parts
         if session.runs_code or session.is_lazy:  # safe mode does not even read it

@@ -36,7 +36,11 @@ class _LoopOnDemand:
 
 def source_of(graph: bytes) -> Source:
     """A graph as a whole pickle."""
-    return Source.of(b"".join((pickle.PROTO, b"\x05", graph, pickle.STOP)))
+    return Source.of(_whole(graph))
+
+
+def _whole(*opcodes: bytes) -> bytes:
+    return b"".join((pickle.PROTO, b"\x05", *opcodes, pickle.STOP))
 
 
 def run_in_c(
@@ -56,7 +60,7 @@ def run_in_c(
         return slots[int(qualname)] if module == _SLOT else names.find_class(module, qualname)
 
     seeds = (b"c%s\n%d\n" % (_SLOT.encode(), n) + pickle.MEMOIZE + pickle.POP for n in slots)
-    file = io.BytesIO(b"".join((pickle.PROTO, b"\x05", *seeds, graph, pickle.STOP)))
+    file = io.BytesIO(_whole(*seeds, graph))
     unpickler = CUnpickler(file, find_class, persistent_load)
     try:
         with session.running(_LoopOnDemand(make_loop)):

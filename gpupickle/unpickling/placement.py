@@ -237,7 +237,7 @@ class ArrayPlacer:
         self._names = names
         self._locations: dict[tuple[str, str], tuple[Library, str]] = {}
         self.placement = placement
-        self.array_types: set[type] = set()  # of those that a file of ours has had made
+        self.table_types: set[type] = set()  # of arrays and the like, which need no `after_load`
         self.casting: Casting | None = None
         if options.dtype is not None:
             self.casting = ours("unpickling.casting.Casting")(options.dtype)
