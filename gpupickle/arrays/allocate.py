@@ -11,7 +11,7 @@ import functools
 import mmap
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -23,6 +23,7 @@ from gpupickle.format.strides import Array
 # quantization observers need, and ours cannot.
 SMALL = 64 << 10
 _HUGE_PAGE = 2 << 20
+_CACHED = 512 << 10  # small pages are got this much at a time, which fits in a core's own cache
 _SLOW_SECONDS = 0.001  # for one huge page; a cheap one takes a tenth of that
 _SLOW_IN_A_ROW = 3
 _RETRY_SECONDS = 0.25
@@ -56,13 +57,17 @@ class Arena:
         return whole[-address_of(whole) % ALIGNMENT :][:nbytes]
 
 
-def part_to_fill(array: Array, start: int, nbytes: int) -> memoryview:
-    """Get the pages for some bytes of an allocated array, just before they are overwritten."""
-    part = array.data[start : start + nbytes]
+def parts_to_fill(array: Array, start: int, nbytes: int) -> Iterator[memoryview]:
+    """Some bytes of an allocated array, in parts that each get their pages as they are asked for.
+
+    The kernel has then just zeroed a part, so it is overwritten while it is still in the cache.
+    """
+    rest = array.data[start : start + nbytes]
     region = getattr(array.base, "obj", array.base)  # newer NumPy holds it by a memoryview
-    if type(region) is _Region and nbytes:
-        region.prepare(ctypes.addressof(ctypes.c_char.from_buffer(part)), nbytes)
-    return part
+    while rest:
+        part = region.prepare(rest) if type(region) is _Region else rest
+        yield part
+        rest = rest[len(part) :]
 
 
 def _padded(nbytes: int) -> int:
@@ -117,18 +122,20 @@ class _Region(mmap.mmap):
         weakref.finalize(array, self._give_back, start, start + nbytes).atexit = False
         return array
 
-    def prepare(self, address: int, nbytes: int) -> None:
-        """Fault in at most a huge page's worth. These calls let other threads run meanwhile."""
+    def prepare(self, view: memoryview) -> memoryview:
+        """Get the pages for the first part of a view, and return that part."""
         if (is_huge := _PACE.prefers_huge()) != self._is_huge:
             self._advise(is_huge)
-        began = time.thread_time()
+        part = view[: _HUGE_PAGE if is_huge else _CACHED]
+        address = ctypes.addressof(ctypes.c_char.from_buffer(part))
+        lead, began = address % mmap.PAGESIZE, time.thread_time()
+        _madvise()(address - lead, len(part) + lead, _POPULATE_WRITE)  # an old kernel just refuses
+        seconds = time.thread_time() - began
         if not is_huge:
-            lead = address % mmap.PAGESIZE
-            _madvise()(address - lead, nbytes + lead, _POPULATE_WRITE)  # an old kernel just refuses
-            _PACE.note((time.thread_time() - began) * _HUGE_PAGE / (nbytes + lead))
-        elif -address % _HUGE_PAGE < nbytes:  # a new page begins here
-            ctypes.memset(address + nbytes - 1, 0, 1)
-            _PACE.note(time.thread_time() - began)
+            _PACE.note(seconds * _HUGE_PAGE / (len(part) + lead))
+        elif -address % _HUGE_PAGE < len(part):  # a new page begins here
+            _PACE.note(seconds)
+        return part
 
     def _advise(self, is_huge: bool) -> None:
         self._is_huge = is_huge

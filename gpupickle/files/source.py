@@ -7,7 +7,7 @@ import pickle
 import pickletools
 import stat
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from gpupickle.errors import TruncatedError, warn
@@ -173,6 +173,13 @@ class Source:
             if not count:
                 raise _truncated(position, position + len(view))
             view, position = view[count:], position + count
+
+    def read_parts(self, position: int, parts: Iterable[memoryview]) -> Iterator[memoryview]:
+        """Fill one view after another from `position` on, and give each as soon as it is full."""
+        for part in parts:
+            self.read_at(position, part)
+            position += len(part)
+            yield part
 
     def map(self) -> mmap.mmap | None:
         """The whole file as copy-on-write memory, if it is a local one."""

@@ -1,17 +1,17 @@
 """Read a file of ours, and check it."""
 
 import mmap
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import cast
 
 from gpupickle.errors import DamagedFileError
 from gpupickle.files.source import Source
 from gpupickle.format import framing, table
-from gpupickle.format.framing import Header, Run, checksum
+from gpupickle.format.framing import Checksum, Header, Run, checksum
 from gpupickle.format.index import Index
 from gpupickle.format.workers import Progress, Stage, map_runs
 
-InPlace = Mapping[int, Callable[[int, int], memoryview]]
+InPlace = Mapping[int, Callable[[int, int], Iterable[memoryview]]]
 Store = Callable[[int, int, int, int], object]  # (payload, start within it, host address, size)
 
 _BAD_LEAD_IN = "the padding before a payload is damaged"
@@ -68,19 +68,20 @@ class Reader:
     ) -> None:
         """Hand each piece to `store`, or where it saves a copy, read it straight to its place.
 
-        `in_place` has a function for each such payload: (start, size) -> that place.
+        `in_place` has a function for each such payload: (start, size) -> that place, in parts.
         """
         source = self.source.buffered(self.start + self.end - self.source.position)
         in_place = in_place or {}
 
         def read_run(run: Run, stage: Stage) -> list[int]:
             view, address = stage
-            done, targets = 0, {}
+            done, hashers = 0, {}
             for payload, begin, size, at, _ in run.pieces if in_place else ():
                 if payload in in_place:
                     source.read_at(self.start + run.start + done, view[done:at])
-                    targets[payload] = in_place[payload](begin, size)
-                    source.read_at(self.start + run.start + at, targets[payload])
+                    hashers[payload], parts = Checksum(), in_place[payload](begin, size)
+                    for part in source.read_parts(self.start + run.start + at, parts):
+                        hashers[payload].update(part)
                     done = at + size
             source.read_at(self.start + run.start + done, view[done : run.nbytes])
             found: list[int] = []
@@ -89,7 +90,7 @@ class Reader:
                 if not has_at(lead_in, at - len(lead_in)):
                     raise DamagedFileError(_BAD_LEAD_IN)
                 if payload in in_place:
-                    found.append(checksum(targets[payload]))
+                    found.append(hashers[payload].intdigest())
                     continue
                 found.append(checksum(view[at : at + size]))
                 if store:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.lib import format as npy
 from zlib_ng import zlib_ng  # whose CRC-32 is over ten times as fast as zlib's
 
-from gpupickle.arrays.allocate import SMALL, Arena, part_to_fill
+from gpupickle.arrays.allocate import SMALL, Arena, parts_to_fill
 from gpupickle.arrays.lazy import Box, LazyArray, is_raw, warn_of_raw
 from gpupickle.errors import DamagedFileError, LoadError, as_damage
 from gpupickle.files.hdf5 import HDF5File
@@ -81,9 +81,8 @@ class ArrayReader(Workers):
         """Fill an array from `start` on, and `measure` each part while it is in the cache."""
 
         def read_run(run: Run, _: Stage | None = None) -> list[T]:
-            part = part_to_fill(host, run.start, run.nbytes)
-            source.read_at(start + run.start, part)
-            return [measure(part)]
+            parts = parts_to_fill(host, run.start, run.nbytes)
+            return list(map(measure, source.read_parts(start + run.start, parts)))
 
         if host.nbytes <= SHORTEST_RUN:
             return read_run(Run(0, host.nbytes, []))

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from gpupickle.arrays.allocate import SMALL, allocate_each, part_to_fill
+from gpupickle.arrays.allocate import SMALL, allocate_each, parts_to_fill
 from gpupickle.arrays.library import Library
 from gpupickle.arrays.memory import address_of, bytes_at
 from gpupickle.errors import LoadError
@@ -221,7 +221,7 @@ def _read_blocks(
         else:
             places[payload][0].write(blocks[payload], start, address, nbytes)
 
-    in_place = {number: functools.partial(part_to_fill, host) for number, host in hosts.items()}
+    in_place = {number: functools.partial(parts_to_fill, host) for number, host in hosts.items()}
     with progress_bar(shows_progress, "Loading", reader.nbytes) as progress:
         reader.read_payloads(store, in_place, progress)
     for batch in batches:
@@ -246,10 +246,12 @@ class _CastReader:
                 return store(payload, start, address, nbytes)
             data = self._casting.bytes(bytes_at(address, nbytes), stored)
             start = self._casting.scaled(start, stored)
-            if payload in in_place:
-                address = address_of(np.asarray(in_place[payload](start, len(data))))
-                return ctypes.memmove(address, address_of(data), len(data))
-            return store(payload, start, address_of(data), len(data))
+            if payload not in in_place:
+                return store(payload, start, address_of(data), len(data))
+            for part in in_place[payload](start, len(data)):
+                np.copyto(np.asarray(part), data[: len(part)])
+                data = data[len(part) :]
+            return None
 
         unchanged = {number: part for number, part in in_place.items() if number not in self.stored}
         self._reader.read_payloads(cast, unchanged, progress)
