@@ -41,7 +41,7 @@ _KEY_HOOKS = {"__hash__", "__eq__"}
 _CONTAINER_HOOKS = {"__setitem__", "append", "extend", "add"}
 _LIBRARIES = ("numpy", "sklearn", "torch")  # whose own methods may run again
 # The backends whose replacements may not.
-_RUN_CODE = (".cloudpickle", ".dill", ".numba", ".theano.functions")
+_RUN_CODE = [f"gpupickle.backends.{name}" for name in ("cloudpickle", "numba", "theano.graphs")]
 _WITH_DEVICE_FIELDS = (argparse.Namespace, functools.partial, SimpleNamespace)
 
 
@@ -102,7 +102,7 @@ class _Attempt:
             raise _GiveUp
         if not isinstance(found, type):
             is_ours = str(getattr(found, "__module__", "")).startswith("gpupickle.backends.")
-            is_replacement = is_ours and not found.__module__.endswith(_RUN_CODE)
+            is_replacement = is_ours and found.__module__ not in _RUN_CODE
             if (
                 is_replacement
                 or not callable(found)

@@ -12,6 +12,8 @@ import numpy as np
 import pytest
 
 import gpupickle
+from gpupickle.imports import is_present
+from gpupickle.unpickling.c_route import _RUN_CODE
 from gpupickle.unpickling.loop import OpcodeLoop
 from tests.support.savers import torch_saved
 
@@ -212,3 +214,8 @@ class AsText:
 @pytest.mark.parametrize("obj", [[Kind.WORDS, Word("a")], AsText()])
 def test_a_call_is_given_the_class_itself(obj):
     assert gpupickle.loads(data := pickle.dumps(obj)) == pickle.loads(data)
+
+
+@pytest.mark.parametrize("module", _RUN_CODE)
+def test_the_backends_that_may_not_run_twice_are_named_as_they_are_today(module):
+    assert is_present(module, "__name__")
