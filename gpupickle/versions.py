@@ -74,7 +74,7 @@ def distribution_of(
     return installed_by(module, file) or editable_of(module, file, search_path or sys.path)
 
 
-def release_of(version: str) -> str:
+def unlabelled(version: str) -> str:
     """A version without the label of its build, as in "2.5.1+cu121". pip needs none."""
     return version.partition("+")[0]
 
@@ -154,7 +154,7 @@ class Versions:
     def difference(self, package: str) -> Difference | None:
         """How one of the writer's packages differs here, if it does. Nothing is imported."""
         written, here = self.writer[package], _stated_version(package)
-        if here and release_of(here) == release_of(written):
+        if here and unlabelled(here) == unlabelled(written):
             return None  # which is known without the slow look at what is installed
         recorded = next((each for each in self.distributions if each.package == package), None)
         file = file_of(package)
@@ -163,7 +163,7 @@ class Versions:
             found = _named(recorded)
         if found and not here:  # a package may state another version than its distribution does
             written, here = recorded.version if recorded else written, found.version
-        if release_of(here) == release_of(written) if here else file or package in sys.modules:
+        if unlabelled(here) == unlabelled(written) if here else file or package in sys.modules:
             return None
         known = recorded or found
         return Difference(package, known.name if known else package, written, here, bool(found))

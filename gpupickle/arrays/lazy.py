@@ -193,7 +193,7 @@ class LazyStorage(LazyArray):
 
 
 class LazyLibrary(Library):
-    """Stands in for a library in a lazy load. Its blocks are lazy arrays of bytes."""
+    """Takes the place of a library in a lazy load. Its blocks are lazy arrays of bytes."""
 
     def __init__(self, name: str) -> None:
         self._name = name

@@ -47,7 +47,7 @@ def fit_weights(layer: Any, offered: Mapping[str, Any], origin: object) -> dict[
     return live.fit(layer, wanted, origin)
 
 
-def name_stored_model(make_stub: Any) -> Iterator[Part]:
-    (parts,) = attributes_of(make_stub)[ARGS]
+def name_stored_model(stub: Any) -> Iterator[Part]:
+    (parts,) = attributes_of(stub)[ARGS]
     yield Part("", parts["weights"])
     yield from (Part(key, parts.get(key), not_a_weight=True) for key in _NOT_WEIGHTS)

@@ -11,6 +11,7 @@ import numpy as np
 
 from gpupickle.backends import pandas_upgrades
 from gpupickle.registry import TYPE_RULES
+from gpupickle.unpickling.upgrades import release
 
 __all__ = ["pandas_upgrades"]
 
@@ -36,7 +37,7 @@ def reduce_with_own_arrays(holder: Any) -> Any:
     Frames that copy on a write may hold the very same array, which any pickler would store once.
     """
     pandas = sys.modules["pandas"]
-    major = int(pandas.__version__.partition(".")[0])
+    major = release(pandas.__version__)[0]
     if major < 2 or (major == 2 and pandas.options.mode.copy_on_write is not True):
         return NotImplemented
     views: dict[int, Any] = {}

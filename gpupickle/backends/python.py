@@ -144,8 +144,8 @@ def _is_given_a_container(*args: Any) -> bool:
 
 
 @NAME_RULES.add("check_call", "functools.partial")
-def _needs_no_guard(function: Any = None, *args: Any) -> bool:
-    """Allow a partial only of an unguarded function, since no guard would see it called."""
+def _needs_no_check(function: Any = None, *args: Any) -> bool:
+    """Allow a partial only of an unchecked function, since no check would see it called."""
     known = current_session().names.callable.get(id(function))
     return known is not None and NAME_RULES.named(known[0]).check_call is None
 

@@ -6,7 +6,7 @@ so such a name is missing only if it is still there when the load ends.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from gpupickle.files.source import Source
 from gpupickle.imports import import_name, is_importable
 from gpupickle.loading.pickles import read_pickle
 from gpupickle.objects.stubs import Missing, is_stub, make_stub
+from gpupickle.objects.walk import Step, walk
 from gpupickle.unpickling.session import Session, current_session
 
 
@@ -91,15 +92,15 @@ def expect_use(stub: Any, report: Callable[[], object]) -> None:
 
 def use_up(root: Any) -> None:
     """Note that the stubs within `root` have done their work."""
-    unused, queue, seen = current_session().local(_Unused), [root], set()
-    for value in queue:  # which grows
-        if id(value) in seen:
-            continue
-        seen.add(id(value))
-        unused.pop(id(value), None)
-        if isinstance(value, Missing):
-            queue += type(value), value.__made__[1], *vars(value).values()
-        elif type(value) is dict:
-            queue += value.values()
-        elif type(value) in (list, tuple):
-            queue += (item for item in value if not isinstance(item, str | int | np.ndarray))
+    unused = current_session().local(_Unused)
+    for step in walk(root, _parts):
+        unused.pop(id(step.value), None)
+
+
+def _parts(step: Step) -> Iterable[tuple[Any, Any]]:
+    value = step.value
+    if isinstance(value, Missing):
+        return enumerate((type(value), value.__made__[1], *vars(value).values()))
+    if type(value) in (list, tuple):
+        return (("", item) for item in value if not isinstance(item, str | int | np.ndarray))
+    return value.items() if type(value) is dict else ()

@@ -14,7 +14,7 @@ from gpupickle.checking.requirements import requirement, upper_bounds
 from gpupickle.format.compare import ALL_NAN
 from gpupickle.imports import file_of, is_third_party
 from gpupickle.registry import has_backend
-from gpupickle.versions import Distribution, distribution_of, installed_by, release_of
+from gpupickle.versions import Distribution, distribution_of, installed_by, unlabelled
 
 Facts = dict[str, Any]  # what `child.main` tells, and "seconds", "status" and "log"
 
@@ -201,7 +201,7 @@ def _row(module: str, name: str | None, written: str | None, here: str | None) -
     if here is None:
         status = "absent"
     else:
-        status = "differs" if written and release_of(written) != release_of(here) else "present"
+        status = "differs" if written and unlabelled(written) != unlabelled(here) else "present"
     return {"module": module, "name": name, "writer": written, "here": here, "status": status}
 
 

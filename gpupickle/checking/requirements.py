@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterable, Mapping
 
 from gpupickle.unpickling.upgrades import release
-from gpupickle.versions import release_of
+from gpupickle.versions import unlabelled
 
 _NAME = re.compile(r"[a-z0-9]([a-z0-9._-]{0,200}[a-z0-9])?", re.ASCII | re.IGNORECASE)
 _VERSION = re.compile(
@@ -58,7 +58,7 @@ def requirement(name: str, version: str | None, below: str | None = None) -> str
     The text comes from a file, and must never be read as an option, a URL or a path. Even
     "a.whl" is a path, so a name loses its dots, as it does on an index.
     """
-    version = version and release_of(version)
+    version = version and unlabelled(version)
     if not _NAME.fullmatch(name) or (version is not None and not _VERSION.fullmatch(version)):
         return None
     return name.replace(".", "-") + (f"=={version}" if version else f"<{below}" if below else "")

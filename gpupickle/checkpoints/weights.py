@@ -14,7 +14,7 @@ from gpupickle.arrays.library import ACCELERATORS
 from gpupickle.errors import OptionError, WeightsError, require
 from gpupickle.files.open import StorageOptions, is_path
 from gpupickle.format.strides import Array, itemsize
-from gpupickle.loading.array_files import Named
+from gpupickle.loading.array_files import NamedArrays
 from gpupickle.loading.checkpoint import Checkpoint
 from gpupickle.loading.detect import open_checkpoint
 from gpupickle.loading.lazy import placed
@@ -188,7 +188,8 @@ def checkpoint_of(
     finder = ArrayFinder(source if key is None else part_at(source, key))
     others = {name: f for name, f in finder.arrays.items() if name.rpartition(".")[2] in also}
     copies = {name: _copy(found) for name, found in (finder.weights | others).items()}
-    yield Checkpoint(Named(copies), limits={"decompressed_bytes": sys.maxsize})  # it is no file
+    no_limit = {"decompressed_bytes": sys.maxsize}  # it is no file
+    yield Checkpoint(NamedArrays(copies), limits=no_limit)
 
 
 def _check_live(source: Any) -> None:

@@ -21,7 +21,7 @@ from gpupickle.files.source import Source
 from gpupickle.format.example import StoredExample
 from gpupickle.format.framing import with_example
 from gpupickle.format.workers import progress_bar
-from gpupickle.loading.array_files import Named
+from gpupickle.loading.array_files import NamedArrays
 from gpupickle.loading.checkpoint import Checkpoint
 from gpupickle.loading.detect import open_checkpoint
 from gpupickle.loading.folder import Folder
@@ -97,7 +97,7 @@ def convert(
         if isinstance(source, Folder):
             target.sources = source.paths
             target.check()
-        is_keras = isinstance(checkpoint.objects[0], Named)
+        is_keras = isinstance(checkpoint.objects[0], NamedArrays)
         if is_keras and extension in (*_PICKLES, ".h5", ".hdf5"):
             raise OptionError(
                 "a Keras model converts to .h5, whole and as it is, "

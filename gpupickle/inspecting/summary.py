@@ -15,7 +15,7 @@ from gpupickle.errors import DamagedFileError
 from gpupickle.imports import dotted_name
 from gpupickle.inspecting.kinds import CODE, MODULE, NATIVE, NESTED, SETTING
 from gpupickle.inspecting.survey import CUPY
-from gpupickle.loading.array_files import Named
+from gpupickle.loading.array_files import NamedArrays
 from gpupickle.objects.attributes import ATOMS, vars_of
 from gpupickle.objects.stubs import ARGS, ENTRIES, Missing
 from gpupickle.packages import FUSED_PACKAGES
@@ -42,7 +42,7 @@ def summary(objects: list[Any], arrays: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _class_of(root: Any) -> str:
-    if isinstance(root, Named):
+    if isinstance(root, NamedArrays):
         return "dict"
     is_array = isinstance(root, np.ndarray | LazyArray)
     return "array" if is_array else dotted_name(root).removeprefix("builtins.")

@@ -13,8 +13,8 @@ from gpupickle.arrays.library import is_host
 from gpupickle.errors import GPUPickleError, as_damage
 from gpupickle.files.source import Source
 from gpupickle.imports import dotted_name, package_of
+from gpupickle.inspecting.code import MAKER, Listing
 from gpupickle.inspecting.kinds import CODE, MODULE, NATIVE, NESTED, SETTING
-from gpupickle.inspecting.stored import MAKER, Listing
 from gpupickle.loading.checkpoint import Checkpoint
 from gpupickle.objects.attributes import ATOMS, vars_of
 from gpupickle.objects.device_fields import gpu_settings

@@ -12,7 +12,7 @@ from gpupickle.keras import keras1, keras2, keras3, masks, matching, usercode, w
 from gpupickle.keras.archive import Archive, Arrays
 from gpupickle.keras.graph import Layer, parse, refusal
 from gpupickle.keras.towers import remove_towers
-from gpupickle.keras.usercode import Need, find_needs, refuse_bytecode
+from gpupickle.keras.usercode import CustomObject, find_needs, refuse_bytecode
 
 Config = dict[str, Any]
 Architecture = str | bytes | os.PathLike[str] | Mapping[str, Any] | None
@@ -24,7 +24,7 @@ PASS_IT = "Pass architecture=, the result of to_json() on the single-device mode
 class Recovered:
     model: Layer
     keras: int
-    needs: dict[str, Need]
+    needs: dict[str, CustomObject]
     training: dict[str, Any] | None
     native: dict[str, Any] | None = None  # a config that Keras 3 wrote, and that stays as it is
 

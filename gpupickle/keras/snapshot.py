@@ -20,8 +20,7 @@ import copy
 import itertools
 import marshal
 import warnings
-from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -33,6 +32,7 @@ from gpupickle.keras import live
 from gpupickle.keras.stock import named_arrays
 from gpupickle.keras.usercode import function_entry
 from gpupickle.objects.stubs import is_stub, make_stub
+from gpupickle.objects.walk import Step, walk
 from gpupickle.unpickling.session import Session, active_session
 
 
@@ -310,20 +310,21 @@ def _is_function(obj: Any) -> bool:
 
 def _reachable(model: Any) -> Iterator[Any]:
     """The functions, and the objects with a config, among the attributes of a model's parts."""
-    seen: dict[int, Any] = {}
-    queue = deque([model])
-    while queue:
-        obj = queue.popleft()
-        if id(obj) in seen or isinstance(obj, type):
-            continue
-        seen[id(obj)] = obj
-        if isinstance(obj, Mapping):
-            queue.extend(obj.values())
-        elif isinstance(obj, list | tuple):
-            queue.extend(obj)
-        elif _is_function(obj):
-            yield obj
-        elif hasattr(type(obj), "get_config") or live.is_stock(type(obj)):
-            yield obj
-            attributes = getattr(obj, "__dict__", {})
-            queue.extend(value for key, value in attributes.items() if key not in _UNSTORED)
+
+    def is_container(obj: Any) -> bool:
+        return isinstance(obj, Mapping | list | tuple)
+
+    def is_sought(obj: Any) -> bool:
+        if is_container(obj) or isinstance(obj, type):
+            return False
+        return _is_function(obj) or hasattr(type(obj), "get_config") or live.is_stock(type(obj))
+
+    def children(step: Step) -> Iterable[tuple[Any, Any]]:
+        obj = step.value
+        if is_container(obj):
+            return obj.items() if isinstance(obj, Mapping) else enumerate(obj)
+        if _is_function(obj) or not is_sought(obj):
+            return ()
+        return [item for item in getattr(obj, "__dict__", {}).items() if item[0] not in _UNSTORED]
+
+    return filter(is_sought, [step.value for step in walk(model, children)])

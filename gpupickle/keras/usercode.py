@@ -25,19 +25,19 @@ _BYTECODE = re.compile(r'_type": "lambda"|"class_name": "__lambda__"')
 
 
 @dataclass
-class Need:
+class CustomObject:
     """One entry of `custom_objects`."""
 
     what: str
     layers: list[str] = field(default_factory=list)
 
 
-def find_needs(model: Layer, keras: int, supplied: Container[str] = ()) -> dict[str, Need]:
+def find_needs(model: Layer, keras: int, supplied: Container[str] = ()) -> dict[str, CustomObject]:
     """List the user's code, and leave each Lambda with the name to find its function under."""
-    needs: dict[str, Need] = {}
+    needs: dict[str, CustomObject] = {}
 
     def need(name: str, what: str, layer: Layer) -> None:
-        needs.setdefault(name, Need(what)).layers.append(layer.name)
+        needs.setdefault(name, CustomObject(what)).layers.append(layer.name)
 
     lambdas = [layer for layer in model.walk() if layer.kind == "Lambda"]
     for layer, name in zip(lambdas, _function_names(lambdas, supplied), strict=True):
@@ -131,7 +131,7 @@ def _name_function(layer: Layer, name: str) -> None:
         layer.config["output_shape"] = old["output_shape"]
 
 
-def describe(needs: dict[str, Need]) -> str:
+def describe(needs: dict[str, CustomObject]) -> str:
     """Say what each name is, then give the argument to write."""
     lines = [
         f"  {name!r}: {need.what} of {', '.join(map(repr, dict.fromkeys(need.layers[:4])))}"

@@ -108,7 +108,7 @@ class Unpickler(pickle.Unpickler):
         self._memo = ours("loading.pickles.SharedMemo")(is_expected=True)
 
     def find_class(self, module: str, name: str) -> Any:
-        """What a pickled name stands for: renamed, replaced, imported or stood in for."""
+        """What a pickled name stands for: renamed, replaced, imported, or else a stub."""
         running = active_session()
         with contextlib.nullcontext(running) if running else Session(self._options) as session:
             return session.names.find(module, name)

@@ -203,13 +203,13 @@ NAME_ATTRIBUTE = "name"  # of a dataset whose array's name HDF5 would not take
 _DAMAGED = "its HDF5 structure is truncated or damaged"
 
 
-class Named(NamedTuple):
+class NamedArrays(NamedTuple):
     """All that a lazy load gives of a Keras file: its weights, which have their names."""
 
     arrays: dict[str, Array]
 
 
-def read_keras(source: Source, session: Session) -> Named:
+def read_keras(source: Source, session: Session) -> NamedArrays:
     if not session.is_lazy:
         raise LoadError(
             "it is a Keras model file: open it with gpupickle.keras.load_model, "
@@ -218,7 +218,7 @@ def read_keras(source: Source, session: Session) -> Named:
     source = source.spooled()
     arrays = ours("keras.files.read_weights")(source, limits=session.budget)
     source.seek(source.size or 0)
-    return Named(arrays)
+    return NamedArrays(arrays)
 
 
 def read_hdf5(source: Source, session: Session) -> Any:

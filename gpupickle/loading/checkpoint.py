@@ -15,9 +15,10 @@ from gpupickle.files.source import Source
 from gpupickle.format.strides import Array
 from gpupickle.format.workers import progress_bar
 from gpupickle.loading import detect
-from gpupickle.loading.array_files import Metadata, Named
+from gpupickle.loading.array_files import Metadata, NamedArrays
 from gpupickle.loading.folder import OneRankError
-from gpupickle.loading.lazy import LazyBytes, damage_error, joined_among
+from gpupickle.loading.joined import joined_among
+from gpupickle.loading.lazy import LazyBytes, damage_error
 from gpupickle.loading.pickles import may_be_pickle
 from gpupickle.objects.arrays import ArrayFinder, part_at
 from gpupickle.unpickling.session import Session
@@ -41,15 +42,17 @@ def _read_objects(source: Source, session: Session) -> list[Any]:
 class Checkpoint:
     """A file's objects, made of stubs and of lazy arrays that need the file to stay open."""
 
-    def __init__(self, source: Source | Named, **options: Any) -> None:
+    def __init__(self, source: Source | NamedArrays, **options: Any) -> None:
         """`source` may be arrays that are in memory already. `options` are those of `load`."""
         self.session = session = Session.lazy(**options)
         self.metadata = session.local(Metadata)  # of a safetensors file
         self._left = session.local(LazyBytes)
         self._is_whole = True
         self._lock = threading.Lock()  # a file has one position
-        self.name = "the weights" if isinstance(source, Named) else source.name
-        self.objects = [source] if isinstance(source, Named) else _read_objects(source, session)
+        self.name = "the weights" if isinstance(source, NamedArrays) else source.name
+        self.objects = (
+            [source] if isinstance(source, NamedArrays) else _read_objects(source, session)
+        )
         self.origin = self._root()  # a Keras file's weights know the Keras that they were for
 
     @property
@@ -75,14 +78,14 @@ class Checkpoint:
         return arrays, texts
 
     def _find(self) -> tuple[dict[str, Any], list[str]]:
-        if len(self.objects) == 1 and isinstance(self.objects[0], Named):
+        if len(self.objects) == 1 and isinstance(self.objects[0], NamedArrays):
             return self.objects[0].arrays, []
         with as_damage(_MISSHAPEN):
             finder = ArrayFinder(self._root())
         return {name: found.array for name, found in finder.arrays.items()}, finder.texts
 
     def _root(self) -> Any:
-        objects = [obj.arrays if isinstance(obj, Named) else obj for obj in self.objects]
+        objects = [obj.arrays if isinstance(obj, NamedArrays) else obj for obj in self.objects]
         return objects if len(objects) > 1 else objects[0]
 
     def limit_copies(self, arrays: Mapping[str, Any]) -> None:

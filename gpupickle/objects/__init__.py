@@ -1,1 +1,1 @@
-"""Walk an object, find its arrays, unwrap it, or stand in for it."""
+"""Walk an object, find its arrays, unwrap it, or make a stub of it."""

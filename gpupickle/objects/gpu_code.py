@@ -9,11 +9,12 @@ import itertools
 import re
 import sys
 from collections.abc import Iterable, Iterator
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from gpupickle.imports import dotted_name, package_of
 from gpupickle.objects.attributes import attributes_of, vars_of
+from gpupickle.objects.code import names_in, within
 from gpupickle.objects.settings import LARGEST, PREDICTING
 from gpupickle.objects.walk import Step, walk
 from gpupickle.patching import original_of
@@ -134,7 +135,7 @@ def _signs_of_function(function: FunctionType) -> Iterator[str]:
     if names & {"to", "device"}:
         yield MOVES
     has_cpu_path = "is_available" in names
-    for code in _codes(function.__code__):
+    for code in within(function.__code__):
         texts = (each for each in code.co_consts if type(each) is str)
         if {"get", *_ON_GPU}.isdisjoint(code.co_names) and not any(map(_gpus, texts)):
             continue  # since reading the instructions is slow
@@ -170,15 +171,3 @@ def _module(value: Any) -> str:
         is_code = issubclass(type(value), type | FunctionType)
         name = (value if is_code else type(value)).__module__
     return str(name)
-
-
-def names_in(code: CodeType) -> set[str]:
-    return {name for each in _codes(code) for name in each.co_names}
-
-
-def _codes(code: CodeType) -> Iterator[CodeType]:
-    """Some code, and that of the functions and comprehensions within it."""
-    yield code
-    for constant in code.co_consts:
-        if type(constant) is CodeType:
-            yield from _codes(constant)

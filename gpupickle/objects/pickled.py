@@ -11,7 +11,8 @@ from typing import Any
 
 from gpupickle.arrays.record import Record
 from gpupickle.imports import imported
-from gpupickle.objects.attributes import ATOMS, annotations_of, split_slots
+from gpupickle.objects.attributes import ATOMS, split_slots
+from gpupickle.objects.code import annotations_of
 from gpupickle.objects.recipes import Call, DeviceText, DeviceValue, Name
 from gpupickle.objects.walk import MOST_VISITS, Step, walk
 

@@ -7,11 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 from gpupickle.errors import MissingCodeError, SaveError
-from gpupickle.imports import dotted_name, file_of, package_of
+from gpupickle.imports import dotted_name
 from gpupickle.objects.attributes import has_slots, split_slots
 from gpupickle.objects.recipes import IGNORE, Name
 from gpupickle.registry import State, TypeRule, rule_for
-from gpupickle.versions import installed_by
 
 # A stub's `__dict__` holds the attributes from the file, and where there are any, these.
 PARTS = ("__args__", "__kwargs__", "__state__", "__items__", "__entries__", "__effects__")
@@ -77,7 +76,7 @@ def make_stub(module: str, qualname: str, saved_as: Any = None) -> StubType:
 
 
 def is_stub(value: object) -> bool:
-    """Whether `value` stands in for a name or for an object."""
+    """Whether `value` is a stub for a name or for an object."""
     return issubclass(type(value), Missing | StubType)
 
 
@@ -99,24 +98,6 @@ def set_state(stub: Missing, state: Any) -> None:
         stub.__slotted__ = tuple(slots)
     else:
         stub.__dict__[STATE] = state
-
-
-def vital_stub(obj: Any, state: Any) -> StubType | None:
-    """The class of a stub among the inner parts of a library's object, such as a frame's index.
-
-    Such an object would only seem whole, and fail at the first look. Its public attributes and
-    its named children may well be stubs, and the user's classes are left alone.
-    """
-    package, inner, seen = package_of(type(obj)), [] if is_stub(obj) else [state], set()
-    for part in inner:  # which grows
-        if isinstance(part, Missing) and package_of(type(part)) == package:
-            file = file_of(package)
-            return type(part) if file and installed_by(package, file) else None
-        if type(part) in (dict, list, tuple) and id(part) not in seen:
-            seen.add(id(part))
-            is_dict = type(part) is dict
-            inner += [part[k] for k in part if type(k) is str and k[:1] == "_"] if is_dict else part
-    return None
 
 
 def note_effect(discarded: Any) -> None:

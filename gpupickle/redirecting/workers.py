@@ -18,7 +18,7 @@ from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from gpupickle.imports import is_third_party
-from gpupickle.objects.gpu_code import names_in
+from gpupickle.objects.code import names_in
 from gpupickle.patching import calling_frame, original_of
 from gpupickle.redirecting.scope import NeedsGPUError, at_end
 

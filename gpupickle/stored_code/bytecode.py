@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import Any, NamedTuple
 
+from gpupickle.objects.code import within
 from gpupickle.stored_code.absent import is_absent, left_behind
 from gpupickle.stored_code.credentials import is_credential
 from gpupickle.stored_code.load import PYTHON
@@ -32,14 +33,6 @@ class Facts(NamedTuple):
     whole: frozenset[Any]  # the variables that it uses otherwise than for an attribute
     stores: frozenset[str]  # the globals, attributes and outer variables that it assigns to
     imports: tuple[tuple[str, int, tuple[str, ...]], ...]  # a module, its dots, and names from it
-
-
-def within(code: CodeType) -> Iterator[CodeType]:
-    """A code object and all those inside it."""
-    yield code
-    for constant in code.co_consts:
-        if type(constant) is CodeType:
-            yield from within(constant)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -12,7 +12,7 @@ from gpupickle.errors import MissingCodeError
 from gpupickle.stored_code.absent import builtins_of, is_absent, require
 from gpupickle.stored_code.load import PYTHON
 from gpupickle.stored_code.own import CACHED
-from gpupickle.stored_code.source import Source, compiled
+from gpupickle.stored_code.source import FunctionSource, compiled
 
 _DISPATCHING = cast(FunctionType, functools.singledispatch(id)).__code__
 _PROPERTY = "fget", "fset", "fdel"
@@ -83,13 +83,13 @@ _WRAPPERS: dict[str, Callable[[list[Any], Any], Any]] = {
 
 
 def make_function(name: str, code: Any, namespace: dict[str, Any], is_needed: bool) -> Any:
-    """A function with nothing in its cells. `code` is a `Source`, or a Python and its bytecode.
+    """A function with nothing in its cells. `code` is its source, or a Python and its bytecode.
 
     If it cannot run here, that is an error now if predicting needs it, and else when it is called.
     """
     builtins_of(namespace)
     try:
-        made = _unpickled(name, *code) if len(code) == 2 else compiled(Source(*code), name)
+        made = _unpickled(name, *code) if len(code) == 2 else compiled(FunctionSource(*code), name)
     except SyntaxError as error:
         if is_needed:
             raise MissingCodeError(error.msg) from None

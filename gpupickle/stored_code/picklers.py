@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any, ForwardRef, TypeVar
 from gpupickle.arrays.record import Record
 from gpupickle.format.framing import PROTOCOL
 from gpupickle.imports import imported
-from gpupickle.objects.attributes import ARE_DEFERRED, ATOMS
+from gpupickle.objects.attributes import ATOMS
+from gpupickle.objects.code import ARE_DEFERRED
 from gpupickle.objects.recipes import Call, DeviceText, DeviceValue, Name
 from gpupickle.objects.stubs import StubType
 from gpupickle.stored_code import makers

@@ -35,10 +35,10 @@ _LATE_HINTS_SINCE = 14
 _NO_CLASS = "_"  # in a class of this name, private names stay as they are
 _UNREADABLE = SyntaxError, ValueError, RecursionError, tokenize.TokenError
 
-_LOADED: dict[str, "Source"] = {}  # by the file name under which each was compiled
+_LOADED: dict[str, "FunctionSource"] = {}  # by the file name under which each was compiled
 
 
-class Source(NamedTuple):
+class FunctionSource(NamedTuple):
     """One function, as a file stores it. See docs/format.rst."""
 
     text: str
@@ -58,13 +58,13 @@ def digest(data: Any) -> str:
 # Finding it
 
 
-def source_of(code: CodeType) -> Source | None:
+def source_of(code: CodeType) -> FunctionSource | None:
     """The source that compiles to this very code, or None."""
     return _source_of(code, code.co_filename)  # equal code may come from different files
 
 
 @functools.lru_cache(maxsize=4096)
-def _source_of(code: CodeType, filename: str) -> Source | None:
+def _source_of(code: CodeType, filename: str) -> FunctionSource | None:
     loaded, wanted = _LOADED.get(filename), bytecode.behaviour(code)
     has_text_hints = bool(code.co_flags & _TEXT_HINTS)
     for document in [_in_place(loaded)] if loaded else _documents(filename):
@@ -75,7 +75,7 @@ def _source_of(code: CodeType, filename: str) -> Source | None:
             file = loaded.file if loaded else os.path.basename(filename)
             with contextlib.suppress(*_UNREADABLE):
                 text = _without_comments(_text_of(node, document))
-                source = Source(
+                source = FunctionSource(
                     text, file, node.lineno, owner, code.co_freevars, has_text_hints, _HERE, _HERE
                 )
                 if bytecode.behaviour(_compile(source, filename)) == wanted:
@@ -154,7 +154,7 @@ def _oldest_for(text: str) -> int:
 
 
 @functools.lru_cache(maxsize=4096)
-def redacted(source: Source, function: str, keep: Collection[str] = ()) -> Source:
+def redacted(source: FunctionSource, function: str, keep: Collection[str] = ()) -> FunctionSource:
     """Source whose credentials have stayed behind, but for those whose names are to be kept."""
     tree, data = _parse(source.text), source.text.encode()
     starts = [0]
@@ -235,7 +235,7 @@ def _name_in(node: ast.AST | None) -> str:
 # Compiling it
 
 
-def compiled(source: Source, name: str) -> CodeType:
+def compiled(source: FunctionSource, name: str) -> CodeType:
     """The code of stored source, whose lines a traceback then shows.
 
     Syntax that this Python lacks raises a `SyntaxError` that says all there is to say.
@@ -257,11 +257,11 @@ def compiled(source: Source, name: str) -> CodeType:
     return code
 
 
-def _in_place(source: Source) -> str:
+def _in_place(source: FunctionSource) -> str:
     return "\n" * (source.line - 1) + source.text
 
 
-def _bare(source: Source) -> Any:
+def _bare(source: FunctionSource) -> Any:
     """A function's tree, without the parts of its head that are run where it is defined."""
     statement: Any = _parse(source.text).body[0]
     node: Any = statement.value if isinstance(statement, ast.Expr) else statement
@@ -272,7 +272,7 @@ def _bare(source: Source) -> Any:
     return statement
 
 
-def _compile(source: Source, filename: str) -> CodeType:
+def _compile(source: FunctionSource, filename: str) -> CodeType:
     """Compile a function inside a scaffold, which gives it its free variables and its class."""
     is_global = "" if source.owner in source.free else f"global {source.owner}"
     variables = ", ".join(filter(str.isidentifier, source.free))
@@ -294,7 +294,7 @@ def _compile(source: Source, filename: str) -> CodeType:
 
 
 @functools.lru_cache(maxsize=4096)
-def meaning(source: Source) -> str:
+def meaning(source: FunctionSource) -> str:
     """A digest that is the same on every Python, however the function is laid out or documented."""
 
     def plain(node: Any) -> Any:

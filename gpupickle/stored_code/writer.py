@@ -16,7 +16,7 @@ import cloudpickle
 
 from gpupickle.errors import SaveError
 from gpupickle.imports import imported
-from gpupickle.objects.attributes import annotations_of
+from gpupickle.objects.code import annotations_of
 from gpupickle.objects.recipes import IGNORE, Call
 from gpupickle.stored_code import bytecode, classes, functions, makers, own, uses
 from gpupickle.stored_code.absent import Builtins, SavedModule, is_absent

@@ -1,6 +1,6 @@
 """The opcode loop for pickles that need more than `find_class`.
 
-The C unpickler cannot be told to repair a state, to stand in for a class, or to say where it
+The C unpickler cannot be told to repair a state, to make a stub of a class, or to say where it
 was when it failed. This one can, at the cost of being Python.
 """
 
@@ -24,15 +24,18 @@ from gpupickle.errors import DamagedFileError, GPUPickleError, LoadError, TooLar
 from gpupickle.files.source import Source
 from gpupickle.format import table
 from gpupickle.format.index import Index
-from gpupickle.imports import dotted_name, name_of_code
+from gpupickle.imports import dotted_name, file_of, name_of_code, package_of
 from gpupickle.objects import stubs
+from gpupickle.objects.attributes import ATOMS
 from gpupickle.objects.recipes import DeviceValue, is_remembered
 from gpupickle.objects.stubs import ENTRIES, ITEMS, Missing, RuleFinder, StubType, is_stub
+from gpupickle.objects.walk import Step, walk
 from gpupickle.registry import NAME_RULES, Placeholder, ReplaceWith, TypeRule
 from gpupickle.unpickling import bytecode_version
 from gpupickle.unpickling.other_versions import note_stated_version
 from gpupickle.unpickling.session import Session
 from gpupickle.unpickling.upgrades import Upgrader
+from gpupickle.versions import installed_by
 
 _PythonUnpickler: Any = pickle._Unpickler
 _OVERRIDDEN = (
@@ -168,11 +171,11 @@ class OpcodeLoop(_PythonUnpickler):  # type: ignore[misc]
         return set(map(id, self.memo[table.TABLE]))
 
     def _check_whole(self, obj: Any, parts: Any) -> None:
-        if part := stubs.vital_stub(obj, parts):
+        if part := _vital_stub(obj, parts):
             raise LoadError(f"{describe(type(obj))} cannot work without its {describe(part)}")
 
     def _instead_of(self, code: Any, error: LoadError) -> StubType:
-        """With missing="stub", stand in for code that has failed. Otherwise raise its error."""
+        """With missing="stub", give a stub for code that has failed. Otherwise raise its error."""
         name = name_of_code(code)
         if not self._makes_stubs or type(error) is not LoadError:
             raise error
@@ -374,3 +377,24 @@ def describe(value: Any) -> str:
     if isinstance(value, type):
         return dotted_name(value)
     return str(getattr(value, "__qualname__", f"a {type(value).__name__}"))
+
+
+def _vital_stub(obj: Any, state: Any) -> StubType | None:
+    """The class of a stub among the inner parts of a library's object, such as a frame's index.
+
+    Such an object would only seem whole, and fail at the first look. Its public attributes and
+    its named children may well be stubs, and the user's classes are left alone.
+    """
+    package = package_of(type(obj))
+    for step in () if is_stub(obj) else walk(state, _inner_parts):
+        if isinstance(step.value, Missing) and package_of(type(step.value)) == package:
+            file = file_of(package)
+            return type(step.value) if file and installed_by(package, file) else None
+    return None
+
+
+def _inner_parts(step: Step) -> Iterable[tuple[Any, Any]]:
+    value = step.value
+    if type(value) is dict:
+        return [(key, value[key]) for key in value if type(key) is str and key[:1] == "_"]
+    return (("", x) for x in value if type(x) not in ATOMS) if type(value) in (list, tuple) else ()

@@ -79,8 +79,8 @@ class SafeLoop(OpcodeLoop):
         if id(function) not in self.session.names.callable:
             raise self._refusal(f"calls {describe(function)}, which is not an allowed name")
         name, _ = self.session.names.callable[id(function)]
-        guard = NAME_RULES.named(name).check_call
-        if guard is None or guard(*args):
+        check = NAME_RULES.named(name).check_call
+        if check is None or check(*args):
             return function
         if self.session.is_lazy or any(map(is_stub, args)):
             return self.session.names.stub_for(name)

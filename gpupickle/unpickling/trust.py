@@ -71,7 +71,7 @@ def _bad(entry: Any) -> OptionError:
     )
 
 
-# The names that pandas' pickles contain, and guards for those that would call or index blindly.
+# The names that pandas' pickles contain, and checks for those that would call or index blindly.
 
 _INTEGERS = " ".join(f"{kind}{bits}Dtype" for kind in ("Int", "UInt") for bits in (8, 16, 32, 64))
 # By their modules under `pandas`. From version 3 on, they are pickled by their public names.
@@ -158,7 +158,7 @@ def _pandas_names() -> Iterator[tuple[str, str]]:
 
 @NAME_RULES.add("check_call", *map(".".join, _INDEX_MAKERS.items()))
 def _makes_an_index(cls: Any = None, *rest: Any) -> bool:
-    """These functions would make an instance of any class, past that class's own guard."""
+    """These functions would make an instance of any class, past that class's own check."""
     return isinstance(cls, type) and issubclass(cls, imported("pandas", "Index"))
 
 

@@ -17,7 +17,8 @@ from gpupickle.files.source import Source
 from gpupickle.imports import LOCK, imported
 from gpupickle.loading import detect
 from gpupickle.loading.folder import DISTRIBUTED_INDEX, Folder, OneRankError, naming_file, series_of
-from gpupickle.loading.lazy import Joined, joined_among, placed
+from gpupickle.loading.joined import Joined, joined_among
+from gpupickle.loading.lazy import placed
 from gpupickle.loading.native import run_graph
 from gpupickle.objects.arrays import named_arrays
 from gpupickle.objects.attributes import has_slots

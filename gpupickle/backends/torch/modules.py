@@ -101,7 +101,7 @@ def capturable_fields(state: State) -> dict[Path, DeviceValue]:
 
 
 def _device_of(params: list[Any]) -> str:
-    """The GPU of some parameters. Once they have been moved or stood in for, it is the first."""
+    """The GPU of some parameters. Once they have been moved or made stubs, it is the first."""
     device = str(getattr(params[0], "device", "")) if params else ""
     return device if kind_of(device) in ACCELERATORS else "cuda"
 
