@@ -231,7 +231,8 @@ class Rules(Generic[R]):
         return self._builtin.get(name, self._empty)
 
 
-TYPE_RULES = Rules(TypeRule(), _RULES_OF)  # by a class's `__module__` and `__qualname__`
+_NO_RULE = TypeRule()
+TYPE_RULES = Rules(_NO_RULE, _RULES_OF)  # by a class's `__module__` and `__qualname__`
 NAME_RULES = Rules(NameRule(), _RULES_OF)
 BACKENDS = Rules(Backend(), _BACKEND_OF)
 
@@ -249,12 +250,13 @@ def rule_for(cls: type, *more_bases: str) -> TypeRule:
         users: dict[Any, TypeRule] = {**TYPE_RULES.user, **user_classes()}
         keys = (key for pair in zip(cls.__mro__, names, strict=True) for key in pair)
         rules[:0] = [users[key] for key in keys if key in users]
-    rules = [rule for rule in rules if any(rule)] or [TypeRule()]  # most bases have none
-    merged: Any = (
-        sum(values, ()) if type(values[0]) is tuple else next(filter(None, values), None)
-        for values in zip(*rules, strict=True)
-    )
-    return TypeRule(*merged)
+    rules = [rule for rule in rules if rule is not _NO_RULE]  # most bases have none
+    return functools.reduce(_merged, rules) if rules else _NO_RULE
+
+
+def _merged(near: TypeRule, far: TypeRule) -> TypeRule:
+    pairs: Any = zip(near, far, strict=True)
+    return TypeRule._make([a + b if type(a) is tuple else a or b for a, b in pairs])
 
 
 def user_classes() -> dict[type, TypeRule]:

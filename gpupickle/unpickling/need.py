@@ -74,11 +74,11 @@ class Need:
         self._scope = None
 
     def _restores_on_gpu(self, code: Any) -> bool:
-        if self._choice is False or not isinstance(code, type) or has_opted_out(code):
+        if self._choice is False or not isinstance(code, type):
             return False
         bases = [base for base in code.__mro__ if not is_stock(package_of(base))]
         hooks = [vars(base)[name] for base in bases for name in _RESTORING if name in vars(base)]
-        if not hooks or ours("objects.gpu_code.is_installed")(code):
+        if not hooks or has_opted_out(code) or ours("objects.gpu_code.is_installed")(code):
             return False
         # Which device a setting names is not known yet.
         return ours("objects.gpu_code.MOVES") in _signs_in(*hooks) or self._asks(_signs_in(code))
@@ -212,10 +212,10 @@ def has_opted_out(cls: type) -> bool:
 
 def _choice_of(code: Any) -> Any:
     """The `portable_redirect` of a class."""
-    bases = code.__mro__ if isinstance(code, type) else ()
-    return next(
-        (vars(b)["portable_redirect"] for b in bases if "portable_redirect" in vars(b)), None
-    )
+    for base in code.__mro__ if isinstance(code, type) else ():
+        if "portable_redirect" in vars(base):
+            return vars(base)["portable_redirect"]
+    return None
 
 
 def _own_code(parts: list[Step]) -> list[Any]:
