@@ -108,6 +108,32 @@ def test_huge_pages_are_given_up_where_they_are_slow(monkeypatch, clock, seconds
     assert np.array_equal(loaded, values)
 
 
+@pytest.fixture
+def small_pages(monkeypatch):
+    """In which each piece is filled in several parts."""
+    monkeypatch.setattr(_Pace, "prefers_huge", lambda _: False)
+
+
+@pytest.mark.parametrize("dtype", [None, "float32"])
+@pytest.mark.parametrize("save", [gpupickle.dump, lambda obj, path: np.savez(path, **obj)])
+def test_the_parts_of_an_array_join_up(tmp_path, small_pages, save, dtype):
+    values = {"a": np.arange(MIB + 3.0), "b": -np.arange(MIB / 3)}
+    save(values, tmp_path / "file")
+    (path,) = tmp_path.iterdir()
+    loaded = gpupickle.load(path, dtype=dtype)
+    for name, array in values.items():
+        assert loaded[name].dtype == (dtype or array.dtype)
+        assert np.array_equal(loaded[name], array)
+
+
+@pytest.mark.parametrize("part", range(4))
+def test_the_checksum_covers_every_part(small_pages, part):
+    data = bytearray(gpupickle.dumps(np.arange(MIB)))
+    data[2 * MIB + part * MIB // 2 + 1000] ^= 1
+    with pytest.raises(gpupickle.DamagedFileError, match="checksum"):
+        gpupickle.loads(data)
+
+
 def test_each_of_a_files_many_objects_takes_no_huge_page_of_its_own(tmp_path):
     with open(tmp_path / "log", "wb") as file:
         for _ in range(100):
