@@ -121,28 +121,31 @@ def _settle(path, cold):
             _read_through(path)
 
 
-def compare(obj, nbytes, folder, rounds, cold):
-    """The median of each contender at each kind of work.
+def _turns(names, rounds):
+    """The contenders, in a new order each round, since each finds memory as the last one left it.
 
-    They take turns, in a new order each round, since each finds memory as the last one left it.
+    The first round's order is that of the report.
     """
+    for number in range(rounds):
+        yield from random.Random(number).sample(list(names), len(names)) if number else names
+
+
+def compare(obj, nbytes, folder, rounds, cold):
+    """The median of each contender at each kind of work."""
     is_plain = isinstance(obj, dict)
     savers = {name: save for name, save in SAVERS.items() if is_plain or name != "safetensors"}
     results = defaultdict(lambda: defaultdict(list))
-    for number in range(rounds):
-        # The first round's order is that of the report.
-        order = random.Random(number).sample(list(savers), len(savers)) if number else savers
-        for name in order:
-            save = savers[name]
-            results["save"][name].append(measure(nbytes, save, obj, path := folder / name))
-            for title, load in loaders(obj).items():
-                if title.partition(",")[0] == name:
-                    _settle(path, cold)
-                    results["load"][title].append(measure(nbytes, load_and_touch, load, path))
-            _settle(path, cold)
-            results["overwrite"][name].append(measure(nbytes, save, obj, path))
-            _settle(path, cold)
-            path.unlink()
+    for name in _turns(savers, rounds):
+        save = savers[name]
+        results["save"][name].append(measure(nbytes, save, obj, path := folder / name))
+        for title, load in loaders(obj).items():
+            if title.partition(",")[0] == name:
+                _settle(path, cold)
+                results["load"][title].append(measure(nbytes, load_and_touch, load, path))
+        _settle(path, cold)
+        results["overwrite"][name].append(measure(nbytes, save, obj, path))
+        _settle(path, cold)
+        path.unlink()
     return _summaries(results)
 
 
@@ -150,10 +153,10 @@ def compare_on_their_file(obj, tool, folder, rounds):
     """`load` against another tool's own loader, on a file that the tool wrote."""
     SAVERS[tool](obj, path := folder / tool)
     nbytes, results = path.stat().st_size + (100 << 20), defaultdict(list)
-    for _ in range(rounds):
-        for name, load in {"gpupickle": gpupickle.load, tool: THEIR_LOADERS[tool]}.items():
-            _settle(path, cold=False)
-            results[name].append(measure(nbytes, load, path))
+    loads = {"gpupickle": gpupickle.load, tool: THEIR_LOADERS[tool]}
+    for name in _turns(loads, rounds):
+        _settle(path, cold=False)
+        results[name].append(measure(nbytes, loads[name], path))
     path.unlink()
     return _summaries({"load": results})
 
@@ -195,9 +198,8 @@ def first_loads(obj, nbytes, folder, rounds):
         run(module, saver, "")
     results = {work: defaultdict(list) for work in works}
     for work, before in works.items():
-        for _ in range(rounds):
-            for name, (module, saver) in loads.items():
-                results[work][name].append(run(module, saver, before))
+        for name in _turns(loads, rounds):
+            results[work][name].append(run(*loads[name], before))
     for saver in savers:
         (folder / saver).unlink()
     return _summaries(results)
