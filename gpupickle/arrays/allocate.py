@@ -25,7 +25,7 @@ SMALL = 64 << 10
 _HUGE_PAGE = 2 << 20
 _CACHED = 512 << 10  # small pages are got this much at a time, which fits in a core's own cache
 _SLOW_SECONDS = 0.001  # for one huge page; a cheap one takes a tenth of that
-_SLOW_IN_A_ROW = 3
+_SLOW_IN_A_ROW = 3 * _HUGE_PAGE  # bytes; a lone slow stretch says nothing of the next
 _RETRY_SECONDS = 0.25
 _POPULATE_WRITE = 23  # Linux's advice to map a range at once, and not by a fault for each page
 
@@ -87,10 +87,11 @@ class _Pace:
             self._is_huge, self._other_seconds = True, 0.0
         return self._is_huge
 
-    def note(self, seconds: float) -> None:
-        """Take the time for a huge page's worth of new memory, in the size that is preferred."""
+    def note(self, seconds: float, nbytes: int = _HUGE_PAGE) -> None:
+        """Take the time for some new memory, in the size of page that is preferred."""
+        seconds *= _HUGE_PAGE / nbytes
         is_slow = seconds > max(_SLOW_SECONDS, self._other_seconds)
-        self._slow_in_a_row = self._slow_in_a_row + 1 if is_slow else 0
+        self._slow_in_a_row = self._slow_in_a_row + nbytes if is_slow else 0
         if self._slow_in_a_row >= _SLOW_IN_A_ROW:
             self._is_huge, self._other_seconds = not self._is_huge, seconds
             self._slow_in_a_row, self._until = 0, time.monotonic() + _RETRY_SECONDS
@@ -132,7 +133,7 @@ class _Region(mmap.mmap):
         _madvise()(address - lead, len(part) + lead, _POPULATE_WRITE)  # an old kernel just refuses
         seconds = time.thread_time() - began
         if not is_huge:
-            _PACE.note(seconds * _HUGE_PAGE / (len(part) + lead))
+            _PACE.note(seconds, len(part) + lead)
         elif -address % _HUGE_PAGE < len(part):  # a new page begins here
             _PACE.note(seconds)
         return part

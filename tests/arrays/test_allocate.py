@@ -96,11 +96,21 @@ def test_the_faster_size_of_page_is_preferred(clock, milliseconds, prefers_huge)
     assert pace.prefers_huge()
 
 
+@pytest.mark.parametrize(("slow_parts", "prefers_huge"), [(4, False), (11, False), (12, True)])
+def test_small_pages_are_judged_over_as_much_memory_as_huge_ones(clock, slow_parts, prefers_huge):
+    pace = _Pace()
+    for _ in range(3):
+        pace.note(0.004)
+    for _ in range(slow_parts):
+        pace.note(0.0015, MIB // 2)
+    assert pace.prefers_huge() is prefers_huge
+
+
 @pytest.mark.skipif(not hasattr(mmap, "MADV_HUGEPAGE"), reason="needs huge pages")
 @pytest.mark.parametrize(("seconds", "advice"), [(60, "nh"), (0, "hg")])
 def test_huge_pages_are_given_up_where_they_are_slow(monkeypatch, clock, seconds, advice):
     pace = _Pace()
-    monkeypatch.setattr(pace, "note", lambda _: _Pace.note(pace, seconds))
+    monkeypatch.setattr(pace, "note", lambda *_: _Pace.note(pace, seconds))
     monkeypatch.setattr("gpupickle.arrays.allocate._PACE", pace)
     values = np.arange(2 * MIB)
     loaded = gpupickle.loads(gpupickle.dumps(values))
