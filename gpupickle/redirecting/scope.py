@@ -25,6 +25,7 @@ from gpupickle.unpickling.placement import REDIRECTION, SCOPE_DEVICE, Placement
 
 E = TypeVar("E", bound=Exception)
 Function = Callable[..., Any]
+F = TypeVar("F", bound=Function)
 Enter = Callable[[], contextlib.AbstractContextManager[Any]]
 Finder = Callable[[], list[Alias]]
 Swap = tuple[Any, str, Any, Any]  # a namespace, a name, its value and the patch
@@ -85,6 +86,15 @@ class Redirection:
         return REDIRECTION.get() is self and bool(_THREAD.scopes)
 
 
+def constant_to_compiler(function: F) -> F:
+    """Have `torch.compile` call a function, and not trace it.
+
+    This is torch's `assume_constant_result`, which takes seconds to import.
+    """
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
 def is_in_scope() -> bool:
     """Whether this thread has the patches. Unlike a context variable, a compiler can trace it."""
     return bool(_THREAD.scopes)
@@ -97,7 +107,14 @@ def is_redirecting() -> bool:
 def target_of(device: str, library: Library) -> str:
     """Where a request for one of a library's accelerators goes, spelled alike if it stays."""
     redirection: Redirection | None = REDIRECTION.get()
-    return redirection.placement.of_value(device, library) if redirection else device
+    return _decide(device, library, redirection.placement.rules) if redirection else device
+
+
+@constant_to_compiler
+def _decide(device: str, library: Library, rules: str) -> str:
+    """This may look for devices, which cannot be traced. Other `rules` make it compile anew."""
+    redirection: Redirection = REDIRECTION.get()
+    return redirection.placement.of_value(device, library)
 
 
 def pretends(*, except_to: tuple[str, ...] = ()) -> bool:

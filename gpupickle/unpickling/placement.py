@@ -62,6 +62,7 @@ class Placement:
             self._rule = str(device)
         else:
             self._rule = _parse(device)
+        self.rules = f"{self._rule} {self._mapping}"  # equal for two that decide alike
         self._held: dict[str, Library] = {}  # each device that held an array, and whose it was
         self.saw_numpy = False  # which stays NumPy, whatever the rule
         self._moves: dict[str, str] = {}  # those that nobody asked for

@@ -275,11 +275,38 @@ def test_the_transformer_fast_path_is_kept():
 @pytest.mark.slow
 def test_a_function_that_asks_for_a_gpu_compiles_as_one_graph():
     def shifted(x):
-        return x.cuda().add_(torch.ones(3, device="cuda")).to(torch.half).type_as(x).cpu()
+        return x.cuda().add_(torch.ones(3, device="cuda:1")).to(torch.half).type_as(x).cpu()
 
-    with redirect():
-        found = torch.compile(shifted, backend="aot_eager", fullgraph=True)(x := X.clone())
-    assert torch.equal(found, X + 1) and torch.equal(x, X)
+    compiled, x = torch.compile(shifted, backend="aot_eager", fullgraph=True), X.clone()
+    with redirect():  # in which nothing has asked for a GPU before
+        assert torch.equal(compiled(x), X + 1)
+    with redirect(), torch.compiler.set_stance("fail_on_recompile"):
+        assert torch.equal(compiled(x), X + 1)
+    assert torch.equal(x, X)
+
+
+def test_a_compiled_function_follows_the_scope_that_it_is_called_in(one_gpu):
+    def run():
+        def make():
+            return torch.empty(1, device="cuda:1"), torch.empty(1, device="cuda:2")
+
+        compiled, found = torch.compile(make, backend="eager", fullgraph=True), []
+        for device in "cpu", {"cuda:1": "cuda:0", "cuda:2": "cpu"}, "cpu":
+            with redirect(device):
+                found.append([str(tensor.device) for tensor in compiled()])
+        return found
+
+    assert one_gpu(run) == [["cpu", "cpu"], ["cuda:0", "cpu"], ["cpu", "cpu"]]
+
+
+def test_a_compiled_model_trains_on_the_cpu_beside_a_gpu(one_gpu):
+    def run():
+        with redirect("cpu"):
+            net = nn.Linear(3, 1).cuda()
+            torch.compile(lambda x: net(x.cuda()).sum(), backend="aot_eager")(X).backward()
+        return net.weight.grad.tolist(), str(net.weight.grad.device)
+
+    assert one_gpu(run) == ([X.sum(0).tolist()], "cpu")
 
 
 # The pretended GPU

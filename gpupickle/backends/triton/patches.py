@@ -15,7 +15,13 @@ from gpupickle.arrays.library import kind_of
 from gpupickle.imports import imported, ours
 from gpupickle.patching import PLUMBING, caller
 from gpupickle.redirecting.host import CAPABILITY, ignore
-from gpupickle.redirecting.scope import NeedsGPUError, RedirectPatcher, pretends, target_of
+from gpupickle.redirecting.scope import (
+    NeedsGPUError,
+    RedirectPatcher,
+    constant_to_compiler,
+    pretends,
+    target_of,
+)
 from gpupickle.registry import BACKENDS, library_named
 
 Function = Callable[..., Any]
@@ -65,12 +71,9 @@ def _without_gpu(instead: Function) -> Function:
     return wrapper
 
 
+@constant_to_compiler  # which would go through `sys.modules`, adding to it
 def _may_be_compiling() -> bool:
     return "torch._dynamo" in sys.modules
-
-
-# torch's `assume_constant_result`. Its compiler would go through `sys.modules`, adding to it.
-vars(_may_be_compiling)["_dynamo_marked_constant"] = True
 
 
 class _NotCompiled:

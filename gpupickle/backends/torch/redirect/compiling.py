@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from gpupickle.backends.torch.redirect.devices import gpu
 from gpupickle.imports import import_name
 from gpupickle.patching import original_of, wrap_for_good
 from gpupickle.redirecting import models
@@ -32,7 +31,6 @@ def _skip_lookups() -> None:
 def _compile(original: Callable[..., Any], model: Any = None, **options: Any) -> Any:
     """Enter the redirect around what is compiled, which then needs no break in its graph."""
     _skip_lookups()
-    models.like(model, gpu)()  # the first time, this takes steps that cannot be traced
     is_method = type(model) is MethodType
     bare = (
         MethodType(original_of(model.__func__), model.__self__) if is_method else original_of(model)

@@ -28,6 +28,8 @@ from gpupickle.redirecting.workers import count_of_none
 
 Function = Callable[..., Any]
 
+_TRACK_STREAMS = ("torch._dynamo.variables.streams", "torch._functorch._aot_autograd.streams")
+
 
 def _synchronize() -> None:
     if gpu().type != "cpu":
@@ -169,6 +171,13 @@ def _is_available(original: Function) -> Any:
     return original() or is_pretending()
 
 
+def _has_accelerator(original: Function) -> Any:
+    """The compiler keeps track of a GPU's streams, and cannot do so with those of the host."""
+    if caller() in _TRACK_STREAMS and gpu().type == "cpu":
+        return False
+    return _is_available(original)
+
+
 def _device_count(original: Function) -> Any:
     if count := original():
         return count
@@ -224,7 +233,7 @@ _PATCHES: list[tuple[Any, str, Function]] = [
         for name, each in _OF_AN_ACCELERATOR.items()
     ),
     *((owner, name, partial(_without_cuda, each)) for owner, name, each in _INSTEAD),
-    (_ACCELERATOR, "is_available", _is_available),
+    (_ACCELERATOR, "is_available", _has_accelerator),
     (_ACCELERATOR, "device_count", _device_count),
     (_ACCELERATOR, "current_accelerator", _current_accelerator),
     (torch.cuda, "set_device", _set_device),
