@@ -7,7 +7,7 @@ import inspect
 import operator
 import sys
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from types import FrameType, FunctionType
 from typing import Any, ParamSpec, TypeVar
@@ -24,19 +24,25 @@ PLUMBING: set[str] = set()
 
 def caller() -> str:
     """The name of the module that called the running function, whatever patches are between."""
-    frame = calling_frame(2)
-    return str(frame.f_globals.get("__name__")) if frame else ""
+    return next(map(module_of, callers(2)), "")
 
 
-def calling_frame(depth: int = 1) -> FrameType | None:
-    """The frame of that call, for the function that is `depth` calls up."""
-    frame: FrameType | None = sys._getframe(depth).f_back
+def callers(depth: int = 1) -> Iterator[FrameType]:
+    """The frame of that call and those around it, for the function that is `depth` calls up."""
+    return frames_from(sys._getframe(depth).f_back)
+
+
+def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
+    """A frame and those around it, but for those of patches."""
     while frame:
-        module = str(frame.f_globals.get("__name__"))
-        if frame.f_code.co_filename != _THIS_FILE and module.rpartition(".")[0] not in PLUMBING:
-            break
+        package = module_of(frame).rpartition(".")[0]
+        if frame.f_code.co_filename != _THIS_FILE and package not in PLUMBING:
+            yield frame
         frame = frame.f_back
-    return frame
+
+
+def module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
 
 
 _THIS_FILE = caller.__code__.co_filename  # by which a trampoline is known, under any globals

@@ -9,10 +9,11 @@ from gpupickle.backends.old_defaults import stored_defaults
 from gpupickle.objects.attributes import attributes_of
 from gpupickle.objects.recipes import DeviceValue, Name
 from gpupickle.objects.stubs import ARGS, is_stub
-from gpupickle.objects.walk import parts_of
+from gpupickle.objects.walk import Step, parts_of, walk
 from gpupickle.registry import BACKENDS, NAME_RULES, TYPE_RULES, Part, Placeholder, ReplaceWith
 from gpupickle.unpickling.session import current_session
 
+_MOST_REPEATS = 10_000  # the links of a damaged file may hold each other
 _LINK = "chainer.link.Link"
 _GPU = "chainer.backends.cuda.GpuDevice"
 _CPU = "chainer.backends._cpu", "CpuDevice"
@@ -189,23 +190,29 @@ def resolve(module: str, qualname: str) -> Any:
 @TYPE_RULES.add("parts", _LINK)
 def name_link(root: Any) -> Iterator[Part]:
     """The names under which `save_npz` stores a link's arrays, such as "l1/W"."""
-    pending, seen = [("", root)], set()
-    while pending:
-        prefix, link = pending.pop(0)
-        state = attributes_of(link)
-        own = _members(state.get("_persistent"))
-        children = [
-            (child, state.get(child)) if type(child) is str else (str(number), child)
-            for number, child in enumerate(_members(state.get("_children")))
-        ]
-        for part in sorted(parts_of(link), key=lambda part: part.name):
-            if part.name in _members(state.get("_params")):  # a tied one has each of its names
+    repeats = iter(range(1, _MOST_REPEATS))  # a shared link has each of its names
+    for step in walk(root, _links_in, again=lambda link: next(repeats, None)):
+        prefix, state = step.key, attributes_of(step.value)
+        own, children = _members(state.get("_persistent")), _children(state)
+        for part in sorted(parts_of(step.value), key=lambda part: part.name):
+            if part.name in _members(state.get("_params")):  # as has a tied parameter
                 yield next(name_variable(part.value))._replace(name=prefix + part.name)
                 yield part._replace(name=prefix + part.name, not_a_weight=True)
-            elif part.name not in ("_children", *dict(children)):
+            elif part.name not in ("_children", *children):
                 yield part._replace(name=prefix + part.name, not_a_weight=part.name not in own)
-        seen.add(id(link))
-        pending += [(f"{prefix}{name}/", c) for name, c in children if id(c) not in seen]
+
+
+def _links_in(step: Step) -> list[tuple[str, Any]]:
+    children = _children(attributes_of(step.value))
+    return [(f"{step.key}{name}/", child) for name, child in children.items()]
+
+
+def _children(state: dict[str, Any]) -> dict[str, Any]:
+    """A `Chain` lists the names of its links, and a `ChainList` the links themselves."""
+    return dict(
+        (child, state.get(child)) if type(child) is str else (str(number), child)
+        for number, child in enumerate(_members(state.get("_children")))
+    )
 
 
 def _members(names: Any) -> list[Any]:

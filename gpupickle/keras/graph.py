@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from gpupickle.errors import DamagedFileError, LoadError
 from gpupickle.keras.archive import Arrays
+from gpupickle.objects.walk import met_and_finished
 
 WRAPPERS = {"Bidirectional", "TimeDistributed", "RNN", "StackedRNNCells"}
 _INNER_KEYS = ("layer", "backward_layer", "cell")
@@ -131,19 +132,16 @@ class Graph:
 
     def _search(self) -> tuple[list[Call], list[Call]]:
         """Search depth first from the outputs; return the calls as met and as finished."""
-        met: dict[Call, None] = {}
-        finished: dict[Call, None] = {}
-        stack = [(x.call, False) for x in reversed(self.outputs)]
-        while stack:
-            call, is_done = stack.pop()
-            if is_done:
-                finished[call] = None
-            elif call not in met:
-                met[call] = None
-                stack += [(call, True), *((x.call, False) for x in reversed(call.sources))]
-            elif call not in finished:
+        met, finished = met_and_finished((x.call for x in self.outputs), _feeding)
+        places = {call: place for place, call in enumerate(finished)}
+        for call in finished:
+            if any(places[source] >= places[call] for source in _feeding(call)):
                 raise DamagedFileError(f"the Keras layer {call.layer.name!r} feeds itself.")
-        return list(met), list(finished)
+        return met, finished
+
+
+def _feeding(call: Call) -> list[Call]:
+    return [source.call for source in call.sources]
 
 
 def map_tensors(value: Any, function: Any) -> Any:

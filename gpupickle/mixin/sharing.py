@@ -6,12 +6,10 @@ the pickler calls in turn. That tells which nets belong to one save, and when ea
 
 import copyreg
 import operator
-import sys
 import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
-from types import FrameType
 from typing import Any, NamedTuple
 
 from gpupickle.arrays.memory import HOST
@@ -33,7 +31,7 @@ from gpupickle.objects.attributes import ATOMS, OPAQUE, attributes_of
 from gpupickle.objects.pickled import CONTAINERS, container_parts, pickled_parts
 from gpupickle.objects.recipes import GETITEM
 from gpupickle.objects.walk import Holders
-from gpupickle.patching import Patcher
+from gpupickle.patching import Patcher, callers, module_of
 from gpupickle.saving.reducer import Reducer, edited, with_contents
 from gpupickle.saving.sharing import writes_to
 from gpupickle.stored_code.own import name_of, needs_storing, travels
@@ -407,10 +405,8 @@ def _sent_to_another_process() -> dict[int, Any] | None:
     It shares a tensor with the other process without asking it, which fails once the sender has
     ended. So it is shown only the tensors that it will meet anyway.
     """
-    frame: FrameType | None = sys._getframe()
-    while frame and frame.f_globals["__name__"].startswith("gpupickle."):
-        frame = frame.f_back
-    if frame is None or frame.f_globals["__name__"] != "multiprocessing.reduction":
+    frame = next((x for x in callers() if not module_of(x).startswith("gpupickle.")), None)
+    if frame is None or module_of(frame) != "multiprocessing.reduction":
         return None
     root, peek = frame.f_locals["obj"], Reducer().peek
     return Holders(root, lambda obj: () if is_net(obj) else pickled_parts(obj, peek)).seen

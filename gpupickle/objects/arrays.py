@@ -11,7 +11,7 @@ from gpupickle.arrays.lazy import LazyArray
 from gpupickle.errors import OptionError, listing
 from gpupickle.objects.attributes import ATOMS, OPAQUE, attributes_of, vars_of
 from gpupickle.objects.stubs import ARGS, ENTRIES, Missing, RuleFinder
-from gpupickle.objects.walk import Step, holds_objects, parts_of, walk
+from gpupickle.objects.walk import Step, holds_objects, parts_of, walk_from
 from gpupickle.registry import Accessor, Part
 
 BARE_ARRAY = "array"  # the name of an array that is the whole object
@@ -73,12 +73,12 @@ class ArrayFinder:
 
     def _search(self, starts: list[_Named], *, not_a_weight: bool) -> list[Found]:
         def children(step: Step) -> Iterable[_Named]:
-            return self._children(step.part, not_a_weight) if step.holder else starts
+            return self._children(step.part, not_a_weight)
 
         def is_listed_again(value: Any) -> bool:
             return not not_a_weight and bool(self._accessor(value) or _wraps_array(value))
 
-        steps = walk(object(), children, seen=self._seen, again=is_listed_again)
+        steps = walk_from(starts, children, seen=self._seen, again=is_listed_again)
         found = [(step.part, how) for step in steps if (how := self._accessor(step.value))]
         return [
             Found(part.name, part.value, how, not_a_weight, part.replace)

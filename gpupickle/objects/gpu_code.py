@@ -16,7 +16,7 @@ from gpupickle.imports import dotted_name, package_of
 from gpupickle.objects.attributes import attributes_of, vars_of
 from gpupickle.objects.code import names_in, within
 from gpupickle.objects.settings import LARGEST, PREDICTING
-from gpupickle.objects.walk import Step, walk
+from gpupickle.objects.walk import Step, reach, walk
 from gpupickle.patching import original_of
 from gpupickle.registry import has_backend, has_stand_in, is_stock
 
@@ -103,13 +103,20 @@ def _named_by(function: FunctionType) -> Iterator[Any]:
         return
     yield function.__defaults__
     yield function.__kwdefaults__
-    names, spaces = names_in(function.__code__), [function.__globals__]
-    for space in spaces:  # which grows
-        for value in [space[name] for name in names if name in space]:
-            yield value
-            is_module = type(value) is ModuleType and not is_installed(value)
-            if is_module and not _is_known(_package(value)):
-                spaces += [] if any(vars(value) is each for each in spaces) else [vars(value)]
+    names = names_in(function.__code__)
+
+    def named_in(space: dict[str, Any]) -> list[Any]:
+        return [space[name] for name in names if name in space]
+
+    def modules_in(space: dict[str, Any]) -> Iterable[dict[str, Any]]:
+        return map(vars, filter(_is_users_module, named_in(space)))
+
+    for space in reach([function.__globals__], modules_in):
+        yield from named_in(space)
+
+
+def _is_users_module(value: Any) -> bool:
+    return type(value) is ModuleType and not (is_installed(value) or _is_known(_package(value)))
 
 
 def _signs(value: Any) -> Iterator[str]:

@@ -6,14 +6,24 @@ The caller says what an object's parts are: `parts_of` gives those of a live obj
 
 import functools
 from collections import defaultdict, deque
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, MutableMapping
-from typing import Any, NamedTuple
+from collections.abc import (
+    Callable,
+    Container,
+    Hashable,
+    Iterable,
+    Iterator,
+    Mapping,
+    MutableMapping,
+)
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from gpupickle.objects.attributes import ATOMS, OPAQUE, attributes_of
 from gpupickle.objects.stubs import ARGS, EFFECTS, PARTS, STATE, Missing
 from gpupickle.registry import Part
+
+T = TypeVar("T")
 
 MOST_VISITS = 2_000_000  # a reducer may invent new objects without end
 
@@ -55,23 +65,58 @@ def walk(
     Each object is visited once, and added by its id to `seen`, unless `again` accepts it. A plain
     value, such as a string, is visited wherever `children` gives it.
     """
-    seen = {} if seen is None else seen
-    pending: deque[tuple[Step | None, Iterator[Any]]] = deque([(None, iter([("", root)]))])
+    return walk_from([("", root)], children, seen=seen, again=again, depth_first=depth_first)
+
+
+def walk_from(
+    starts: Iterable[tuple[Any, ...]],
+    children: Children,
+    *,
+    seen: dict[Any, Any] | None = None,
+    again: Callable[[Any], object] | None = None,
+    depth_first: bool = False,
+    key: Callable[[Any], Hashable] = id,
+) -> Iterator[Step]:
+    """The same from several parts. `key` says which values count as one, be they plain or not."""
+    seen, plain = {} if seen is None else seen, ATOMS if key is id else ()
+    pending: deque[tuple[Step | None, Iterator[Any]]] = deque([(None, iter(starts))])
     while pending:
         holder, rest = pending[-depth_first]
         depth = holder.depth + 1 if holder else 0
         for part in rest:
             value = part[1]
-            if type(value) in ATOMS:
+            if type(value) in plain:
                 yield Step(value, part, holder, depth)
-            elif id(value) not in seen or (again and again(value)):
-                seen[id(value)] = value
+            elif (identity := key(value)) not in seen or (again and again(value)):
+                seen[identity] = value
                 yield (step := Step(value, part, holder, depth))
                 pending.append((step, iter(children(step))))
                 if depth_first:
                     break
         else:
             del pending[-depth_first]
+
+
+def reach(
+    roots: Iterable[T], parts: Callable[[T], Iterable[T]], key: Callable[[T], Hashable] = id
+) -> list[T]:
+    """Some values and all that they lead to, the nearest first, without the ways to them."""
+    steps = walk_from(enumerate(roots), lambda step: enumerate(parts(step.value)), key=key)
+    return [step.value for step in steps]
+
+
+def met_and_finished(
+    roots: Iterable[T], parts: Callable[[T], Iterable[T]]
+) -> tuple[list[T], list[T]]:
+    """The same depth first, in two orders: each value before its parts, and each after them."""
+    met: list[T] = []
+    finished: list[T] = []
+    begun: list[T] = []
+    for step in walk_from(enumerate(roots), lambda x: enumerate(parts(x.value)), depth_first=True):
+        finished += reversed(begun[step.depth :])
+        begun[step.depth :] = [step.value]
+        met.append(step.value)
+    return met, finished + begun[::-1]
 
 
 class Holders:
@@ -107,15 +152,8 @@ class Holders:
 
     def holding(self, keys: Iterable[int] | None = None) -> dict[int, Any]:
         """The objects of these ids, or else the sought ones, and all that hold them."""
-        keys = self._sought if keys is None else keys
-        found = {key: self.seen[key] for key in keys if key in self.seen}
-        pending = list(found)
-        while pending:
-            for key in self._held_by[pending.pop()]:
-                if key not in found:
-                    found[key] = self.seen[key]
-                    pending.append(key)
-        return found
+        starts = filter(self.seen.__contains__, self._sought if keys is None else keys)
+        return {key: self.seen[key] for key in reach(starts, self._held_by.__getitem__, key=int)}
 
 
 def replace_within(

@@ -7,7 +7,10 @@ import dis
 import functools
 import sys
 from collections.abc import Iterator
-from types import CodeType, FrameType
+from types import CodeType
+
+from gpupickle.objects.walk import reach
+from gpupickle.patching import callers, module_of
 
 Steps = dict[int, tuple[dis.Instruction, int]]  # by offset: an instruction, and the next offset
 
@@ -27,22 +30,22 @@ def is_probing() -> bool:
     imports its module. Any other caller counts only if it names `ImportError`, since programs
     catch `Exception` around all that they do.
     """
-    frame: FrameType | None = sys._getframe()
     errors = _OF_ANYTHING
-    while frame and not (module := str(frame.f_globals.get("__name__"))).startswith(_INSISTING):
-        package = module.partition(".")[0]
+    for frame in callers():
+        if module_of(frame).startswith(_INSISTING):
+            break
+        package = module_of(frame).partition(".")[0]
         if package != "gpupickle" and package not in sys.stdlib_module_names:
             if _survives(frame.f_code, frame.f_lasti, errors):
                 return True
             is_imported = frame.f_back and frame.f_back.f_code.co_filename.startswith(_IMPORTER)
             errors = errors if is_imported else _OF_IMPORTS
-        frame = frame.f_back
     return False
 
 
 def callers_instruction() -> tuple[str, int]:
     """The instruction that has set off the special method which is asking, and its argument."""
-    frame = sys._getframe(2)
+    frame = next(callers(2))
     operation, argument = frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 2]
     return dis.opname[operation], argument
 
@@ -97,12 +100,12 @@ def _clause_for(steps: Steps, offset: int, errors: frozenset[str]) -> int | None
 
 def _goes_on(steps: Steps, start: int) -> bool:
     """Whether there is a way through an ``except`` clause that neither raises nor exits."""
-    for offset in (reached := [start]):  # which grows
+
+    def following(offset: int) -> list[int]:
         step, after = steps[offset]
-        if step.opname == "POP_EXCEPT":
-            return True
-        if "RAISE" not in step.opname and step.argval not in ("exit", "quit", "_exit"):
-            is_sure = step.opname.startswith("JUMP") and "IF" not in step.opname
-            targets = [step.argval] * (step.opcode in _JUMPS) + [after] * (not is_sure)
-            reached += [each for each in targets if each not in reached]
-    return False
+        if "RAISE" in step.opname or step.argval in ("exit", "quit", "_exit"):
+            return []
+        is_sure = step.opname.startswith("JUMP") and "IF" not in step.opname
+        return [step.argval] * (step.opcode in _JUMPS) + [after] * (not is_sure)
+
+    return any(steps[each][0].opname == "POP_EXCEPT" for each in reach([start], following, key=int))

@@ -19,10 +19,12 @@ from typing import Any, NamedTuple
 
 from gpupickle.imports import is_third_party
 from gpupickle.objects.code import names_in
-from gpupickle.patching import calling_frame, original_of
+from gpupickle.objects.walk import reach
+from gpupickle.patching import callers, frames_from, original_of
 from gpupickle.redirecting.scope import NeedsGPUError, at_end
 
 Tracer = Callable[[FrameType, str, Any], Any]
+_Place = tuple[Any, Collection[str], Mapping[str, Any]]  # a value, of these names, in this space
 
 _STARTERS = {
     *("Process", "Thread", "subprocess", "Popen", "popen", "system", "fork", "submit"),
@@ -67,7 +69,7 @@ def count_of_none() -> int:
 
     An installed library may only be looking at them, and a debugger's tracing is left in place.
     """
-    frame = calling_frame()
+    frame = next(callers(), None)
     if frame and _is_own(frame.f_globals) and not (_THREAD.is_told or sys.gettrace()):
         _Watch().begin(frame)
     return 0
@@ -189,11 +191,8 @@ def _is_own(namespace: Mapping[str, Any]) -> bool:
     return (name == "__main__" or is_third_party(name)) and "-packages" not in file
 
 
-def _own_frames(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame:
-        if _is_own(frame.f_globals):
-            yield frame
-        frame = frame.f_back
+def _own_frames(innermost: FrameType) -> Iterator[FrameType]:
+    return (frame for frame in frames_from(innermost) if _is_own(frame.f_globals))
 
 
 class _Loop(NamedTuple):
@@ -238,20 +237,25 @@ def _loops_around(innermost: FrameType) -> set[_Loop]:
 
 def _reached(names: Collection[str], space: Mapping[str, Any]) -> set[str]:
     """Some names, and those in the program's functions, classes and modules that they lead to."""
-    found, seen = set(names), set()
-    for wanted, where in (places := [(names, space)]):  # which grows
-        for value in [original_of(where[name]) for name in wanted if name in where]:
-            if id(value) in seen:
-                continue
-            seen.add(id(value))
-            if type(value) is FunctionType and _is_own(value.__globals__):
-                found |= (inner := _words_in(value.__code__))
-                places.append((inner, ChainMap(value.__globals__, dict(where))))
-            elif type(value) is FunctionType:  # such as `run`, of `subprocess`
-                found |= {value.__module__, value.__name__}
-            elif type(value) is ModuleType and _is_own(vars(value)):
-                places.append((wanted, vars(value)))
-            elif issubclass(type(value), type):
-                found |= {base.__name__ for base in value.__mro__}
-                places.append((vars(value), vars(value)))
+    found = set(names)
+
+    def look_into(place: _Place) -> list[_Place]:
+        value, wanted, where = place
+        if type(value) is FunctionType and _is_own(value.__globals__):
+            found.update(inner := _words_in(value.__code__))
+            return _places(inner, ChainMap(value.__globals__, dict(where)))
+        if type(value) is FunctionType:  # such as `run`, of `subprocess`
+            found.update([value.__module__, value.__name__])
+        elif type(value) is ModuleType and _is_own(vars(value)):
+            return _places(wanted, vars(value))
+        elif issubclass(type(value), type):
+            found.update(base.__name__ for base in value.__mro__)
+            return _places(vars(value), vars(value))
+        return []
+
+    reach(_places(names, space), look_into, key=lambda place: id(place[0]))
     return found
+
+
+def _places(wanted: Collection[str], where: Mapping[str, Any]) -> list[_Place]:
+    return [(original_of(where[name]), wanted, where) for name in wanted if name in where]

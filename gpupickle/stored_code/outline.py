@@ -21,6 +21,7 @@ import numpy as np
 from gpupickle.imports import imported, package_of
 from gpupickle.objects.attributes import ATOMS, attributes_of
 from gpupickle.objects.device_fields import is_device_text
+from gpupickle.objects.walk import reach
 from gpupickle.packages import FUSED_PACKAGES
 from gpupickle.registry import has_backend, rule_for
 from gpupickle.stored_code import bytecode
@@ -264,6 +265,8 @@ def _of_array(array: Any) -> str:
 
 # Comparing
 
+_Pair = tuple[int, Any]  # the number of a saved node, and the program's code in its place
+
 
 def changes(nodes: list[Node], facts: dict[str, int | str], label: str, value: Any) -> list[str]:
     """The names of all that differs between a saved global and the program's."""
@@ -277,20 +280,22 @@ def _changes(nodes: list[Node], facts: dict[str, int | str], label: str, value: 
     is_a_node = type(facts.get(label)) is int and is_code(value)  # even if a library made it
     first = {label: value} if is_a_node else dict(_flattened(label, value))
     changed: dict[str, None] = {}
-    pending: list[tuple[str, dict[str, int | str], dict[str, Any]]] = [("", facts, first)]
-    seen: set[tuple[int, int]] = set()
-    for owner, saved, live in pending:  # which grows
+
+    def compare(owner: str, saved: dict[str, int | str], live: dict[str, Any]) -> Iterator[_Pair]:
         for label, fact in saved.items():
             found = live.get(label)
             if type(fact) is int and not (found is None or type(found) is str):
-                if (fact, id(found)) not in seen:
-                    seen.add((fact, id(found)))
-                    node = nodes[fact]
-                    parts = _parts_of_live(found, node)
-                    pending.append((node.name, node.facts, parts))
-                    changed |= dict.fromkeys(_own_changes(node, found, parts))
+                yield fact, found
             elif _differs(label, fact, found):
                 changed[_full_name(owner, label)] = None
+
+    def compare_code(pair: _Pair) -> Iterator[_Pair]:
+        node, code = nodes[pair[0]], pair[1]
+        parts = _parts_of_live(code, node)
+        changed.update(dict.fromkeys(_own_changes(node, code, parts)))
+        return compare(node.name, node.facts, parts)
+
+    reach(compare("", facts, first), compare_code, key=lambda pair: (pair[0], id(pair[1])))
     return list(changed)
 
 
@@ -333,13 +338,14 @@ def _full_name(owner: str, label: str) -> str:
 
 def summary(nodes: list[Node], number: int) -> tuple[str, bool]:
     """A digest of all that a node reaches, and whether that leaves out no value."""
-    order, parts = {number: 0}, []
-    for each in (pending := [number]):  # which grows
-        name, digests, facts = nodes[each]
-        for fact in facts.values():
-            if type(fact) is int and fact not in order:
-                order[fact] = len(order)
-                pending.append(fact)
-        parts.append((name, digests, [(k, order.get(v, v)) for k, v in facts.items()]))  # type: ignore[arg-type]
+
+    def used_by(each: int) -> list[int]:
+        return [fact for fact in nodes[each].facts.values() if type(fact) is int]
+
+    order: dict[Any, int] = {x: n for n, x in enumerate(reach([number], used_by, key=int))}
+    parts = [
+        (name, digests, [(label, order.get(fact, fact)) for label, fact in facts.items()])
+        for name, digests, facts in map(nodes.__getitem__, order)
+    ]
     texts = (str(fact) for each in order for fact in nodes[each].facts.values())
     return digest(ascii(parts)), not any(t.lstrip(MAY_DIFFER).startswith(UNKNOWN) for t in texts)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from gpupickle.imports import file_of
 from gpupickle.objects.attributes import ATOMS
+from gpupickle.objects.walk import reach
 from gpupickle.stored_code.absent import Builtins, SavedModule, absolute
 from gpupickle.stored_code.bytecode import facts_of
 from gpupickle.stored_code.classes import parts_of
@@ -85,16 +86,20 @@ def globals_of(function: FunctionType) -> list[Use]:
     uses = list(_found_in(namespace, facts.globals))
     if "globals" in facts.globals or "eval" in facts.globals:
         uses += (use for use in everything_in(namespace) if is_code(use.value))
-    modules = [(use.name, use.value) for use in uses if is_module(use.value)]
-    modules += [(name.rpartition(".")[2], module) for name, module in imports_of(function).items()]
-    seen = set()
-    for variable, module in modules:  # which grows
-        if id(module) not in seen and is_users_module(module):
-            seen.add(id(module))
-            taken = list(_found_in(vars(module), facts.names))
-            modules += [(use.name, use.value) for use in taken if is_module(use.value)]
-            uses += [*(everything_in(vars(module)) if variable in facts.whole else ()), *taken]
+    imported = [(name.rpartition(".")[2], module) for name, module in imports_of(function).items()]
+
+    def take_from(entry: tuple[str, Any]) -> list[tuple[str, Any]]:
+        variable, names = entry[0], vars(entry[1])
+        taken = list(_found_in(names, facts.names))
+        uses.extend([*(everything_in(names) if variable in facts.whole else ()), *taken])
+        return _users_modules(taken)
+
+    reach([*_users_modules(uses), *imported], take_from, key=lambda entry: id(entry[1]))
     return uses
+
+
+def _users_modules(uses: list[Use]) -> list[tuple[str, Any]]:
+    return [(use.name, use.value) for use in uses if is_users_module(use.value)]
 
 
 def _found_in(namespace: dict[str, Any], names: tuple[str, ...]) -> Iterator[Use]:

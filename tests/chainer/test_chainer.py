@@ -65,6 +65,15 @@ def test_weights_have_the_names_that_save_npz_gives(two_gpus, tmp_path):
     assert {name: array.tolist() for name, array in gpupickle.weights(here).items()} == truth
 
 
+def test_a_link_that_is_shared_at_two_depths_has_both_names(tmp_path):
+    model = nets.Plain()
+    with model.init_scope():
+        model.tied = model.first[0]
+    chainer.serializers.save_npz(tmp_path / "truth.npz", model)
+    truth = {name for name, array in np.load(tmp_path / "truth.npz").items() if array.ndim}
+    assert {"tied/W", "first/0/W"} < truth == set(gpupickle.weights(model))
+
+
 def assert_predicts(output, truth, key="y", atol=2e-5):
     np.testing.assert_allclose(output.array, truth[key], atol=atol)
 

@@ -3,7 +3,6 @@
 import contextvars
 import functools
 import math
-import sys
 import threading
 from collections.abc import Callable
 from types import CellType, FunctionType, ModuleType, SimpleNamespace
@@ -19,6 +18,7 @@ from numba.cuda.simulator.kernelapi import FakeCUDAFp16, FakeCUDAModule
 
 from gpupickle.backends.numba_cuda.arrays import in_kernel, numpy_type, shared
 from gpupickle.backends.numba_cuda.saved import declared
+from gpupickle.patching import callers
 from gpupickle.redirecting.kernels import KernelGlobals, note_slowness
 from gpupickle.redirecting.scope import NeedsGPUError
 
@@ -136,7 +136,7 @@ class _Cuda(FakeCUDAModule):  # type: ignore[misc]
         if shape == 0:
             count = len(self._dynamic) // numpy_type(dtype).itemsize
             return in_kernel(np.frombuffer(self._dynamic, numpy_type(dtype), count))
-        frame = sys._getframe(1)
+        frame = next(callers())
         return self._static.setdefault((frame.f_code, frame.f_lasti), _new_array(shape, dtype))
 
     @property

@@ -8,7 +8,7 @@ from gpupickle.backends.theano.graphs import deeply, discard, is_usable, upgrade
 from gpupickle.errors import warn
 from gpupickle.objects.attributes import attributes_of
 from gpupickle.objects.stubs import ARGS, ENTRIES, Missing, is_packed, is_stub
-from gpupickle.objects.walk import parts_of
+from gpupickle.objects.walk import met_and_finished, parts_of
 from gpupickle.registry import TYPE_RULES, Part, StateHooks
 from gpupickle.unpickling.session import current_session
 
@@ -107,17 +107,13 @@ def _parameters(layers: Iterable[tuple[str, Any]]) -> Iterator[Part]:
 
 def _inputs_first(last: Any) -> list[Any]:
     """The layers in the order of `get_all_layers`."""
-    order, seen, pending = [], set(), [(last, False)]
-    while pending:
-        layer, expanded = pending.pop()
-        if expanded:
-            order.append(layer)
-        elif layer is not None and id(layer) not in seen:
-            seen.add(id(layer))
-            state = attributes_of(layer)
-            inputs = state.get("input_layers") or [state.get("input_layer")]
-            pending += [(layer, True), *((each, False) for each in reversed(inputs))]
-    return order
+    return met_and_finished([last], _inputs_of)[1]
+
+
+def _inputs_of(layer: Any) -> list[Any]:
+    state = attributes_of(layer)
+    inputs = state.get("input_layers") or [state.get("input_layer")]
+    return [each for each in inputs if each is not None]
 
 
 @TYPE_RULES.add("parts", "lasagne.layers.base.Layer")

@@ -23,6 +23,7 @@ from gpupickle.loading.native import run_graph
 from gpupickle.objects.arrays import named_arrays
 from gpupickle.objects.attributes import has_slots
 from gpupickle.objects.stubs import ARGS, Missing
+from gpupickle.objects.walk import reach
 from gpupickle.unpickling.session import Session
 
 # The folders of `torch.distributed.checkpoint`, read in one process and with no need of torch.
@@ -302,11 +303,14 @@ def _candidates(folder: Folder) -> dict[str, list[str]]:
 
 def _add_absent_keys(whole: Any, part: Any) -> None:
     """Take in the layers that only some ranks have, as the stages of a pipeline do."""
-    pending, seen = [(whole, part)], set()
-    for ours, theirs in pending:  # which grows
-        if isinstance(ours, dict) and isinstance(theirs, dict) and id(theirs) not in seen:
-            seen.add(id(theirs))
-            pending += [(ours.setdefault(key, value), value) for key, value in theirs.items()]
+
+    def merge(pair: tuple[Any, Any]) -> list[tuple[Any, Any]]:
+        ours, theirs = pair
+        if not (isinstance(ours, dict) and isinstance(theirs, dict)):
+            return []
+        return [(ours.setdefault(key, value), value) for key, value in theirs.items()]
+
+    reach([(whole, part)], merge, key=lambda pair: id(pair[1]))
 
 
 def _check_complete(tensors: dict[str, Joined], names: list[str]) -> None:

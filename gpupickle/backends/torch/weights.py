@@ -18,7 +18,7 @@ from gpupickle.imports import dotted_name
 from gpupickle.objects.arrays import ANY_SHAPE
 from gpupickle.objects.attributes import attributes_of
 from gpupickle.objects.stubs import ARGS, Missing, is_stub
-from gpupickle.objects.walk import parts_of
+from gpupickle.objects.walk import parts_of, reach
 from gpupickle.registry import TYPE_RULES, Accessor, Part
 
 _PERSISTENT = "torch_utils.persistence._reconstruct_persistent_obj"
@@ -143,11 +143,8 @@ def name_module(module: Any) -> Iterator[Part]:
 
 
 def _holds_stubs(root: Any) -> bool:
-    found = {id(root): root}
-    for module in (pending := [root]):  # which grows
-        children = attributes_of(module).get("_modules", {}).values()
-        pending += [found.setdefault(id(c), c) for c in children if id(c) not in found]
-    return any(map(is_stub, pending))
+    modules = reach([root], lambda module: attributes_of(module).get("_modules", {}).values())
+    return any(map(is_stub, modules))
 
 
 def _state_of(module: Any) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from gpupickle.backends.transformers.configs import OldConfigs
 from gpupickle.errors import warn
 from gpupickle.imports import exists, import_name, imported, ours, package_of
 from gpupickle.objects.stubs import make_stub
+from gpupickle.objects.walk import reach
 from gpupickle.registry import TYPE_RULES, State
 from gpupickle.unpickling.session import Doubt, current_session
 from gpupickle.unpickling.upgrades import CannotUpgrade, Upgrader, refusal
@@ -70,11 +71,17 @@ def note_model(model: Any, state: Any) -> Any:
 def _drop_cache(state: State) -> None:
     """Drop what `generate` kept for its next call, whose classes may be gone."""
     parts = [state.pop("_cache", None), state.get("_modules", {}).pop("_cache", None)]
-    for part in (each for each in parts if each is not None):  # which grows meanwhile
-        current_session().local(_Found).dropped.append(part)
-        held = {**vars(part), **vars(part).get("_modules", {})}
-        parts += (held.get(f"{kind}_attention_cache") for kind in ("self", "cross"))
-        parts += held.get("layers", ())
+    current_session().local(_Found).dropped += reach(_present(parts), _caches_in)
+
+
+def _caches_in(cache: Any) -> list[Any]:
+    held = {**vars(cache), **vars(cache).get("_modules", {})}
+    inner = [held.get(f"{kind}_attention_cache") for kind in ("self", "cross")]
+    return _present([*inner, *held.get("layers", ())])
+
+
+def _present(parts: list[Any]) -> list[Any]:
+    return [part for part in parts if part is not None]
 
 
 def resolve(module: str, qualname: str) -> Any:
