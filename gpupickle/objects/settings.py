@@ -67,7 +67,7 @@ def path_of(step: Step) -> str:
 
 
 def loaded_parts(root: Any, apart_from: Iterable[Any] = ()) -> Iterator[Step]:
-    """List the objects in `root`, nearest first, and the plain values that are inside a model.
+    """List the objects in `root`, nearest first, and a model's plain values that may be settings.
 
     This runs after every load, so it passes over large containers, and runs no code of theirs.
     """
@@ -80,7 +80,8 @@ def loaded_parts(root: Any, apart_from: Iterable[Any] = ()) -> Iterator[Step]:
         for is_attribute, items in _items(step.value):
             for key, value in items:
                 if type(value) in ATOMS:
-                    if inside and value is not None and value is not False:
+                    is_set = inside and value is not None and value is not False
+                    if is_set and _is_about_devices(step.key if type(key) is int else key):
                         yield Held(key, value, is_attribute, True)
                 elif not (type(value) in _CONTAINERS and not value):
                     yield Held(key, value, is_attribute, inside)
@@ -103,9 +104,7 @@ def is_model(cls: type) -> bool:
     if issubclass(cls, Missing):
         return package_of(cls) not in (*sys.stdlib_module_names, "gpupickle")
     is_standard = package_of(cls) in sys.stdlib_module_names
-    return not is_standard and any(
-        name in vars(base) for base in cls.__mro__ for name in PREDICTING
-    )
+    return not (is_standard or all(vars(x).keys().isdisjoint(PREDICTING) for x in cls.__mro__))
 
 
 def gpu_named_by(step: Step) -> str | None:
@@ -115,9 +114,9 @@ def gpu_named_by(step: Step) -> str | None:
         return None
     is_listed = type(step.key) is int and not isinstance(holder.value, dict)
     name = holder.key if is_listed else step.key
-    words = _words_of(name) if type(name) is str else frozenset()
-    if not words & _DEVICE_WORDS or name == "is-cuda":  # cuDF's note of where a buffer was
+    if not _is_about_devices(name) or name == "is-cuda":  # cuDF's note of where a buffer was
         return None
+    words = _words_of(name)
     if type(holder.key) is str and _words_of(holder.key) & _VOCABULARIES:
         return None
     if isinstance(value, str):
@@ -131,6 +130,10 @@ def gpu_named_by(step: Step) -> str | None:
     if words & _COUNTS and not is_listed:
         return "cuda" if value and words & _GPU_WORDS else None
     return f"cuda:{value}"
+
+
+def _is_about_devices(name: Any) -> bool:
+    return type(name) is str and not _words_of(name).isdisjoint(_DEVICE_WORDS)
 
 
 @functools.lru_cache(maxsize=1024)
