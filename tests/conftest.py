@@ -38,6 +38,15 @@ def pytest_addoption(parser):
     parser.addoption("--results", help="a file to which results are added; its tests are not rerun")
 
 
+@pytest.hookimpl(wrapper=True)  # so that it comes before xdist's
+def pytest_cmdline_main(config):
+    """Run the quick suite on two cores. A file stays in one process, with what its tests share."""
+    is_unset = getattr(config.option, "numprocesses", 0) is None and not config.option.usepdb
+    if is_unset and not (_wants_slow_tests(config) or hasattr(config, "workerinput")):
+        config.option.numprocesses, config.option.dist = 2, "loadfile"
+    return (yield)
+
+
 def pytest_configure(config):
     config.stash[LEFT_OUT] = Counter()
     if config.option.skip_absent or not MUST_RUN:
@@ -73,6 +82,17 @@ def _wants_slow_tests(config):
     paths = {(config.invocation_params.dir / path).resolve() for path in config.option.file_or_dir}
     named = paths - {ROOT, ROOT / "tests"} or config.option.keyword or config.option.markexpr
     return config.option.all or bool(named)
+
+
+def pytest_collection_finish(session):
+    if hasattr(session.config, "workeroutput"):
+        session.config.workeroutput["left out"] = dict(session.config.stash[LEFT_OUT])
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_testnodedown(node):
+    """Under xdist only the workers collect, and each leaves out the same tests."""
+    node.config.stash[LEFT_OUT] |= Counter(getattr(node, "workeroutput", {}).get("left out"))
 
 
 def pytest_terminal_summary(terminalreporter, config):
