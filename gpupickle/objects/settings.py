@@ -73,11 +73,13 @@ def loaded_parts(root: Any, apart_from: Iterable[Any] = ()) -> Iterator[Step]:
     """
     predicts: Callable[[Any], bool] = functools.cache(is_model)
 
-    def children(step: Step) -> Iterator[Held]:
-        if issubclass(type(step.value), OPAQUE):
-            return
+    def children(step: Step) -> Iterable[Held]:
+        groups = () if issubclass(type(step.value), OPAQUE) else _items(step.value)
+        return held_in(step, groups) if groups else ()
+
+    def held_in(step: Step, groups: Iterable[tuple[bool, Any]]) -> Iterator[Held]:
         inside = (step.holder and step.part.is_in_model) or predicts(type(step.value))
-        for is_attribute, items in _items(step.value):
+        for is_attribute, items in groups:
             for key, value in items:
                 if type(value) in ATOMS:
                     is_set = inside and value is not None and value is not False
@@ -89,14 +91,14 @@ def loaded_parts(root: Any, apart_from: Iterable[Any] = ()) -> Iterator[Step]:
     return walk(root, children, seen={id(obj): obj for obj in apart_from if obj is not root})
 
 
-def _items(obj: Any) -> Iterator[tuple[bool, Iterable[tuple[Any, Any]]]]:
+def _items(obj: Any) -> list[tuple[bool, Iterable[tuple[Any, Any]]]]:
+    """An object's items and then its attributes, each after whether they are attributes."""
     cls = type(obj)
+    attributes = {} if cls in _CONTAINERS else named_values(obj)
+    found: list[tuple[bool, Any]] = [(True, attributes.items())] if attributes else []
     if issubclass(cls, dict) and dict.__len__(obj) <= LARGEST:
-        yield False, list(dict.items(obj))
-    elif cls in {list, tuple} and len(obj) <= LARGEST:
-        yield False, enumerate(obj)
-    if cls not in _CONTAINERS:
-        yield True, named_values(obj).items()
+        return [(False, list(dict.items(obj))), *found]
+    return [(False, enumerate(obj))] if cls in {list, tuple} and len(obj) <= LARGEST else found
 
 
 def is_model(cls: type) -> bool:

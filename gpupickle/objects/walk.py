@@ -90,9 +90,10 @@ def walk_from(
             elif (identity := key(value)) not in seen or (again and again(value)):
                 seen[identity] = value
                 yield (step := Step(value, part, holder, depth))
-                pending.append((step, iter(children(step))))
-                if depth_first:
-                    break
+                if parts := children(step):
+                    pending.append((step, iter(parts)))
+                    if depth_first:
+                        break
         else:
             del pending[-depth_first]
 

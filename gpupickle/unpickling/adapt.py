@@ -51,7 +51,7 @@ def run_after_load(found: Iterable[Step], session: Session) -> list[Step]:
             if type(step.value) in ATOMS:
                 if gpu_named_by(step) and not _is_in_booster(step):
                     settings.append(step)
-            elif not (is_stub(step.value) or type(step.value) in session.placer.table_types):
+            elif not (type(step.value) in session.placer.table_types or is_stub(step.value)):
                 for fit in rule_of(step.value).after_load:
                     fit(step.value)
     return settings
