@@ -1,7 +1,8 @@
 """Put off a whole program's scopes until it needs them.
 
 To open them imports NumPy, which reads the environment then, and the program may yet set that.
-A Python that never needs them also pays nothing.
+A Python that never needs them also pays nothing. The patches here change no call: the first of
+them to be reached takes them all out, and only `scope` then wraps threads and imports.
 """
 
 import builtins
