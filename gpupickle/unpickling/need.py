@@ -74,7 +74,7 @@ class Need:
         self._scope = None
 
     def _restores_on_gpu(self, code: Any) -> bool:
-        if self._choice is False or not isinstance(code, type) or is_stock(package_of(code)):
+        if self._choice is False or not isinstance(code, type):
             return False
         bases = [base for base in code.__mro__ if not is_stock(package_of(base))]
         hooks = [vars(base)[name] for base in bases for name in _RESTORING if name in vars(base)]
