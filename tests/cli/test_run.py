@@ -191,7 +191,7 @@ def test_the_program_may_set_the_environment_before_its_imports(python):
 
 
 FIRST_NEEDS = {
-    "a thread": "import threading; threading.Thread(target=work).start()",
+    "a thread": "import threading; (t := threading.Thread(target=work)).start(); t.join()",
     "a task": "import asyncio\nasync def task(): work()\nasyncio.run(task())",
     "a function of pickle": "from pickle import loads; loads(open('ours.pkl', 'rb').read())",
     "gpupickle itself": "from gpupickle import load",
