@@ -25,7 +25,7 @@ from typing import Any, NamedTuple
 
 from gpupickle.errors import DeviceError
 from gpupickle.imports import import_ours, is_importable, is_present, ours
-from gpupickle.patching import wrap_for_good
+from gpupickle.patching import module_of, wrap_for_good
 from gpupickle.redirecting.waiting import when_needed
 
 # Has the settings of the run, for the Pythons that it starts. If it is empty they are left alone.
@@ -196,6 +196,6 @@ def _become_main(argv: list[str], folder: str) -> ModuleType:
 def hide_our_frames(error: BaseException) -> None:
     """Have an error's traceback begin in the program, and not in the code that started it."""
     entry = error.__traceback__
-    while entry and str(entry.tb_frame.f_globals.get("__name__")).startswith(_STARTERS):
+    while entry and module_of(entry.tb_frame).startswith(_STARTERS):
         entry = entry.tb_next
     error.__traceback__ = entry

@@ -32,9 +32,9 @@ def is_probing() -> bool:
     """
     errors = _OF_ANYTHING
     for frame in callers():
-        if module_of(frame).startswith(_INSISTING):
+        if (module := module_of(frame)).startswith(_INSISTING):
             break
-        package = module_of(frame).partition(".")[0]
+        package = module.partition(".")[0]
         if package != "gpupickle" and package not in sys.stdlib_module_names:
             if _survives(frame.f_code, frame.f_lasti, errors):
                 return True
@@ -103,7 +103,8 @@ def _goes_on(steps: Steps, start: int) -> bool:
 
     def following(offset: int) -> list[int]:
         step, after = steps[offset]
-        if "RAISE" in step.opname or step.argval in ("exit", "quit", "_exit"):
+        is_last = step.opname == "POP_EXCEPT" or "RAISE" in step.opname
+        if is_last or step.argval in ("exit", "quit", "_exit"):
             return []
         is_sure = step.opname.startswith("JUMP") and "IF" not in step.opname
         return [step.argval] * (step.opcode in _JUMPS) + [after] * (not is_sure)
