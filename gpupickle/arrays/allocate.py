@@ -129,13 +129,11 @@ class _Region(mmap.mmap):
             self._advise(is_huge)
         part = view[: _HUGE_PAGE if is_huge else _CACHED]
         address = ctypes.addressof(ctypes.c_char.from_buffer(part))
+        if is_huge and -address % _HUGE_PAGE >= len(part):  # no new page begins here
+            return part
         lead, began = address % mmap.PAGESIZE, time.thread_time()
         _madvise()(address - lead, len(part) + lead, _POPULATE_WRITE)  # an old kernel just refuses
-        seconds = time.thread_time() - began
-        if not is_huge:
-            _PACE.note(seconds, len(part) + lead)
-        elif -address % _HUGE_PAGE < len(part):  # a new page begins here
-            _PACE.note(seconds)
+        _PACE.note(time.thread_time() - began, _HUGE_PAGE if is_huge else len(part) + lead)
         return part
 
     def _advise(self, is_huge: bool) -> None:

@@ -2,7 +2,6 @@
 
 import mmap
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import cast
 
 from gpupickle.errors import DamagedFileError
 from gpupickle.files.source import Source
@@ -85,9 +84,8 @@ class Reader:
                     done = at + size
             source.read_at(self.start + run.start + done, view[done : run.nbytes])
             found: list[int] = []
-            has_at = cast(bytearray, view.obj).startswith
             for payload, begin, size, at, lead_in in run.pieces:
-                if not has_at(lead_in, at - len(lead_in)):
+                if view[at - len(lead_in) : at] != lead_in:
                     raise DamagedFileError(_BAD_LEAD_IN)
                 if payload in in_place:
                     found.append(hashers[payload].intdigest())

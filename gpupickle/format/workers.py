@@ -10,6 +10,8 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
+import numpy as np
+
 from gpupickle.format.framing import PIECE, Run
 
 if TYPE_CHECKING:
@@ -20,7 +22,8 @@ Progress = Callable[[int], None]  # told of each further number of bytes done
 
 _MAX_THREADS = 8  # more gain nothing: memory bandwidth is the limit by then
 _RUNS_PER_THREAD = 2
-SHORTEST_RUN = PIECE // 4  # that is worth handing to another thread
+_SHORTEST_RUN = PIECE // 4  # that is worth handing to another thread
+MOST_UNSHARED = (2 * _RUNS_PER_THREAD - 1) * _SHORTEST_RUN  # bytes, too few for two threads
 THREAD_NAME = "gpupickle"  # begins the name of every thread that this package starts
 
 
@@ -37,8 +40,8 @@ class Stage(NamedTuple):
 
     @classmethod
     def allocate(cls, nbytes: int) -> "Stage":
-        buffer = bytearray(nbytes or 1)
-        return cls(memoryview(buffer), ctypes.addressof(ctypes.c_char.from_buffer(buffer)))
+        view = np.empty(nbytes or 1, np.uint8).data  # not zeroed, since a load uses little of it
+        return cls(view, ctypes.addressof(ctypes.c_char.from_buffer(view)))
 
 
 def equal_runs(nbytes: int) -> list[Run]:
@@ -48,7 +51,7 @@ def equal_runs(nbytes: int) -> list[Run]:
     """
     threads = _most_threads()
     count = threads * max(math.ceil(nbytes / PIECE / threads), _RUNS_PER_THREAD)
-    step = max(math.ceil(nbytes / count), SHORTEST_RUN)
+    step = max(math.ceil(nbytes / count), _SHORTEST_RUN)
     return [Run(at, min(step, nbytes - at), []) for at in range(0, nbytes, step)]
 
 

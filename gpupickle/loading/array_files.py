@@ -18,15 +18,11 @@ from gpupickle.files.hdf5 import HDF5File
 from gpupickle.files.source import Source
 from gpupickle.format.framing import Run
 from gpupickle.format.strides import Array, Layout, dtype_name, extent, view
-from gpupickle.format.workers import SHORTEST_RUN, Stage, Workers, equal_runs
+from gpupickle.format.workers import MOST_UNSHARED, Stage, Workers, equal_runs
 from gpupickle.imports import ours
 from gpupickle.loading.lazy import LazyBytes
 from gpupickle.unpickling.safe import loop_for
 from gpupickle.unpickling.session import Session
-
-# Read the arrays of other tools' files: .npy, safetensors, and raw bytes within another kind.
-
-# Read the arrays of another tool's file into new memory, on a few threads if they are long.
 
 T = TypeVar("T")
 
@@ -84,7 +80,7 @@ class ArrayReader(Workers):
             parts = parts_to_fill(host, run.start, run.nbytes)
             return list(map(measure, source.read_parts(start + run.start, parts)))
 
-        if host.nbytes <= SHORTEST_RUN:
+        if host.nbytes <= MOST_UNSHARED:
             return read_run(Run(0, host.nbytes, []))
         runs = equal_runs(host.nbytes)
         return self.map_runs(read_run, runs, threaded=source.descriptor is not None, staged=False)
