@@ -8,7 +8,9 @@ import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FrameType, ModuleType
-from typing import Any
+from typing import Any, TypeVar
+
+E = TypeVar("E", bound=Exception)
 
 
 class GPUPickleError(pickle.PickleError):
@@ -49,6 +51,18 @@ class UnsafeError(LoadError):
 
 class GPUPickleWarning(UserWarning):
     """Something worked, but not quite as the caller may expect."""
+
+
+class NeedsGPUError(DeviceError, RuntimeError):
+    """Something has no form but on a GPU. Code that probes for one expects a `RuntimeError`."""
+
+    @classmethod
+    def of(cls: type[E], what: str) -> E:
+        return cls(f"{what} needs a real CUDA GPU: it has no CPU form that redirect could use")
+
+
+class NeedsCUDACError(NeedsGPUError, ModuleNotFoundError):
+    """A module cannot be imported. Code that has another path catches an `ImportError`."""
 
 
 class EmptyFileError(LoadError, EOFError):

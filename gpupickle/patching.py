@@ -20,6 +20,8 @@ Wrapper = Callable[..., Any]
 _INHERITED = object()
 # The packages whose frames stand between a patched function and the code that called it.
 PLUMBING: set[str] = set()
+# The `Redirection` of the `redirect()` scope that this thread is in, if any.
+REDIRECTION: ContextVar[Any] = ContextVar("redirection", default=None)
 
 
 def caller() -> str:

@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
+from gpupickle.errors import NeedsCUDACError, NeedsGPUError
 from gpupickle.imports import REAL_IMPORT, import_real, ours
-from gpupickle.redirecting.scope import NeedsCUDACError, NeedsGPUError, RedirectPatcher
+from gpupickle.redirecting.patcher import RedirectPatcher
 from gpupickle.registry import BACKENDS
 
 

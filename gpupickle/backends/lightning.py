@@ -10,7 +10,8 @@ from gpupickle.arrays.library import kind_of, normalize
 from gpupickle.backends.torch.storage import Torch
 from gpupickle.objects.attributes import vars_of
 from gpupickle.objects.stubs import is_stub
-from gpupickle.redirecting.scope import RedirectPatcher, target_of
+from gpupickle.redirecting.patcher import RedirectPatcher
+from gpupickle.redirecting.scope import target_of
 from gpupickle.registry import BACKENDS, TYPE_RULES
 
 _TORCH = Torch()

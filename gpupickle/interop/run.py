@@ -24,8 +24,9 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from gpupickle.errors import DeviceError
-from gpupickle.imports import import_ours, is_importable, is_present, ours
+from gpupickle.imports import is_importable, is_present, ours
 from gpupickle.patching import module_of, wrap_for_good
+from gpupickle.redirecting.patcher import FOR_EVERY_PACKAGE, FOR_EVERY_THREAD
 from gpupickle.redirecting.waiting import when_needed
 
 # Has the settings of the run, for the Pythons that it starts. If it is empty they are left alone.
@@ -87,10 +88,9 @@ def _close(stack: contextlib.ExitStack) -> None:
 
 
 def _open_scopes(settings: Settings, stack: contextlib.ExitStack) -> None:
-    scope = import_ours("redirecting.scope")
-    scope.FOR_EVERY_PACKAGE.append(ours("interop.portable.patch_for_good"))
+    FOR_EVERY_PACKAGE.append(ours("interop.portable.patch_for_good"))
     stack.enter_context(settings.scopes())
-    scope.FOR_EVERY_THREAD[:] = [settings.scopes]
+    FOR_EVERY_THREAD[:] = [settings.scopes]
 
     def prepare(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> dict[str, Any]:
         return {**original(*args, **kwargs), "gpupickle": settings}

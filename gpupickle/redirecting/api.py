@@ -10,7 +10,8 @@ from gpupickle.errors import OptionError
 from gpupickle.objects.settings import loaded_parts
 from gpupickle.objects.stubs import RuleFinder, is_stub
 from gpupickle.patching import Scoped
-from gpupickle.redirecting.scope import Enter, Redirection
+from gpupickle.redirecting.patcher import Enter
+from gpupickle.redirecting.scope import Redirection
 from gpupickle.unpickling.options import AUTO
 
 F = TypeVar("F", bound=Callable[..., Any])

@@ -26,7 +26,8 @@ from gpupickle.objects.walk import Step, parts_of, walk
 from gpupickle.packages import REDIRECTED_PACKAGES
 from gpupickle.patching import Wrapped, caller, original_of, wrap_for_good
 from gpupickle.redirecting.api import resumed
-from gpupickle.redirecting.scope import Redirection, is_in_scope
+from gpupickle.redirecting.patcher import is_in_scope
+from gpupickle.redirecting.scope import Redirection
 from gpupickle.registry import BACKENDS, DATA_PACKAGES, Part, is_stock
 from gpupickle.unpickling.need import is_stock_code
 

@@ -17,11 +17,12 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+from gpupickle.errors import NeedsGPUError
 from gpupickle.imports import is_third_party
 from gpupickle.objects.code import names_in
 from gpupickle.objects.walk import reach
 from gpupickle.patching import callers, frames_from, original_of
-from gpupickle.redirecting.scope import NeedsGPUError, at_end
+from gpupickle.redirecting.patcher import at_end
 
 Tracer = Callable[[FrameType, str, Any], Any]
 _Place = tuple[Any, Collection[str], Mapping[str, Any]]  # a value, of these names, in this space

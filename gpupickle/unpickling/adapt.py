@@ -11,8 +11,8 @@ from gpupickle.objects.attributes import ATOMS
 from gpupickle.objects.settings import gpu_named_by, loaded_parts, path_of
 from gpupickle.objects.stubs import RuleFinder, is_stub
 from gpupickle.objects.walk import Step
+from gpupickle.patching import REDIRECTION
 from gpupickle.registry import BOOSTERS, DEVICE_LIBRARIES, present_devices
-from gpupickle.unpickling.placement import REDIRECTION
 from gpupickle.unpickling.session import Session, as_failure_to_adapt
 
 _MOST_SHOWN = 3

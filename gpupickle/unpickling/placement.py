@@ -40,8 +40,6 @@ ENVIRONMENT_VARIABLE = "GPUPICKLE_DEVICE"
 
 # The device of the `portable()` scope that this thread is in.
 SCOPE_DEVICE: contextvars.ContextVar[Any] = contextvars.ContextVar("device", default=AUTO)
-# The `Redirection` of the `redirect()` scope that this thread is in, if any.
-REDIRECTION: contextvars.ContextVar[Any] = contextvars.ContextVar("redirection", default=None)
 
 
 class Placement:

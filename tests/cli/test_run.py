@@ -192,10 +192,12 @@ def test_the_program_may_set_the_environment_before_its_imports(python):
 
 FIRST_NEEDS = {
     "a thread": "import threading; (t := threading.Thread(target=work)).start(); t.join()",
+    "an executor": "import concurrent.futures as f; f.ThreadPoolExecutor().submit(work).result()",
     "a task": "import asyncio\nasync def task(): work()\nasyncio.run(task())",
     "a function of pickle": "from pickle import loads; loads(open('ours.pkl', 'rb').read())",
     "gpupickle itself": "from gpupickle import load",
     "an import by name": "import importlib; importlib.import_module('cupy')",
+    "an import by keyword": "__import__(name='cupy', level=0)",
 }
 
 
@@ -205,6 +207,18 @@ def test_whatever_first_needs_the_scopes_opens_them_for_all(python, tmp_path, ne
     work = "def work():\n    import cupy\n    print(cupy.ones(1).get())"
     done = python(*RUN, "demo.py", source=f"{work}\n{FIRST_NEEDS[need]}\nwork()")
     assert set(done.stdout.split()) == {"[1.]"} and not done.stderr, done.stderr
+
+
+def test_a_missing_extension_is_explained_before_the_scopes_open(python):
+    source = """
+        import sys
+        try:
+            import json.ops_cuda
+        except ImportError as error:
+            print(error, "numpy" in sys.modules)
+    """
+    done = python(*RUN, "demo.py", source=source)
+    assert "written in CUDA C" in done.stdout and done.stdout.endswith("False\n"), done.stderr
 
 
 CHILDREN = """

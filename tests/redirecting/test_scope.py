@@ -18,7 +18,8 @@ import torch
 
 import gpupickle
 from gpupickle import DeviceError, portable, redirect
-from gpupickle.redirecting.scope import _PATCHER, is_redirecting
+from gpupickle.redirecting.patcher import PATCHER
+from gpupickle.redirecting.scope import is_redirecting
 from gpupickle.unpickling.placement import SCOPE_DEVICE
 from tests.support.docs import examples
 from tests.support.interrupts import is_interrupted, keeping_interrupts
@@ -28,7 +29,7 @@ from tests.support.workers import Worker, script
 @pytest.fixture(autouse=True)
 def without_models(monkeypatch):
     """The patches stand while a redirected model lives, as one of another test's may."""
-    monkeypatch.setattr(_PATCHER, "models", weakref.WeakSet())
+    monkeypatch.setattr(PATCHER, "models", weakref.WeakSet())
     with redirect():
         pass
 
@@ -79,7 +80,8 @@ def interrupt_at_every_call(manager):
     main.tensor_type, main.array = torch.cuda.FloatTensor, None
     with contextlib.suppress(ImportError):
         main.array = importlib.import_module("cupy").asarray
-    scope, packages = manager("cpu"), ("gpupickle.patching", "gpupickle.redirecting.scope")
+    scope, modules = manager("cpu"), ("patching", "redirecting.scope", "redirecting.patcher")
+    packages = tuple(f"gpupickle.{name}" for name in modules)
     with keeping_interrupts(enter_and_leave) as action:
         action()  # so that the imports are done
         before = state()

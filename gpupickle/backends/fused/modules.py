@@ -12,8 +12,9 @@ from gpupickle.backends.fused import names
 from gpupickle.errors import DeviceError
 from gpupickle.imports import REAL_IMPORT, file_of, is_importable, is_present, ours
 from gpupickle.packages import FUSED_PACKAGES
+from gpupickle.redirecting.patcher import RedirectPatcher
 from gpupickle.redirecting.probes import callers_instruction, is_probing
-from gpupickle.redirecting.scope import RedirectPatcher, is_redirecting
+from gpupickle.redirecting.scope import is_redirecting
 from gpupickle.registry import BACKENDS
 
 Function = Callable[..., Any]

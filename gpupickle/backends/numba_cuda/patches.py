@@ -21,7 +21,8 @@ from gpupickle.backends.numba_cuda.saved import DECLARED
 from gpupickle.imports import ours
 from gpupickle.patching import PLUMBING
 from gpupickle.redirecting import host
-from gpupickle.redirecting.scope import RedirectPatcher, pretends, target_of
+from gpupickle.redirecting.patcher import RedirectPatcher
+from gpupickle.redirecting.scope import pretends, target_of
 
 Function = Callable[..., Any]
 

@@ -18,9 +18,9 @@ from numba.cuda.simulator.kernelapi import FakeCUDAFp16, FakeCUDAModule
 
 from gpupickle.backends.numba_cuda.arrays import in_kernel, numpy_type, shared
 from gpupickle.backends.numba_cuda.saved import declared
+from gpupickle.errors import NeedsGPUError
 from gpupickle.patching import callers
 from gpupickle.redirecting.kernels import KernelGlobals, note_slowness
-from gpupickle.redirecting.scope import NeedsGPUError
 
 Function = Callable[..., Any]
 

@@ -22,10 +22,9 @@ from triton.runtime.jit import JITFunction
 
 from gpupickle.backends.triton import numerics
 from gpupickle.backends.triton.patches import ConfigRefusedError
-from gpupickle.errors import DeviceError
+from gpupickle.errors import DeviceError, NeedsGPUError
 from gpupickle.imports import import_name
 from gpupickle.redirecting.kernels import KernelGlobals, note_slowness
-from gpupickle.redirecting.scope import NeedsGPUError
 from gpupickle.unpickling.upgrades import release
 
 _OLDEST = "3.5"

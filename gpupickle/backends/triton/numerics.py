@@ -14,8 +14,8 @@ import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter
 
+from gpupickle.errors import NeedsGPUError
 from gpupickle.imports import import_name
-from gpupickle.redirecting.scope import NeedsGPUError
 
 Function = Callable[..., Any]
 

@@ -12,16 +12,12 @@ from types import SimpleNamespace
 from typing import Any
 
 from gpupickle.arrays.library import kind_of
+from gpupickle.errors import NeedsGPUError
 from gpupickle.imports import imported, ours
 from gpupickle.patching import PLUMBING, caller
 from gpupickle.redirecting.host import CAPABILITY, ignore
-from gpupickle.redirecting.scope import (
-    NeedsGPUError,
-    RedirectPatcher,
-    constant_to_compiler,
-    pretends,
-    target_of,
-)
+from gpupickle.redirecting.patcher import RedirectPatcher
+from gpupickle.redirecting.scope import constant_to_compiler, pretends, target_of
 from gpupickle.registry import BACKENDS, library_named
 
 Function = Callable[..., Any]

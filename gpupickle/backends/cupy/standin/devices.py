@@ -6,8 +6,9 @@ from typing import Any
 
 from gpupickle.arrays.library import is_host
 from gpupickle.backends.cupy.arrays import CuPy, HostDevice
+from gpupickle.errors import NeedsGPUError
 from gpupickle.redirecting.host import CAPABILITY, Event, Stream, ignore, memory_size
-from gpupickle.redirecting.scope import NeedsGPUError, is_redirecting, pretends, target_of
+from gpupickle.redirecting.scope import is_redirecting, pretends, target_of
 from gpupickle.redirecting.workers import count_of_none
 
 _CUPY = CuPy()

@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 
 from gpupickle.backends.cupy.standin import arrays, devices, extras, memory, randomness
-from gpupickle.errors import require
+from gpupickle.errors import NeedsGPUError, require
 from gpupickle.redirecting.host import Handle, ignore
-from gpupickle.redirecting.scope import NeedsGPUError, pretends
+from gpupickle.redirecting.scope import pretends
 
 PACKAGES = ("cupy", "cupyx")
 

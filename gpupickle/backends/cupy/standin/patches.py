@@ -13,7 +13,7 @@ from gpupickle.errors import DeviceError
 from gpupickle.imports import REAL_IMPORT
 from gpupickle.patching import PLUMBING, caller
 from gpupickle.redirecting.aliases import Alias, Aliases, state_of_imports
-from gpupickle.redirecting.scope import RedirectPatcher
+from gpupickle.redirecting.patcher import RedirectPatcher
 from gpupickle.registry import BACKENDS
 
 Function = Callable[..., Any]

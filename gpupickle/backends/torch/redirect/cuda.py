@@ -21,9 +21,10 @@ from gpupickle.backends.torch.redirect.devices import (
     name_of,
     set_current_gpu,
 )
+from gpupickle.errors import NeedsGPUError
 from gpupickle.patching import caller
 from gpupickle.redirecting.host import CAPABILITY, Event, Stream, ignore, memory_size
-from gpupickle.redirecting.scope import NeedsGPUError, RedirectPatcher
+from gpupickle.redirecting.patcher import RedirectPatcher
 from gpupickle.redirecting.workers import count_of_none
 
 Function = Callable[..., Any]

@@ -6,7 +6,7 @@ from typing import Any
 
 from gpupickle.backends.torch.redirect.devices import has_cuda, moved, name_of, with_arguments
 from gpupickle.imports import import_name
-from gpupickle.redirecting.scope import RedirectPatcher
+from gpupickle.redirecting.patcher import RedirectPatcher
 
 _AUTOMATIC = ("auto", "balanced", "balanced_low_0", "sequential")
 

@@ -12,9 +12,8 @@ import torch
 
 from gpupickle.arrays.library import ACCELERATORS, kind_of
 from gpupickle.backends.torch.storage import Torch, host_device
-from gpupickle.patching import PLUMBING
+from gpupickle.patching import PLUMBING, REDIRECTION
 from gpupickle.redirecting.scope import is_redirecting, pretends, target_of
-from gpupickle.unpickling.placement import REDIRECTION
 
 PLUMBING.add(__name__.rpartition(".")[0])
 

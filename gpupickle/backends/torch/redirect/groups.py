@@ -18,10 +18,11 @@ from gpupickle.backends.torch.redirect.devices import (
     with_arguments,
 )
 from gpupickle.backends.torch.redirect.precision import widened
+from gpupickle.errors import NeedsGPUError
 from gpupickle.imports import imported
 from gpupickle.patching import wrap_for_good
 from gpupickle.redirecting.models import like
-from gpupickle.redirecting.scope import NeedsGPUError, RedirectPatcher
+from gpupickle.redirecting.patcher import RedirectPatcher
 
 Function = Callable[..., Any]
 

@@ -10,7 +10,7 @@ from gpupickle.arrays.library import normalize, stands_for
 from gpupickle.backends.torch.redirect import generators, transfers
 from gpupickle.backends.torch.redirect.devices import TORCH, gpu, has_cuda, moved
 from gpupickle.backends.torch.storage import MARK
-from gpupickle.redirecting.scope import RedirectPatcher
+from gpupickle.redirecting.patcher import RedirectPatcher
 
 Function = Callable[..., Any]
 

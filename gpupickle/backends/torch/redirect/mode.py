@@ -20,7 +20,7 @@ from torch.overrides import (
 from torch.utils._device import DeviceContext, _device_constructors
 
 from gpupickle.backends.torch.redirect import generators, precision, tensor_types, transfers
-from gpupickle.redirecting.scope import RedirectPatcher
+from gpupickle.redirecting.patcher import RedirectPatcher
 
 Function = Callable[..., Any]
 

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from gpupickle.backends.torch.redirect.devices import gpu, has_cuda, name_of, named, with_arguments
 from gpupickle.backends.torch.redirect.transfers import uses_pretended_gpu
 from gpupickle.patching import caller
-from gpupickle.redirecting.scope import RedirectPatcher
+from gpupickle.redirecting.patcher import RedirectPatcher
 
 Function = Callable[..., Any]
 

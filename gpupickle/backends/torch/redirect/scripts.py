@@ -12,7 +12,7 @@ import torch
 
 from gpupickle.backends.torch.redirect.devices import gpu, moved, name_of
 from gpupickle.backends.torch.script import gpus_in_archive
-from gpupickle.redirecting.scope import RedirectPatcher
+from gpupickle.redirecting.patcher import RedirectPatcher
 
 Function = Callable[..., Any]
 

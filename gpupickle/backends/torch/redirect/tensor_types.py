@@ -15,7 +15,8 @@ from gpupickle.backends.torch.redirect.transfers import (
     passes_for_cuda,
 )
 from gpupickle.redirecting.aliases import Aliases
-from gpupickle.redirecting.scope import RedirectPatcher, is_redirecting
+from gpupickle.redirecting.patcher import RedirectPatcher
+from gpupickle.redirecting.scope import is_redirecting
 
 
 class _TensorType(str):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from gpupickle.backends.torch.redirect.devices import has_cuda, with_arguments
-from gpupickle.redirecting.scope import RedirectPatcher
+from gpupickle.redirecting.patcher import RedirectPatcher
 from gpupickle.redirecting.workers import NoWorkersError
 
 
