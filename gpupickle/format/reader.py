@@ -85,7 +85,7 @@ class Reader:
             source.read_at(self.start + run.start + done, view[done : run.nbytes])
             found: list[int] = []
             for payload, begin, size, at, lead_in in run.pieces:
-                if view[at - len(lead_in) : at] != lead_in:
+                if view[at - len(lead_in) : at].tobytes() != lead_in:
                     raise DamagedFileError(_BAD_LEAD_IN)
                 if payload in in_place:
                     found.append(hashers[payload].intdigest())

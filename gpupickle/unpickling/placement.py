@@ -289,7 +289,8 @@ class ArrayPlacer:
     ) -> Block:
         """Place some bytes, a one-dimensional uint8 array, which the block may keep."""
         found, target = self.locate(library, device)
-        return self.fill(data, found, target if self._holds(found, device, dtype) else "cpu")
+        fits = target == "cpu" or self._holds(found, device, dtype)
+        return self.fill(data, found, target if fits else "cpu")
 
     def fill(self, data: "Array | LazyArray", found: Library, target: str) -> Block:
         """Make a block of some bytes, on a device that has been chosen."""

@@ -56,6 +56,13 @@ class StorageType(NamedTuple):
         return self.itemsize // (2 if self.dtype.startswith("complex") else 1)
 
 
+_TYPES = {
+    spelling.format(kind): StorageType.named(name)
+    for kind, name in STORAGE_TYPES.items()
+    for spelling in ("{}", "{}Storage", "_{}Storage")
+}
+
+
 class _Storage(NamedTuple):
     block: Block
     kind: StorageType
@@ -73,11 +80,10 @@ class _Storages:
 
 def dtype_of(kind: Any) -> StorageType:
     """The type of a storage class, given as what this load has for it, or as its bare name."""
-    text = kind if isinstance(kind, str) else getattr(kind, "__name__", "")
-    name = STORAGE_TYPES.get(text.removeprefix("_").removesuffix("Storage"))
-    if name is None:
+    found = _TYPES.get(kind if isinstance(kind, str) else getattr(kind, "__name__", ""))
+    if found is None:
         raise LoadError(f"it has a storage of the unknown type {kind!r}")
-    return StorageType.named(name)
+    return found
 
 
 def place(data: Array | LazyArray, kind: StorageType, location: str) -> Any:
