@@ -23,7 +23,7 @@ from gpupickle.format.strides import Array
 # quantization observers need, and ours cannot.
 SMALL = 64 << 10
 _HUGE_PAGE = 2 << 20
-_CACHED = 512 << 10  # small pages are got this much at a time, which fits in a core's own cache
+_CACHED = 1 << 20  # small pages are got this much at a time, which fits in a core's own cache
 _SLOW_SECONDS = 0.001  # for one huge page; a cheap one takes a tenth of that
 _SLOW_IN_A_ROW = 3 * _HUGE_PAGE  # bytes; a lone slow stretch says nothing of the next
 _RETRY_SECONDS = 0.25
