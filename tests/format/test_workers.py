@@ -4,8 +4,10 @@ import itertools
 import threading
 import time
 
+import numpy as np
 import pytest
 
+import gpupickle
 from gpupickle.format import workers
 from gpupickle.format.framing import PIECE, Run
 from tests.support.interrupts import is_interrupted
@@ -20,6 +22,24 @@ def test_equal_runs_cover_each_byte_once(monkeypatch, threads, nbytes):
     sizes = [run.nbytes for run in runs]
     assert [*(run.start for run in runs), nbytes] == [0, *itertools.accumulate(sizes)]
     assert min(sizes) > 0 and max(sizes) <= PIECE
+
+
+def test_nothing_that_a_stage_held_before_reaches_a_file(monkeypatch):
+    values, allocate = np.arange(PIECE, dtype=np.uint16), workers.Stage.allocate
+    grid = values.reshape(1024, -1)
+    shared = [grid[:, 3], grid[5, 1:9], values.view(np.uint8)[1:8], values[:5].view("V10")]
+    alone = [np.ones((700, 900))[::2, ::-3], np.ones(3, np.int8), np.empty(0)]
+
+    def saved(filler):
+        def used_stage(nbytes):
+            stage = allocate(nbytes)
+            stage.view[:] = filler * len(stage.view)
+            return stage
+
+        monkeypatch.setattr(workers.Stage, "allocate", used_stage)
+        return gpupickle.dumps([shared, alone])
+
+    assert saved(b"a") == saved(b"b")
 
 
 RUNS = [Run(start, 1, []) for start in range(40)]
