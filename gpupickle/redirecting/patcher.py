@@ -1,6 +1,6 @@
 """Put a redirect's patches in and take them out. This alone wraps imports and threads.
 
-A run holds it from its start, so it imports nothing that needs NumPy.
+A run uses those wrappers from its start, so it imports nothing that needs NumPy.
 """
 
 import builtins
@@ -11,7 +11,6 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable
-from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
@@ -23,6 +22,7 @@ from gpupickle.redirecting.aliases import Alias, state_of_imports
 
 Function = Callable[..., Any]
 Enter = Callable[[], contextlib.AbstractContextManager[Any]]
+Wake = Callable[[], None] | None
 Finder = Callable[[], list[Alias]]
 Swap = tuple[Any, str, Any, Any]  # a namespace, a name, its value and the patch
 
@@ -32,9 +32,7 @@ PLUMBING.add(__name__.rpartition(".")[0])
 FOR_EVERY_THREAD: list[Enter] = []
 # What is then called with the name of each redirected package, once it has been imported.
 FOR_EVERY_PACKAGE: list[Callable[[str], None]] = []
-# What opens a whole program's scopes, for as long as they are put off.
-WAKE: ContextVar[Callable[[], None] | None] = ContextVar("wake", default=None)
-# The packages that need them: those with a part in a scope, and one that makes event loops.
+# The packages that need a run's scopes: those with a part in one, and one that makes event loops.
 WAKING_PACKAGES = {"numpy", "cloudpickle", "joblib", "uvloop", *REDIRECTED_PACKAGES}
 
 
@@ -79,8 +77,8 @@ class RedirectPatcher(Patcher):
         if self._swapped is not None:
             self._swap(_swaps([find]))
 
-    def wrap_class(self, module: Any, name: str, wrapper: Function) -> None:
-        """Like `wrap`, for calls of a compiled class, whose own methods cannot be changed."""
+    def wrap_briefly(self, module: Any, name: str, wrapper: Function) -> None:
+        """Like `wrap`, but only while a scope is open. This can wrap calls of a compiled class."""
         self.briefly(lambda: [self.patch_for(module, name, wrapper)])
 
     def after_import(self, package: str, install: Callable[["RedirectPatcher"], None]) -> None:
@@ -109,7 +107,7 @@ class RedirectPatcher(Patcher):
             super().hold(holder)
             _THREAD.scopes.add(holder)
             if self._swapped is None:
-                self._swap(self._planned())
+                self._swap(self._planned(REDIRECTION.get()))
         self.catch_up()
 
     def release(self, holder: object) -> None:
@@ -128,10 +126,8 @@ class RedirectPatcher(Patcher):
         while _THREAD.checks and not _THREAD.scopes:
             _THREAD.checks.pop()()
 
-    def _planned(self) -> list[Swap]:
+    def _planned(self, redirection: Any) -> list[Swap]:
         """The brief patches. To find them is slow, so a model's calls share what one has found."""
-        if not (redirection := REDIRECTION.get()):  # a run that waits
-            return _swaps(self._brief)
         script = getattr(sys.modules.get("__main__"), "__dict__", ())
         state = self._brief, state_of_imports(), len(script)
         if redirection.plan[0] != state:
@@ -147,8 +143,7 @@ class RedirectPatcher(Patcher):
 
     def catch_up(self) -> None:
         """Patch the libraries that have been imported since this was last called."""
-        # Installing imports, and a backend that is half imported has no rules.
-        if _THREAD.is_installing or WAKE.get():
+        if _THREAD.is_installing:  # which imports, and a backend that is half imported has no rules
             return
         # One that is patched may await others.
         while package := next(filter(_is_imported, self._awaited.keys() & sys.modules.keys()), ""):
@@ -192,10 +187,16 @@ def _is_imported(package: str) -> bool:
     return module is not None and not getattr(module.__spec__, "_initializing", False)
 
 
+def wrap_imports_and_threads(patcher: Patcher, wake: Wake = None) -> None:
+    """Have imports and new threads follow the scopes. A run that has put those off gives `wake`."""
+    wrap = patcher.wrap_briefly if isinstance(patcher, RedirectPatcher) else patcher.wrap
+    wrap(builtins, "__import__", functools.partial(_import_statement, wake))
+    patcher.wrap_everywhere(importlib, "import_module", functools.partial(_import_module, wake))
+    patcher.wrap(threading.Thread, "start", functools.partial(_start_thread, wake))
+
+
 def _install(patcher: RedirectPatcher) -> None:
-    patcher.briefly(lambda: [patcher.patch_for(builtins, "__import__", _import_statement)])
-    patcher.wrap_everywhere(importlib, "import_module", _import_module)
-    patcher.wrap(threading.Thread, "start", _start_thread)
+    wrap_imports_and_threads(patcher)
     patcher.after_import("cloudpickle", _install_in_cloudpickle)
     # This one cannot be imported while the program exits.
     patcher.after_import("concurrent.futures.thread", _install_in_executors)
@@ -204,7 +205,8 @@ def _install(patcher: RedirectPatcher) -> None:
 
 
 def _install_in_cloudpickle(patcher: RedirectPatcher) -> None:
-    patcher.wrap_everywhere(sys.modules["cloudpickle"].cloudpickle, "subimport", _import_module)
+    module = sys.modules["cloudpickle"].cloudpickle
+    patcher.wrap_everywhere(module, "subimport", functools.partial(_import_module, None))
 
 
 def _install_in_executors(patcher: RedirectPatcher) -> None:
@@ -222,6 +224,7 @@ def _install_backend(package: str, patcher: RedirectPatcher) -> None:
 
 
 def _import_statement(
+    wake: Wake,
     original: Function,
     name: str,
     globals: Any = None,
@@ -229,25 +232,23 @@ def _import_statement(
     fromlist: Any = (),
     level: int = 0,
 ) -> Any:
-    if not level:
-        _wake_for(name)
+    if wake and not level and _needs_scopes(name):
+        wake()
     # Compiled code passes an empty list, and then takes the module from `sys.modules`.
     if not level and fromlist != [] and (stand_in := _stand_in(name)):
         return stand_in if fromlist else _stand_in(name.partition(".")[0])
     return _patched(original, name, globals, locals, fromlist, level)
 
 
-def _import_module(original: Function, name: str, *args: Any, **kwargs: Any) -> Any:
-    _wake_for(name)
+def _import_module(wake: Wake, original: Function, name: str, *args: Any, **kwargs: Any) -> Any:
+    if wake and _needs_scopes(name):
+        wake()
     return _stand_in(name) or _patched(original, name, *args, **kwargs)
 
 
-def _wake_for(module: str) -> None:
-    if wake := WAKE.get():
-        package = module.partition(".")[0]
-        is_ours = module.startswith("gpupickle.")
-        if is_ours or package in WAKING_PACKAGES or is_cuda_extension(package):
-            wake()
+def _needs_scopes(module: str) -> bool:
+    package, is_ours = module.partition(".")[0], module.startswith("gpupickle.")
+    return is_ours or package in WAKING_PACKAGES or is_cuda_extension(package)
 
 
 def _stand_in(name: str) -> ModuleType | None:
@@ -278,8 +279,8 @@ def _patched(load: Function, /, *args: Any, **kwargs: Any) -> Any:
 _KEEP_THREADS = {"gpupickle", "joblib", "tqdm", *sys.stdlib_module_names}
 
 
-def _start_thread(original: Function, thread: Any) -> None:
-    if wake := WAKE.get():
+def _start_thread(wake: Wake, original: Function, thread: Any) -> None:
+    if wake:
         wake()
     redirection, starter = REDIRECTION.get(), caller()
     is_pool = starter == "multiprocessing.dummy"  # a `ThreadPool`, such as joblib's

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gpupickle.patching import Patcher, Scope
-from gpupickle.redirecting.patcher import PATCHER, WAKE, WAKING_PACKAGES
+from gpupickle.redirecting.patcher import WAKING_PACKAGES, wrap_imports_and_threads
 
 # What needs them besides an import or a thread. A task does, and each event loop makes two sockets.
 _CALLS = [*((pickle, name) for name in ("load", "loads", "dump", "dumps")), (socket, "socketpair")]
@@ -21,6 +21,7 @@ _CALLS = [*((pickle, name) for name in ("load", "loads", "dump", "dumps")), (soc
 def when_needed(open_scopes: Callable[[], None]) -> None:
     """Call a function once, just before this thread does what a scope would have a part in."""
 
+    @functools.cache  # in a run within a run, the call that woke both goes on through each
     def wake() -> None:
         waiting.close()
         open_scopes()
@@ -30,11 +31,12 @@ def when_needed(open_scopes: Callable[[], None]) -> None:
         return getattr(owner, name)(*args, **kwargs)  # which the scopes have now patched
 
     def install(patcher: Patcher) -> None:
+        wrap_imports_and_threads(patcher, wake)
         for place in _CALLS:
             patcher.wrap(*place, functools.partial(call, *place))
 
     if WAKING_PACKAGES & sys.modules.keys():
         open_scopes()
     else:
-        waiting = Scope([PATCHER, Patcher(install)], {WAKE: wake})
+        waiting = Scope([Patcher(install)])
         waiting.open()

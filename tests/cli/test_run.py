@@ -209,6 +209,26 @@ def test_whatever_first_needs_the_scopes_opens_them_for_all(python, tmp_path, ne
     assert set(done.stdout.split()) == {"[1.]"} and not done.stderr, done.stderr
 
 
+@pytest.mark.parametrize("first", ["import cupy", "import threading; threading.Thread().start()"])
+def test_of_two_runs_that_wait_the_inner_one_holds(python, first):
+    source = f"{first}\nimport cupy\nprint(cupy.cuda.is_available())"
+    done = python(*RUN, "-m", "gpupickle", "run", "--pretend-gpu", "demo.py", source=source)
+    assert (done.stdout, done.stderr) == ("True\n", "")
+    assert python(*RUN, "demo.py").stdout == "False\n"
+
+
+def test_a_context_that_was_copied_before_the_scopes_opened_is_unharmed(python):
+    source = """
+        import contextvars, threading
+        early = contextvars.copy_context()
+        import cupy
+        early.run(__import__, "numpy")
+        early.run(threading.Thread(target=print, args=["started"]).start)
+    """
+    done = python(*RUN, "demo.py", source=source)
+    assert (done.stdout, done.stderr) == ("started\n", "")
+
+
 def test_a_missing_extension_is_explained_before_the_scopes_open(python):
     source = """
         import sys

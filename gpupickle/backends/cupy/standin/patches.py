@@ -33,7 +33,7 @@ def find_stand_in(name: str) -> ModuleType | None:
 def install(patcher: RedirectPatcher) -> None:
     cuda = sys.modules["cupy"].cuda
     patcher.briefly(_aliases)
-    patcher.wrap_class(cuda, "Device", _on_gpu)
+    patcher.wrap_briefly(cuda, "Device", _on_gpu)
     patcher.wrap(cuda.runtime, "setDevice", _on_gpu)
 
 

@@ -256,5 +256,5 @@ def install(patcher: RedirectPatcher) -> None:
     for owner, name, wrapper in _PATCHES:
         if hasattr(owner, name):  # older versions of torch lack some
             patcher.wrap_everywhere(owner, name, wrapper)
-    patcher.wrap_class(torch, "Stream", _any_stream)
-    patcher.wrap_class(torch, "Event", partial(_on_accelerator, _Event))
+    patcher.wrap_briefly(torch, "Stream", _any_stream)
+    patcher.wrap_briefly(torch, "Event", partial(_on_accelerator, _Event))

@@ -16,7 +16,7 @@ Function = Callable[..., Any]
 
 
 def install(patcher: RedirectPatcher) -> None:
-    patcher.wrap_class(torch, "Generator", _generator)
+    patcher.wrap_briefly(torch, "Generator", _generator)
     patcher.wrap_everywhere(torch.random.fork_rng, "__wrapped__", generators.fork_rng)
     patcher.wrap_everywhere(torch, "set_default_device", _set_default_device)
     patcher.wrap_everywhere(torch, "from_dlpack", transfers.from_dlpack)
